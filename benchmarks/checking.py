@@ -3,12 +3,14 @@
 Usage: PYTHONPATH=tests python benchmarks/checking.py
 """
 
+import compileall
 import sys
 import tempfile
 from pathlib import Path
 
 from harness import MOORAGE, measured, verdict, write_weights
 
+import moorage
 from support.headers import sparse_llama
 
 SEVENTY_B = {"layers": 80, "hidden": 8192, "intermediate": 28672, "heads": 64, "kv_heads": 8}
@@ -17,6 +19,8 @@ LINE = "2026-01-05T10:00:{:02},123 [INFO ] W-9000-model ACCESS_LOG /10.0.0.2:{} 
 
 
 def main(folder: Path) -> None:
+    # As pip does, but not for an editable install.
+    compileall.compile_dir(Path(moorage.__file__).parent, quiet=1)
     sparse_llama(folder / "70b", **SEVENTY_B, shards=30)
     seconds, memory = measured(
         *MOORAGE, "check", folder / "70b", "--instance", "ml.p4d.24xlarge", rounds=5

@@ -1,5 +1,6 @@
 """What will be installed where the model runs: the container, and the requirements over it."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -197,6 +198,7 @@ def _databricks(subject: Subject) -> Environment:
     return found
 
 
+@functools.cache
 def _own(package: str) -> Installed:
     try:
         return Installed(Version(metadata.version(package)))

@@ -7,11 +7,12 @@ import csv
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
 import httpx
-from harness import Served, measured, tokens_per_second, verdict
+from harness import Served, measured, tokens_written, verdict
 from workload import INSTRUCTION, MODEL, NEW_TOKENS, conversations
 
 import moorage
@@ -68,7 +69,8 @@ def main(folder: Path) -> None:
     with Served(MODEL) as server, httpx.Client(base_url=server.url, timeout=600) as client:
         for seed in range(ROUNDS):
             work = conversations(ROWS, seed)
-            theirs = tokens_per_second(client, work, 16)
+            started = time.perf_counter()
+            theirs = tokens_written(client, work, 16) / (time.perf_counter() - started)
             ours = batch_speed(write(folder / "in.csv", (chat[1]["content"] for chat in work)))
             ratios.append(ours / theirs)
             print(f"server {theirs:.1f} tokens/s, batch {ours:.1f}")

@@ -2,7 +2,7 @@
 
 Usage: PYTHONPATH=tests python benchmarks/gguf_overhead.py [--rounds N] [options of moorage serve]
 
-Both get the same documents, and swap places in every round.
+Both get the same documents, and take turns of a quarter of a second (turns.py).
 """
 
 import argparse
@@ -10,9 +10,11 @@ import statistics
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import httpx
-from harness import Served, over_socket, tokens_per_second, verdict
+from harness import Served, over_socket, tokens_written, verdict
+from turns import speeds_in_turns
 from workload import MODEL, conversations
 
 from support import ggufs
@@ -21,38 +23,42 @@ TARGET = 0.95
 
 
 @contextmanager
-def bare_server(command: list[str]) -> Iterator[httpx.Client]:
+def bare_server(command: list[str]) -> Iterator[tuple[httpx.Client, int]]:
     with tempfile.TemporaryDirectory() as folder:
         socket = command[command.index("--host") + 1] = f"{folder}/bare.sock"
-        with over_socket(command, socket) as (client, _):
-            yield client
+        with over_socket(command, socket) as started:
+            yield started
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments, serve_options = parser.parse_known_args()
     with (
         Served(str(ggufs.of(MODEL)), "--engine", "llama.cpp", *serve_options) as server,
         httpx.Client(base_url=server.url, timeout=300) as ours,
-        bare_server(server.engine_command()) as bare,
+        bare_server(server.engine_command()) as (bare, bare_pid),
     ):
         print(server.log[-2])
         for client in (ours, bare):
-            tokens_per_second(client, conversations(1, -1), 1)
+            tokens_written(client, conversations(1, -1), 1)
         for clients, stream in ((1, False), (16, False), (16, True)):
-            speeds: dict[httpx.Client, list[float]] = {ours: [], bare: []}
-            for round_ in range(arguments.rounds):
-                work = conversations(max(clients, 3), 100 * round_ + clients + stream)
-                for client in (ours, bare) if round_ % 2 else (bare, ours):
-                    speeds[client].append(tokens_per_second(client, work, clients, stream))
-            ratios = [a / b for a, b in zip(speeds[ours], speeds[bare], strict=True)]
+            rounds = []
+            for seed in range(0, 100 * arguments.rounds, 100):
+                work = conversations(max(clients, 3), seed + clients + stream)
+                ask = partial(tokens_written, work=work, clients=clients, stream=stream)
+                entrants = {
+                    "ours": (server.pid, partial(ask, ours)),
+                    "bare": (bare_pid, partial(ask, bare)),
+                }
+                rounds.append(speeds_in_turns(entrants))
+            ratios = [speeds["ours"] / speeds["bare"] for speeds in rounds]
             ratio = statistics.median(ratios)
+            through, alone = (statistics.median(r[name] for r in rounds) for name in entrants)
             print(
-                f"{clients} at once{', streamed' * stream}: "
-                f"{statistics.median(speeds[ours]):.1f} tokens/s beside "
-                f"{statistics.median(speeds[bare]):.1f}, {ratio:.2f} ({min(ratios):.2f} to "
-                f"{max(ratios):.2f}); target {TARGET} {verdict(ratio >= TARGET)}"
+                f"{clients} at once{', streamed' * stream}: {through:.1f} tokens/s beside "
+                f"{alone:.1f}, {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}); "
+                f"target {TARGET} {verdict(ratio >= TARGET)}"
             )
 
 

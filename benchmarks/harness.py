@@ -19,6 +19,7 @@ from typing import Self
 
 import httpx
 import psutil
+from turns import family
 from workload import NEW_TOKENS, Conversation
 
 MOORAGE = (sys.executable, "-m", "moorage")
@@ -58,8 +59,8 @@ class Served:
 
 def peak_memory(pid: int) -> int:
     """The sum of each process's own highest resident size, loading included. Linux only."""
-    front, total = psutil.Process(pid), 0
-    for process in (front, *front.children(recursive=True)):
+    total = 0
+    for process in family(pid):
         status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
         total += sum(int(line.split()[1]) for line in status if "VmHWM" in line) * 1024
     return total
@@ -101,9 +102,9 @@ def first_token_seconds(client: httpx.Client, work: list[Conversation], clients:
         return statistics.median(pool.map(ask, work))
 
 
-def tokens_per_second(
+def tokens_written(
     client: httpx.Client, work: list[Conversation], clients: int, stream: bool = False
-) -> float:
+) -> int:
     def ask(messages: Conversation) -> int:
         body = {
             "messages": messages,
@@ -117,10 +118,8 @@ def tokens_per_second(
         answer = json.loads(text.split("\n\n")[-3].removeprefix("data:") if stream else text)
         return int(answer["usage"]["completion_tokens"])
 
-    started = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        tokens = sum(pool.map(ask, work))
-    return tokens / (time.perf_counter() - started)
+        return sum(pool.map(ask, work))
 
 
 def measured(*command: object, rounds: int = 1) -> tuple[float, int]:

@@ -1,6 +1,6 @@
 """OpenVINO GenAI as one sets it up by hand: Intel's exporter, then the pipeline's defaults.
 
-It runs in a process of its own, which reads a line of work and prints its tokens per second.
+It runs in a process of its own, which reads a line of work and prints how many tokens it wrote.
 """
 
 import json
@@ -8,7 +8,6 @@ import os
 import site
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from workload import MODEL, NEW_TOKENS
@@ -46,13 +45,13 @@ def main() -> None:
     print("ready", flush=True)
     for line in sys.stdin:
         work, clients = json.loads(line)
-        started, tokens = time.perf_counter(), 0
+        tokens = 0
         for first in range(0, len(work), clients):
             texts = [tokenizer.apply_chat_template(chat, True) for chat in work[first:][:clients]]
             prompts = [tokenizer.encode(text, False).input_ids for text in texts]
             results = pipeline.generate(prompts, [config] * len(prompts))
             tokens += sum(len(result.m_generation_ids[0]) for result in results)
-        print(tokens / (time.perf_counter() - started), flush=True)
+        print(tokens, flush=True)
 
 
 if __name__ == "__main__":

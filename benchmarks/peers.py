@@ -7,14 +7,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import httpx
 import openvino_peer
-from harness import Served, first_token_seconds, over_socket, tokens_per_second
-from workload import MODEL, NEW_TOKENS, Conversation
+from harness import Served, first_token_seconds, over_socket, tokens_written
+from workload import MODEL, Conversation
 
 from support import vllm
 
@@ -22,39 +23,32 @@ from support import vllm
 @dataclass(frozen=True)
 class Peer:
     # Each takes the work, and how many clients share it.
-    speed: Callable[[list[Conversation], int], float]
+    write: Callable[[list[Conversation], int], int]
     first_token: Callable[[list[Conversation], int], float] | None
     start_seconds: float
     pid: int
 
 
 @contextmanager
-def generate() -> Iterator[Peer]:
-    """transformers in float32, one request at a time."""
-    started = time.perf_counter()
-    import torch
-    import transformers
+def _library(script: str) -> Iterator[Peer]:
+    started, pipes = time.perf_counter(), dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    command = [sys.executable, Path(__file__).with_name(script)]
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        process.stdout.readline()
 
-    transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        def write(work: list[Conversation], clients: int) -> int:
+            print(json.dumps([work, clients]), file=process.stdin, flush=True)
+            return int(process.stdout.readline())
 
-    def speed(work: list[Conversation], _: int) -> float:
-        began = time.perf_counter()
-        for messages in work:
-            inputs = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
-            )
-            model.generate(
-                **inputs, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS
-            )
-        return len(work) * NEW_TOKENS / (time.perf_counter() - began)
+        yield Peer(write, None, time.perf_counter() - started, process.pid)
 
-    yield Peer(speed, None, time.perf_counter() - started, os.getpid())
+
+def generate() -> AbstractContextManager[Peer]:
+    return _library("generate_peer.py")
 
 
 def _over_http(client: httpx.Client, start_seconds: float, pid: int) -> Peer:
-    calls = (partial(call, client) for call in (tokens_per_second, first_token_seconds))
+    calls = (partial(call, client) for call in (tokens_written, first_token_seconds))
     return Peer(*calls, start_seconds, pid)
 
 
@@ -71,15 +65,8 @@ def moorage(*arguments: str) -> Iterator[Peer]:
 @contextmanager
 def bare_openvino() -> Iterator[Peer]:
     openvino_peer.export()
-    started, pipes = time.perf_counter(), dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-    with subprocess.Popen([sys.executable, openvino_peer.__file__], text=True, **pipes) as process:
-        process.stdout.readline()
-
-        def speed(work: list[Conversation], clients: int) -> float:
-            print(json.dumps([work, clients]), file=process.stdin, flush=True)
-            return float(process.stdout.readline())
-
-        yield Peer(speed, None, time.perf_counter() - started, process.pid)
+    with _library("openvino_peer.py") as peer:
+        yield peer
 
 
 @contextmanager

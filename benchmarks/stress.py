@@ -14,8 +14,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import httpx
-import psutil
 from harness import Served, verdict
+from turns import family
 from workload import MODEL, conversations
 
 from support import ggufs, tiny, vllm
@@ -69,12 +69,12 @@ def over_many_requests(server: Served, client: httpx.Client) -> str:
         body = {"prompt": f"{index} " + "The boat " * (index % 20), "max_tokens": 4}
         client.post("/v1/completions", json=body | {"stream": index % 2 == 0}).raise_for_status()
 
-    front, sizes = psutil.Process(server.pid), []
+    sizes = []
     with ThreadPoolExecutor(16) as pool:
         # The first 2,000 fill the cache.
         for first, last in ((0, 2_000), (2_000, 12_000)):
             list(pool.map(ask, range(first, last)))
-            sizes.append(sum(p.memory_info().rss for p in (front, *front.children(recursive=True))))
+            sizes.append(sum(p.memory_info().rss for p in family(server.pid)))
     before, after = (size / 1e6 for size in sizes)
     return f"10,000 requests: {before:.0f} MB, then {after:.0f}; {verdict(after < 1.05 * before)}"
 

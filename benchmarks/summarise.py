@@ -2,19 +2,21 @@
 
 Usage: PYTHONPATH=tests python benchmarks/summarise.py [--rounds N] [--without WORD ...]
 
-All take turns on the same documents in every round, so that a busy neighbour slows them alike.
+In every round all get the same documents, and take turns of a quarter of a second (turns.py).
 """
 
 import argparse
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import limit
 import peers
 from harness import peak_memory, verdict
-from workload import MODEL, conversations, with_long_instruction
+from turns import speeds_in_turns
+from workload import MODEL, Conversation, conversations, with_long_instruction
 
 from support import ggufs
 
@@ -49,24 +51,27 @@ def start(stack: ExitStack, without: list[str]) -> dict[str, peers.Peer]:
 
 def measure(field: dict[str, peers.Peer], rounds: int) -> Figures:
     figures: Figures = defaultdict(list)
+
+    def race(load: object, work: list[Conversation], clients: int) -> None:
+        # The baseline takes one request at a time, so a part of the work shows its speed.
+        part = sorted(work, key=lambda chat: len(chat[1]["content"]))[2::4]
+        shares = dict.fromkeys(field, work) | ({BASELINE: part} if clients > 1 else {})
+        entrants = {n: (p.pid, partial(p.write, shares[n], clients)) for n, p in field.items()}
+        for name, speed in speeds_in_turns(entrants).items():
+            figures[name, load].append(speed)
+
     for name, peer in field.items():
-        peer.speed(with_long_instruction(conversations(1, -1)), 1)
-        peer.speed(conversations(1 if name == BASELINE else 16, -2), 16)
-    for round_ in range(rounds):
-        order = list(field.items())[:: -1 if round_ % 2 else 1]
-        # Every seed is new, so the caches hold only the shared instruction.
-        seed = 100 * round_
-        for name, peer in order:
-            figures[name, 1].append(peer.speed(conversations(4, seed + 1), 1))
-        for name, peer in (pair for pair in order if pair[0] != BASELINE):
-            figures[name, 16].append(peer.speed(conversations(16, seed + 16), 16))
-    figures[BASELINE, 16] = figures[BASELINE, 1]
-    for round_ in range(max(1, rounds // 2)):
+        peer.write(with_long_instruction(conversations(1, -1)), 1)
+        peer.write(conversations(1 if name == BASELINE else 16, -2), 16)
+    # Every seed is new, so the caches hold only the shared instruction.
+    for seed in range(0, 100 * rounds, 100):
+        race(1, conversations(4, seed + 1), 1)
+        race(16, conversations(16, seed + 16), 16)
+    for seed in range(0, 100 * max(1, rounds // 2), 100):
+        race("shared", with_long_instruction(conversations(16, seed + 50)), 16)
         for name, peer in field.items():
-            work = with_long_instruction(conversations(1 if name == BASELINE else 16, 50 + round_))
-            figures[name, "shared"].append(peer.speed(work, 16))
             for clients in (1, 16) if peer.first_token else ():
-                work = conversations(max(4, clients), 60 + 20 * round_ + clients)
+                work = conversations(max(4, clients), seed + 60 + clients)
                 figures[name, f"first {clients}"].append(peer.first_token(work, clients))
     return figures
 
@@ -89,7 +94,7 @@ def report(field: dict[str, peers.Peer], figures: Figures) -> None:
         waits = (
             f"{median(figures[name, f'first {n}']):.2f} s" for n in (1, 16) if peer.first_token
         )
-        memory = "" if name == BASELINE else f"{peak_memory(peer.pid) / 1e9:.2f} GB"
+        memory = f"{peak_memory(peer.pid) / 1e9:.2f} GB"
         cells += [", ".join(waits), f"{peer.start_seconds:.0f} s", memory]
         print(f"| {name} | {' | '.join(cells)} |")
     for one, other, clients, target in (t for t in TARGETS if {*t[:2]} <= field.keys()):

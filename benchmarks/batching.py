@@ -5,14 +5,16 @@ Usage: python benchmarks/batching.py
 
 import csv
 import statistics
+import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import httpx
 from harness import Served, measured, tokens_written, verdict
+from turns import speeds_in_turns
 from workload import INSTRUCTION, MODEL, NEW_TOKENS, conversations
 
 import moorage
@@ -23,7 +25,7 @@ from moorage.core.requests import Request
 from moorage.engines.protocol import Cancel, Emit, EngineInfo
 from moorage.tables.flow import answers
 
-ROUNDS, ROWS = 3, 32
+ROUNDS, ROWS = 3, 64
 
 
 class Instant:
@@ -49,37 +51,55 @@ def write(path: Path, texts) -> Path:
     return path
 
 
-def batch_speed(table: Path) -> float:
-    states = []
-    moorage.batch(
-        MODEL,
-        table,
-        "{text}",
-        output=table.with_suffix(".jsonl"),
-        system=INSTRUCTION,
-        max_new_tokens=NEW_TOKENS,
-        parameters={"ignore_eos": True},
-        on_progress=states.append,
-    )
-    return states[-1].tokens_per_second
+def real_run(table: str) -> None:
+    """Waits for a line once the model is loaded, and prints its tokens once they are written."""
+
+    def gated(*arguments):
+        print("ready", flush=True)
+        input()
+        tokens = 0
+        for question, outcome in answers(*arguments):
+            tokens += outcome.new_tokens
+            yield question, outcome
+        print(tokens, flush=True)
+
+    asked = {"max_new_tokens": NEW_TOKENS, "parameters": {"ignore_eos": True}}
+    with mock.patch("moorage.api.answerers.answers", gated):
+        moorage.batch(MODEL, table, "{text}", output=f"{table}.jsonl", system=INSTRUCTION, **asked)
+
+
+def race(folder: Path, seed: int) -> dict[str, float]:
+    work = conversations(ROWS, seed)
+    table = write(folder / f"{seed}.csv", (chat[1]["content"] for chat in work))
+    command = [sys.executable, __file__, "real", table]
+    # A new server each time, since the batch's engine is new too.
+    with (
+        Served(MODEL) as server,
+        httpx.Client(base_url=server.url, timeout=600) as client,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as run,
+    ):
+        run.stdout.readline()
+
+        def batch() -> int:
+            print(file=run.stdin, flush=True)
+            return int(run.stdout.readline())
+
+        serve = partial(tokens_written, client, work, 16)
+        return speeds_in_turns({"server": (server.pid, serve), "batch": (run.pid, batch)})
 
 
 def main(folder: Path) -> None:
     ratios = []
-    with Served(MODEL) as server, httpx.Client(base_url=server.url, timeout=600) as client:
-        for seed in range(ROUNDS):
-            work = conversations(ROWS, seed)
-            started = time.perf_counter()
-            theirs = tokens_written(client, work, 16) / (time.perf_counter() - started)
-            ours = batch_speed(write(folder / "in.csv", (chat[1]["content"] for chat in work)))
-            ratios.append(ours / theirs)
-            print(f"server {theirs:.1f} tokens/s, batch {ours:.1f}")
+    for seed in range(0, 100 * ROUNDS, 100):
+        speeds = race(folder, seed)
+        ratios.append(speeds["batch"] / speeds["server"])
+        print(f"server {speeds['server']:.1f} tokens/s, batch {speeds['batch']:.1f}")
     ratio = statistics.median(ratios)
     print(f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f}); target 1 {verdict(ratio >= 1)}")
     peaks = []
     for count in (100_000, 1_000_000):
         table = write(folder / f"{count}.csv", (f"Report {n} of the quay." for n in range(count)))
-        seconds, memory = measured(sys.executable, __file__, table)
+        seconds, memory = measured(sys.executable, __file__, "scripted", table)
         peaks.append(memory)
         print(f"{count:,} rows: {seconds:.0f} s, {memory / 1e6:.0f} MB")
     print(f"memory grew {peaks[1] / peaks[0]:.2f}x; flat {verdict(peaks[1] < 1.1 * peaks[0])}")
@@ -87,7 +107,7 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        scripted_run(sys.argv[1])
+        {"real": real_run, "scripted": scripted_run}[sys.argv[1]](sys.argv[2])
     else:
         with tempfile.TemporaryDirectory() as scratch:
             main(Path(scratch))

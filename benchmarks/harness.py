@@ -53,6 +53,8 @@ class Served:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._process.poll() is not None:
+            print(f"It ended with {self._process.returncode}:", *self.log[-20:], file=sys.stderr)
         self._process.terminate()
         self._process.wait()
 

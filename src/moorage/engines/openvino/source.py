@@ -24,8 +24,7 @@ from moorage.engines.openvino import gguf_tokenizer
 from moorage.engines.openvino.graph import Decoder
 from moorage.engines.openvino.tensors import Tensors
 from moorage.engines.transformers.processors import load_processors
-from moorage.planning.machine import cpu_has_bfloat16
-from moorage.planning.placement import Hardware, choose_dtype, saved_dtype
+from moorage.planning.placement import saved_dtype
 from moorage.planning.plan import GgufPlan, Plan
 
 # Each is as large as its model, and takes seconds to make again.
@@ -56,7 +55,6 @@ def read_source(plan: Plan | GgufPlan) -> Source:
 
 def _from_checkpoint(plan: Plan) -> Source:
     model, int8 = plan.model, plan.options.quantize == "int8"
-    dtype = choose_dtype(plan.options.dtype, saved_dtype(model), Hardware(cpu_has_bfloat16()))
     with loadable(model.folder) as folder:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         tokenizer = load_processors(plan, folder, config)[model.default_adapter].tokenizer
@@ -69,14 +67,15 @@ def _from_checkpoint(plan: Plan) -> Source:
     def convert(into: Path) -> None:
         log.info("Converting %s for OpenVINO, once", model.name)
         require_space(into, model.weights.stored_bytes + _BESIDE_WEIGHTS, "The converted model")
-        tensors = Tensors(model, int8=int8, in_float32=dtype == "float32")
+        # The graph borrows their memory, so they must outlive the saving.
+        tensors = Tensors(model, int8=int8)
         graph = Decoder(config, tensors).model()
         openvino.save_model(graph, into / "openvino_model.xml", compress_to_fp16=False)
         _write_detokenizer(tokenizer, into)
 
     folders = model.folder, *(adapter.folder for adapter in model.adapters)
     files = [*weight_files(model.folder), *(f for each in folders for f in _own_files(each))]
-    converted = _kept("openvino", files, (int8, dtype), convert)
+    converted = _kept("openvino", files, int8, convert)
     head_size = (
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )

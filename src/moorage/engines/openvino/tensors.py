@@ -20,7 +20,6 @@ from moorage.core.wording import some
 Array = NDArray[Any]
 # NumPy has no bfloat16, so its bits travel as uint16.
 _STORED: dict[str, Any] = {"F32": numpy.float32, "F16": numpy.float16, "BF16": numpy.uint16}
-_ROWS = 4096
 _LORA = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
 
 
@@ -43,18 +42,6 @@ def widened(array: Array) -> Array:
     return array.astype(numpy.float32)
 
 
-def _as_float16(array: Array) -> Array:
-    """From bfloat16, only if no weight moves by more than float32 rounds the largest one."""
-    half, error, largest = numpy.empty(array.shape, numpy.float16), 0.0, 0.0
-    for first in range(0, len(array), _ROWS):
-        wide = widened(array[first : first + _ROWS])
-        with numpy.errstate(over="ignore"):
-            half[first : first + _ROWS] = wide
-        error = max(error, numpy.abs(wide - half[first : first + _ROWS]).max())
-        largest = max(largest, numpy.abs(wide).max())
-    return half if error <= largest * numpy.finfo(numpy.float32).eps else array
-
-
 def _is_finite(array: Array) -> bool:
     if array.dtype == numpy.uint16:
         return bool((array & 0x7FFF).max() < 0x7F80)
@@ -64,8 +51,8 @@ def _is_finite(array: Array) -> bool:
 class Tensors:
     """Each is checked against the shape that the config implies, and none may be left over."""
 
-    def __init__(self, model: Model, *, int8: bool, in_float32: bool) -> None:
-        self._model, self._int8, self._in_float32 = model, int8, in_float32
+    def __init__(self, model: Model, *, int8: bool) -> None:
+        self._model, self._int8 = model, int8
         self._all = {k: v for file in weight_files(model.folder) for k, v in mapped(file).items()}
         self._unused = set(self._all)
         self._updates = _updates(model.adapters[0]) if model.adapters else {}
@@ -90,9 +77,6 @@ class Tensors:
         if changed or self._int8:
             parts = [self._updated(name, part) for name, part in zip(names, parts, strict=True)]
         whole = numpy.concatenate(parts) if parts[1:] else parts[0]
-        if self._in_float32 and whole.dtype == numpy.uint16:
-            # As Intel's exporter stores weights for float32 arithmetic.
-            whole = _as_float16(whole)
         if not self._int8:
             return op.convert(self._constant(whole), numpy.float32)
         scales = numpy.maximum(numpy.abs(whole).max(axis=1, keepdims=True), 1e-12) / 127

@@ -88,6 +88,17 @@ def test_its_variables_keep_it_private(tiny_llama, tmp_path, monkeypatch):
     assert (given["VLLM_NO_USAGE_STATS"], given["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
 
 
+def test_a_cpu_keeps_few_kernels_unless_the_user_wants_more(tiny_llama, tmp_path, monkeypatch):
+    server, name = (
+        VllmServer(plan_for(tiny_llama, **ANY_PROGRAM)),
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY",
+    )
+    monkeypatch.delenv(name, raising=False)
+    assert server.environment(tmp_path)[name] == "64"
+    monkeypatch.setenv(name, "500")
+    assert server.environment(tmp_path)[name] == "500"
+
+
 def test_gpus_decide_the_dtype_and_how_many_are_used(tiny_llama):
     plan = plan_for(tiny_llama, **ANY_PROGRAM)
     weights = replace(plan.model.weights, parameters=7 * 10**9, dtype="bfloat16")

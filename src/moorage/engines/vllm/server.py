@@ -40,6 +40,8 @@ _PRIVATE = {
     "PYTHONFAULTHANDLER": "1",
     "NO_COLOR": "1",
 }
+# A CPU's kernels are built for each count of tokens, and oneDNN's own 1,024 take 400 MB.
+_FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64"}
 # With these it would want a key, or run a script that is meant for the front.
 _WITHHELD = ("VLLM_API_KEY", "SAGEMAKER_", "CUSTOM_FASTAPI_", "CUSTOM_SCRIPT_")
 # vLLM adds 37 bytes to this folder's name for each of its sockets, which may have 107.
@@ -123,7 +125,9 @@ class VllmServer:
             own["VLLM_RPC_BASE_PATH"] = str(folder)
         # It would outrank the flag.
         kept.pop("VLLM_CPU_KVCACHE_SPACE", None)
-        return ({} if self._sizes.on_gpu else self._threads()) | kept | own | _PRIVATE
+        return (
+            ({} if self._sizes.on_gpu else self._threads() | _FEW_KERNELS) | kept | own | _PRIVATE
+        )
 
     async def connect(self, client: Client) -> Vllm:
         language = await asyncio.wrap_future(self._language)

@@ -12,6 +12,7 @@ import moorage
 from moorage.core.requests import Generate, Grammar, Sampling
 from moorage.engines.llama_cpp.build import require_instructions
 from moorage.engines.llama_cpp.parameters import grammar_body, sampling_body
+from moorage.engines.llama_cpp.server import LlamaServer
 from moorage.engines.remote.reading import Exchange, Reading
 from moorage.planning.gguf import size_engine
 from support import ggufs
@@ -180,6 +181,12 @@ def test_the_cache_shrinks_with_the_memory_limit(tiny_gguf):
     plan = plan_for(tiny_gguf)
     base = 400_000_000 + tiny_gguf.stat().st_size
     roomy, tight = size_engine(plan, 8 * 10**9), size_engine(plan, base + 2 * 256 * 1024)
-    assert (roomy.context, roomy.slots, roomy.prompt_cache_bytes > 10**9) == (2048, 32, True)
+    assert (roomy.context, roomy.slots, roomy.prompt_cache_bytes) == (2048, 32, 32 * 512 * 256)
     assert (tight.context, tight.slots, tight.prompt_cache_bytes < 10**6) == (1024, 4, True)
     assert refusal(size_engine, plan, base).code == "out-of-memory"
+
+
+def test_a_step_on_a_cpu_is_short_but_has_room_for_every_slot(tiny_gguf, tmp_path):
+    words = LlamaServer(plan_for(tiny_gguf, max_batch=300)).command(tmp_path / "socket")
+    step, slots = (int(words[words.index(flag) + 1]) for flag in ("--batch-size", "--parallel"))
+    assert slots <= step == 256

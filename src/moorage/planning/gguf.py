@@ -97,12 +97,14 @@ def size_engine(plan: GgufPlan, memory: int) -> Sizes:
             f"{size(memory)}, with room for {size(tokens * token_bytes)} of cache."
         )
     tokens = min(tokens, options.max_batch * max(wanted, _LEAST_CONTEXT))
-    spare = max(0, free - tokens * token_bytes)
+    cache = tokens * token_bytes
+    # With more room than the cache itself, earlier prompts pile up like a leak.
+    earlier = min(max(0, free - cache) // 4, cache, _MOST_PROMPT_CACHE)
     # llama.cpp's cache of earlier prompts does not record which adapter computed them.
     reusable = plan.task.generates and not plan.model.adapters
     return Sizes(
         context=min(wanted, tokens),
         cache_tokens=tokens,
         slots=max(1, min(options.max_batch, tokens // _LEAST_CONTEXT, 256)),
-        prompt_cache_bytes=min(spare // 4, _MOST_PROMPT_CACHE) if reusable else 0,
+        prompt_cache_bytes=earlier if reusable else 0,
     )

@@ -13,13 +13,15 @@ from moorage.engines.llama_cpp.build import missing_library, server_command
 from moorage.engines.llama_cpp.engine import LlamaCpp
 from moorage.engines.remote.client import Client
 from moorage.planning.gguf import size_engine
-from moorage.planning.machine import free_memory, usable_cores
+from moorage.planning.machine import free_memory, usable_cores, visible_gpus
 from moorage.planning.plan import GgufPlan
 
 _LOAD_ERROR = (
     r"error loading model.*|failed to (?:apply lora|load multimodal).*|.*: invalid argument.*"
     r"|error: (?:invalid|unknown) argument.*|.*GLIBC\w*_[\d.]+' not found"
 )
+# A cancellation waits for the step that is running. Every slot needs a token of it.
+_CPU_STEP_TOKENS = 256
 
 
 class LlamaServer:
@@ -62,6 +64,9 @@ class LlamaServer:
             flags |= {"batch-size": sizes.context, "ubatch-size": sizes.context}
             if not model.header.number("{}.pooling_type"):
                 flags["pooling"] = "mean"
+        elif not model.projector and not visible_gpus():
+            # Some projectors need a whole image in one step.
+            flags["batch-size"] = _CPU_STEP_TOKENS
         words = (word for name, value in flags.items() for word in (f"--{name}", str(value)))
         return [*self._program, *words, *(f"--{name}" for name in switches)]
 

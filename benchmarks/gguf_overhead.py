@@ -32,7 +32,7 @@ def bare_server(command: list[str]) -> Iterator[tuple[httpx.Client, int]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     arguments, serve_options = parser.parse_known_args()
     with (
         Served(str(ggufs.of(MODEL)), "--engine", "llama.cpp", *serve_options) as server,

@@ -24,6 +24,13 @@ from workload import NEW_TOKENS, Conversation
 
 MOORAGE = (sys.executable, "-m", "moorage")
 _TEXT = re.compile(r'"content": ?"[^"]|"finish_reason": ?"')
+# A child's peak starts at its parent's, so a small process stands between.
+_WATCH = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 class Served:
@@ -128,12 +135,10 @@ def measured(*command: object, rounds: int = 1) -> tuple[float, int]:
     """The median seconds of a command, and the highest resident size of any of its processes."""
     runs = []
     for _ in range(rounds):
-        started = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise SystemExit(f"{command} failed")
-        runs.append((time.perf_counter() - started, usage.ru_maxrss * 1024))
+        words = [sys.executable, "-S", "-c", _WATCH, *map(str, command)]
+        done = subprocess.run(words, stdout=subprocess.PIPE, check=True)
+        seconds, kilobytes = done.stdout.split()
+        runs.append((float(seconds), int(kilobytes) * 1024))
     return statistics.median(seconds for seconds, _ in runs), max(memory for _, memory in runs)
 
 

@@ -1,4 +1,4 @@
-"""OpenVINO GenAI as one sets it up by hand: Intel's exporter, then the pipeline's defaults.
+"""OpenVINO GenAI as one sets it up by hand: Intel's exporter, and a cache that reuses prefixes.
 
 It runs in a process of its own, which reads a line of work and prints how many tokens it wrote.
 """

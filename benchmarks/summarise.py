@@ -128,7 +128,7 @@ def draw(names: list[str], figures: Figures) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without", nargs="+", default=[], help="words in the names of peers")
     arguments = parser.parse_args()
     with ExitStack() as stack:

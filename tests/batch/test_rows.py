@@ -289,3 +289,19 @@ def test_escaped_braces_and_cells_are_only_text(before, cell, after):
     template = f"{left}{{a}}{right}"
     assert names_in(template) == ["a"]
     assert filled(template, {"a": cell}) == before + cell + after
+
+
+def test_a_limit_does_not_cut_down_a_finished_output(echo):
+    write("a", "b", "c")
+    run()
+    assert refusal(run, limit=2).code == "invalid-option"
+    assert read() == ["Say a", "Say b", "Say c"]
+    assert run(limit=4).answered == 3
+    run(limit=2, restart=True)
+    assert read() == ["Say a", "Say b"]
+
+
+def test_a_key_that_some_rows_spell_differently_is_named(echo, caplog):
+    Path("in.jsonl").write_text('{"text": "a"}\n{"Text": "b"}\n{"text ": "c"}\n')
+    assert moorage.batch("echo", "in.jsonl", "{text}", output="out.csv").skipped == 2
+    assert "Only the column 'text' is read, not 'Text'" in caplog.text

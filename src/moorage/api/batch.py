@@ -4,17 +4,19 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, Unpack
 
 from moorage.api.answerers import Source, choose_source
 from moorage.api.jobs import JobKeywords, make_job, refusal, require_suitable
 from moorage.api.options import ModelKeywords, PathLike, checked, flag
-from moorage.core.wording import choices
-from moorage.tables.formats import open_table, require_writable, write_table
+from moorage.core.findings import MoorageError
+from moorage.core.wording import choices, some
+from moorage.tables.formats import column_key, open_table, require_writable, write_table
 from moorage.tables.frames import FrameTable
 from moorage.tables.identity import job_settings
 from moorage.tables.job import Job, renamed
@@ -102,10 +104,12 @@ def batch(
     job = make_job(prompt, keywords, path.parent if path else Path())
     limit = checked("limit", limit, int | None, ge=1)
     table = _open(input, path, job, {name: keywords.get(name) for name in _READING})
-    job.positions(table.columns)
+    _warn_of_namesakes(job, table.columns)
     beside = target and Path(f"{target}.journal")
     place = Path(journal).expanduser() if journal else beside
     _require_target(path, target, place)
+    if limit and target and place and not (restart or place.exists()):
+        _require_no_loss(target, limit)
     own = {*JobKeywords.__annotations__, *_READING}
     for_model: Any = {name: value for name, value in keywords.items() if name not in own}
     command = ["batch", os.fspath(model), str(path or "INPUT"), "--prompt", prompt]
@@ -159,6 +163,25 @@ def _require_target(path: Path | None, target: Path | None, journal: Path | None
         raise refusal("--journal", "it is the output.", "Name another file.")
     if target:
         require_writable(target)
+
+
+def _require_no_loss(target: Path, limit: int) -> None:
+    """Once a run is finished, its output is the only copy of its answers."""
+    longer = False
+    with suppress(MoorageError):
+        longer = any(True for _ in islice(open_table(target).rows(), limit, None))
+    if longer:
+        hint = "Give another --output, or add --restart to replace it."
+        raise refusal("--limit", f"it would cut {target} down to {limit:,} of its rows.", hint)
+
+
+def _warn_of_namesakes(job: Job, columns: Sequence[str]) -> None:
+    """In JSON Lines, a key that some rows spell differently makes a second column."""
+    for index in job.positions(columns).values():
+        chosen = columns[index]
+        if others := [c for c in columns if c != chosen and column_key(c) == column_key(chosen)]:
+            names = some(map(repr, others))
+            log.warning("Only the column %r is read, not %s: make them one.", chosen, names)
 
 
 def _ask(run: Run, source: Source, on_progress: Callable[[Progress], object] | None) -> None:

@@ -86,6 +86,28 @@ def test_the_last_exception_is_shown_without_secrets():
     assert note.message.endswith('"OddError: new [redacted]"')
 
 
+def test_an_unknown_model_error_is_shown_with_its_body():
+    body = json.dumps({"code": 400, "type": "Odd", "message": "the quay is closed"}, indent=2)
+    log = f'ModelError: An error occurred from primary with message "{body}\n". See the logs.'
+    assert "the quay is closed" in moorage.explain(log).findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("log", "fix"),
+    [
+        ("jinja2.exceptions.TemplateError: Conversation roles must alternate", "alternation"),
+        ("Incompatible input types for column age.", "names and types"),
+        ("ValueError: numpy.dtype size changed, may indicate binary incompatibility", "numpy<2"),
+        ("ModuleNotFoundError: No module named 'sagemaker.huggingface'", "sagemaker<3"),
+        ("ImportError: libGL.so.1: cannot open shared object file: No such file", "headless"),
+        ("The following `model_kwargs` are not used by the model: ['token_type_ids']", "tokenizer"),
+    ],
+)
+def test_a_well_known_message_gets_one_finding_with_its_own_fix(log, fix):
+    (finding,) = moorage.explain(log).findings
+    assert (finding.severity, fix in finding.fix) == ("error", True)
+
+
 def test_a_real_error_of_safetensors():
     with pytest.raises(safetensors.SafetensorError) as raised:
         safetensors.deserialize(b"version https://git-lfs.github.com/spec/v1")

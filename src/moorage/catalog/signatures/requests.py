@@ -214,6 +214,8 @@ SIGNATURES = (
         was not logged with a params schema
         Failed to convert column <a> from type
         """,
+        fix="Send the names and types that the signature in MLmodel has, or log the model again "
+        "with a signature that fits the body. For chat, declare `messages` as Array(AnyType).",
     ),
     Signature(
         "missing-signature",
@@ -222,6 +224,12 @@ SIGNATURES = (
         contained a signature that includes only inputs
         Unity Catalog must be logged with a model signature
         """,
+    ),
+    Signature(
+        "unknown-parameter",
+        "The following `model_kwargs` are not used by the model: ['token_type_ids']",
+        fix="Call the tokenizer with return_token_type_ids=False.",
+        caveat="It comes from the tokenizer, and not from the request.",
     ),
     Signature(
         "unknown-parameter",

@@ -168,13 +168,13 @@ SIGNATURES = (
         System message must be at the beginning
         """,
     ),
+    Signature("chat-refused", "jinja2.exceptions.TemplateError", rank=Rank.LIKELY),
     Signature(
         "invalid-chat-template",
         """
         Template error: <syntax error>
         TemplateSyntaxError: <unexpected>
         jinja2.exceptions.UndefinedError
-        jinja2.exceptions.TemplateError
         failed to parse chat template
         this custom template is not supported
         """,

@@ -46,7 +46,57 @@ SIGNATURES = (
     ),
     Signature(
         "version-conflict",
-        "cannot import name {cached_download} from",
+        """
+        numpy.dtype size changed, may indicate binary incompatibility
+        A module that was compiled using NumPy 1.x cannot be run in
+        numpy.core.multiarray failed to import
+        RuntimeError: Numpy is not available
+        """,
+        fix="Pin numpy<2, or take releases of the compiled packages that were built for NumPy 2.",
+    ),
+    Signature(
+        "version-conflict",
+        "operator torchvision::nms does not exist",
+        fix="Pin the torchvision that belongs to this torch, or leave both to the container.",
+    ),
+    Signature(
+        "version-conflict",
+        "Your currently installed version of Keras is Keras 3",
+        fix="Add tf-keras to the requirements. If the model is for PyTorch, set USE_TF=0 instead.",
+    ),
+    Signature(
+        "version-conflict",
+        "`rope_scaling` must be a dictionary with",
+        fix="Take a newer transformers: Llama 3.1's position scaling needs transformers>=4.43.",
+    ),
+    Signature(
+        "version-conflict",
+        "Descriptors cannot <not> be created directly",
+        fix="Pin protobuf<3.21, or upgrade the package in the traceback.",
+    ),
+    Signature(
+        "version-conflict",
+        "cannot import name 'cached_download' from 'huggingface_hub'",
+        fix="Upgrade the package that imports it, or pin huggingface_hub<0.26.",
+    ),
+    Signature(
+        "version-conflict",
+        "No module named 'sagemaker.huggingface'",
+        fix="Install 'sagemaker<3' where this script runs: the SDK's version 3 lacks that module.",
+    ),
+    Signature(
+        "missing-system-library",
+        "ImportError: libGL.so.1: cannot open shared object file",
+        fix="Require opencv-python-headless in place of opencv-python, which needs a desktop.",
+    ),
+    Signature(
+        "script-import",
+        "attempted relative import with no known parent package",
+        fix="Leave out the dots of that import: the script's own folder is importable.",
+    ),
+    Signature(
+        "version-conflict",
+        "cannot import name {top_k_top_p_filtering} from",
         fix="The installed version has no `{}`. Pin the importing package and the imported one "
         "to the versions with which the model worked (pip freeze there).",
     ),
@@ -63,16 +113,8 @@ SIGNATURES = (
         You have a version of `bitsandbytes` that is not compatible
         Found an incompatible version of
         apply_chat_template requires jinja2
-        numpy.dtype size changed, may indicate binary incompatibility
-        A module that was compiled using NumPy 1.x cannot be run in
-        numpy.core.multiarray failed to import
-        RuntimeError: Numpy is not available
-        Descriptors cannot <not> be created directly
-        operator torchvision::nms does not exist
         were compiled with different CUDA <major> versions
         undefined symbol: <_ZN2at4_ops>
-        Your currently installed version of Keras is Keras 3
-        `rope_scaling` must be a dictionary with
         `rope_scaling`'s <type> field must be
         Unknown RoPE scaling type
         rope scaling type <llama3> is not implemented
@@ -165,6 +207,7 @@ SIGNATURES = (
         """
         error while loading shared libraries
         cannot open shared object file
+        ImportError: <libsndfile.so> cannot open shared object file
         Failed to load shared library
         Shared library with base name <llama> not found
         DLL load failed while importing

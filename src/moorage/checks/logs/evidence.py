@@ -26,6 +26,7 @@ _OWN = re.compile(rb"\[(?:(?<=error\[)|(?<=warning\[))([a-z0-9-]{3,60})\]: ")
 _EXCEPTION = re.compile(rb"E(?:rror|xception|RROR)\]?:? ")
 _RAISED = re.compile(r"\w(?:Error|Exception): |^Exception: ")
 _RERAISED = re.compile(r"PredictionException|ModelError|CalledProcessError|HaltServer")
+_BODY = re.compile(rb"\{[^{}]{0,200}?\bmessage['\"]:")
 _NAME = re.compile(rb"[\w./+=<>~!-]{0,120}\w")
 
 
@@ -69,7 +70,7 @@ class Evidence:
                 taken[hit.start : hit.end] = b"\1" * (hit.end - hit.start)
                 kept.append(hit)
         counted = set()
-        for hit in sorted(kept, key=lambda hit: hit.start):
+        for hit in sorted(kept, key=lambda hit: (hit.rank, hit.start)):
             line = hit.signature.code, block.line_start(hit.start)
             if hit.start < block.own and line not in counted:
                 counted.add(line)
@@ -109,12 +110,19 @@ class Evidence:
             real = bool(_RAISED.search(line)) and not _RERAISED.search(line)
             number = block.line_number(at)
             if self.exception is None or (real, number) > self.exception[:2]:
-                self.exception = real, number, quote(block, at, at)
+                self.exception = real, number, quote(block, at, _end_of_body(block, at))
                 self.guess = None
                 if real and (place := by_place(block, at)):
                     self.guess = Sighting(place, place.rank, *self.exception[1:], name="")
             if real:
                 return
+
+
+def _end_of_body(block: Block, at: int) -> int:
+    """A ModelError has the endpoint's own message some lines further on."""
+    end = block.line_end(at)
+    body = _BODY.match(block.text, len(block.text[:end].rstrip()) - 1)
+    return body.end() if body else at
 
 
 def _hits(block: Block) -> Iterator[Hit]:

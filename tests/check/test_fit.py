@@ -74,6 +74,7 @@ def tgi(instance, **env):
         (stock("ml.g5.xlarge", VLLM), "driver-too-old"),
         (stock("ml.g6e.xlarge", CPU_IMAGE), "gpu-unused"),
         (stock("ml.c7g.16xlarge", SAGEMAKER_MODEL_SERVER_WORKERS="1"), "wrong-processor"),
+        ({"instance": "ml.c7g.16xlarge"}, "wrong-processor"),
         ({"instance": "g5.xlarge"}, "unknown-instance"),
         ({"instance": "ml.g5.3xlarge"}, "unknown-instance"),
         ({"instance": "GPU_SMALL", "target": "sagemaker", "quantize": "nf4"}, "unknown-instance"),

@@ -203,3 +203,25 @@ def test_mlflow_has_no_chat_task_for_pictures(tmp_path, task, found):
 
 def test_the_catalog_has_the_parameters_that_the_server_takes():
     assert set(TextParameters.model_fields) == GENERATE_PARAMETERS | FOREIGN_PARAMETERS
+
+
+def test_job_3_is_offered_a_gpu_that_holds_it_in_16_bits(tmp_path):
+    found = faults(write(tmp_path, {"deploy.py": LLAVA.format("What?")}))
+    assert "ml.g6e.xlarge (about $2.61 an hour) with torch_dtype" in found["out-of-memory"].fix
+    assert found["gpu-too-old"].fix.startswith("Use ml.g6e.xlarge")
+
+
+@pytest.mark.parametrize("serializer", ["DataSerializer", "JSONSerializer"])
+def test_a_serializer_may_be_assigned_after_the_deployment(tmp_path, serializer):
+    script = f"""
+        from sagemaker.huggingface import HuggingFaceModel
+        from sagemaker.serializers import {serializer}
+
+        env = {{"HF_MODEL_ID": "models/hub/whisper", "HF_TASK": "automatic-speech-recognition"}}
+        model = HuggingFaceModel(transformers_version="4.51", env=env)
+        predictor = model.deploy(1, "ml.g5.xlarge")
+        predictor.serializer = {serializer}()
+        predictor.predict(data="a.flac")
+    """
+    found = faults(write(tmp_path, {"deploy.py": script}))
+    assert ("invalid-payload" in found) == (serializer == "JSONSerializer")

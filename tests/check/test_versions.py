@@ -17,6 +17,7 @@ SUMMARISE = "from transformers import pipeline\npipeline('summarization')\n"
 VISION = "from transformers import AutoModelForVision2Seq\n"
 GROUPED = {"model_type": "llama", "num_attention_heads": 8, "num_key_value_heads": 2}
 LORA = {"peft_type": "LORA", "base_model_name_or_path": "/absent", "layer_replication": None}
+OWN = {"code/own.py": "a = 1"}
 WRAPPER = """
 import mlflow
 from llama_cpp import Llama
@@ -41,6 +42,11 @@ def config(**keys):
 
 def logged(*lines):
     return {"notebook.py": WRAPPER.format(list(lines))}
+
+
+def piped(*lines):
+    wrapper = WRAPPER.replace("llama_cpp", "transformers").replace("Llama", "pipeline")
+    return {"notebook.py": wrapper.format(list(lines))}
 
 
 def deployed(torch):
@@ -89,6 +95,17 @@ def test_the_container_decides(tmp_path, code, files, failing, passing):
         ("unknown-import", script("from transformers import AutoTokeniser\n"), script(VISION)),
         ("script-import", script("import timm\n"), script("import timm\n") | pins("timm")),
         ("script-import", script("import own\n"), script("import own\n") | {"code/own.py": ""}),
+        (
+            "script-import",
+            script("from .own import a\n") | OWN,
+            script("from own import a\n") | OWN,
+        ),
+        ("script-import", piped("transformers"), piped("transformers", "torch")),
+        (
+            "script-import",
+            script("import pydantic\n") | deployed("2.0"),
+            script("import pydantic\n") | deployed("2.0") | pins("langchain"),
+        ),
         (CLASH, pins("a==1\na==2"), pins("a==1\na==2; os_name == 'nt'")),
         ("invalid-requirement", pins("peft=0.5"), pins("peft==0.5 \\\n --hash=sha256:0 # x")),
         ("invalid-requirement", pins("sklearn"), pins("scikit-learn\r\n".encode("utf-16"))),

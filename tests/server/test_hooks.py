@@ -253,3 +253,8 @@ def test_the_default_model_serves_the_hooks_and_openais_routes_alike(tmp_path, t
         body = {"prompt": "The harbour", "max_tokens": 5, "temperature": 0, "echo": True}
         assert client.post("/v1/completions", json=body).json()["choices"][0]["text"] == called
     assert called == by_hand
+
+
+def test_a_relative_import_is_not_blamed_on_a_missing_package(tmp_path):
+    model = with_script(tmp_path, "from .helpers import clean")
+    assert "Leave out the dots" in refusal(moorage.serve, model, port=0, background=True).fix

@@ -65,6 +65,8 @@ BRINGS = _lists(
         "uvicorn": "click h11",
     }
 )
+# So many packages need these that one which is not known here is likely to bring them.
+OFTEN_BROUGHT = ("pydantic", "httpx", "requests", "numpy", "pyyaml", "tqdm", "jinja2")
 # In any environment that pip made.
 ALWAYS = ("pip", "setuptools", "wheel")
 # In the toolkit images without a pin, by the first image's transformers.

@@ -11,6 +11,7 @@ from pathlib import Path
 from moorage.artifact.script import Script
 from moorage.catalog.problems.handler import HOOK_FAILED, HOOK_REFUSED, SCRIPT_IMPORT
 from moorage.catalog.problems.running import CUDA_FAULT, OUT_OF_MEMORY
+from moorage.catalog.problems.versions import RELATIVE_IMPORT
 from moorage.core.findings import EngineLostError, Finding, MoorageError
 from moorage.core.wording import cause, shorten
 
@@ -73,6 +74,7 @@ def explain_failure(
     removed = _OLD_TRANSFORMERS.search(str(error))
     if isinstance(error, ImportError):
         hint = _PIN_HINT if removed else _install_hint(script)
+        hint = RELATIVE_IMPORT.general_fix if "attempted relative" in str(error) else hint
         return SCRIPT_IMPORT.finding(location, hint=hint, **facts), None
     hint = "Import or define that name." if isinstance(error, NameError) else "Correct the script."
     hint = _PIN_HINT if removed else "Install ffmpeg." if _lacks_ffmpeg(error) else hint

@@ -145,6 +145,18 @@ IMPORT_UNSUPPLIED = Problem(
     "The code imports {module}, which neither {base} nor the requirements supply.",
     "{hint}",
 )
+RELATIVE_IMPORT = Problem(
+    "script-import",
+    "dependencies",
+    "The script imports from '{module}', but it is loaded as a module of no package.",
+    "Leave out the dots: the script's own folder is importable.",
+)
+NO_FRAMEWORK = Problem(
+    "script-import",
+    "dependencies",
+    "The code uses transformers' {name}, but neither {base} nor the requirements supply torch.",
+    "Add torch to {file}: transformers does not bring it.",
+)
 CONDA_BUILD_ABSENT = Problem(
     "invalid-requirement",
     "dependencies",

@@ -8,7 +8,15 @@ from typing import Any
 from moorage.checks.programs.constants import as_json
 from moorage.checks.programs.images import container_of
 from moorage.checks.programs.mlflow import logged_models
-from moorage.checks.programs.values import argument, is_call, is_closed, is_known, named, sources
+from moorage.checks.programs.values import (
+    ASSIGNED,
+    argument,
+    is_call,
+    is_closed,
+    is_known,
+    named,
+    sources,
+)
 from moorage.checks.subject import Call, Deployment, Payload, Program
 
 _MODELS = ("HuggingFaceModel", "PyTorchModel", "ModelBuilder", "DJLModel", "FrameworkModel")
@@ -84,11 +92,14 @@ class _Reader:
             self.found.target = self.found.target or "databricks"
             self._settings({"task": call.keywords.get("task")}, call)
             self._downloaded(named(call.keywords.get("artifacts")))
+        serializers: dict[int, Any] = {}
         for call in calls:
+            if is_call(call, ASSIGNED) and call.arguments[1] == "serializer":
+                serializers[id(call.arguments[0])] = call.arguments[2]
             self._boto(call)
             self._databricks(call)
             if not any(each in launches[:-1] for each in sources(call.receiver) if launches[1:]):
-                self.found.payloads += _payloads(call)
+                self.found.payloads += _payloads(call, serializers)
 
     def _set(self, name: str, value: Any, call: Call) -> None:
         if isinstance(value, str) and value:
@@ -212,12 +223,14 @@ def _is_launch(call: Call) -> bool:
     return "instance_type" in call.keywords or any(map(_is_model, sources(call.receiver)))
 
 
-def _payloads(call: Call) -> Iterator[Payload]:
+def _payloads(call: Call, serializers: dict[int, Any]) -> Iterator[Payload]:
+    """`serializers` are those assigned to predictors so far, by each predictor's id."""
     content_type: Any = "application/json"
     if call.last_name in _INVOCATIONS:
         body, content_type = _decoded(call.keywords.get("Body")), call.keywords.get("ContentType")
     elif call.last_name in ("predict", "predict_stream") and _is_predictor(call.receiver):
-        body, serializer = argument(call, 0, "data"), call.receiver.keywords.get("serializer")
+        body = argument(call, 0, "data")
+        serializer = serializers.get(id(call.receiver), call.receiver.keywords.get("serializer"))
         if serializer is not None and not is_call(serializer, "JSONSerializer"):
             return
     else:

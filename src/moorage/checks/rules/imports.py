@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moorage.catalog import packages
 from moorage.catalog.problems.checking import NOT_CHECKED
-from moorage.catalog.problems.versions import IMPORT_UNSUPPLIED
+from moorage.catalog.problems.versions import IMPORT_UNSUPPLIED, NO_FRAMEWORK, RELATIVE_IMPORT
 from moorage.checks.environment import Environment, environment_of, installed_files, supplies
 from moorage.checks.needs import warning
 from moorage.checks.rules import rule
@@ -34,6 +34,27 @@ def imports_are_supplied(subject: Subject) -> Iterator[Finding]:
             yield _unsupplied(subject, environment, program, module, imported.location)
 
 
+@rule
+def handler_imports_are_absolute(subject: Subject) -> Iterator[Finding]:
+    for imported in subject.handler.imports if subject.handler else ():
+        if imported.module.startswith(".") and not imported.guarded:
+            yield RELATIVE_IMPORT.finding(imported.location, module=imported.module)
+            return
+
+
+@rule
+def transformers_has_a_framework(subject: Subject) -> Iterator[Finding]:
+    environment = environment_of(subject)
+    if environment.open_ended or not environment.lacks("torch"):
+        return
+    for _, imported in endpoint_imports(subject):
+        name = imported.name or ""
+        if imported.module == "transformers" and name.startswith(("pipeline", "AutoModel")):
+            facts = {"name": name, "base": environment.name, "file": environment.file}
+            yield NO_FRAMEWORK.finding(imported.location, **facts)
+            return
+
+
 def _parts(location: str) -> list[str]:
     """What a file makes importable: itself, and the packages that it lies in under code/."""
     if not location.endswith((".py", ".so", ".pyc")):
@@ -56,7 +77,7 @@ def _unsupplied(
     if not installed_files(subject) and _lies_beside(program, "requirements.txt"):
         reason = "the requirements.txt beside the script was not among the paths."
         return NOT_CHECKED.finding(at, what=what, reason=reason, hint="Name the whole folder.")
-    if environment.open_ended and not known:
+    if environment.open_ended and (not known or package in packages.OFTEN_BROUGHT):
         reason = "no requirement has its name, but one of them may bring it."
         hint = f"Name its package in {environment.file}."
         return NOT_CHECKED.finding(at, what=what, reason=reason, hint=hint)

@@ -56,16 +56,19 @@ def instance_exists(subject: Subject) -> Iterator[Finding]:
 @rule
 def image_suits_processor(subject: Subject) -> Iterator[Finding]:
     name, image = subject.deployment.instance or "", subject.deployment.container or ""
-    if not (container_of(subject) and name.startswith("ml.")):
+    by_default = not image and server_of(subject) == "moorage"
+    if not ((by_default or container_of(subject)) and name.startswith("ml.")):
         return
     at, instance = place_of(subject, "instance"), instance_of(subject)
     is_arm = bool(re.match(r"ml\.[cmr]\d+g", name))
     if is_arm != ("arm64" in image or "graviton" in image):
         actual, wanted = ("arm64", "x86-64") if is_arm else ("x86-64", "arm64")
         example = "ml.c7i.xlarge" if is_arm else "ml.c7g.xlarge"
-        yield fit.WRONG_PROCESSOR.finding(
+        found = fit.WRONG_PROCESSOR.finding(
             at, instance=name, actual=actual, wanted=wanted, example=example
         )
+        # The user may yet name an image of their own.
+        yield replace(found, severity="warning") if by_default else found
     if instance and instance.gpu and "-cpu" in image:
         hint = "Use the image's gpu tag, or a CPU instance."
         yield fit.GPU_UNUSED.finding(
@@ -198,12 +201,15 @@ def _engine_demands(subject: Subject, server: str) -> Iterator[Demand]:
 def _newer(subject: Subject, on_databricks: bool) -> str:
     sized, loading = footprint_of(subject), loading_of(subject)
     if sized and loading:
-        found = cheapest_that_fits(
-            sized[0],
-            loading.load,
-            "databricks" if on_databricks else "sagemaker",
-            lambda each: bool(each.gpu and each.gpu.has_bfloat16),
+        whole, half = (
+            cheapest_that_fits(
+                sized[0],
+                load,
+                "databricks" if on_databricks else "sagemaker",
+                lambda each: bool(each.gpu and each.gpu.has_bfloat16),
+            )
+            for load in (loading.load, replace(loading.load, dtype="bfloat16"))
         )
-        if found:
-            return found.offer
+        if half:
+            return half.offer + ("" if half == whole else " with the weights in 16 bits")
     return "GPU_MEDIUM or larger" if on_databricks else "an ml.g5, ml.g6 or ml.g6e instance"

@@ -161,14 +161,18 @@ def _ways_out(subject: Subject, model: Footprint, loading: Loading, instance: In
                 load, quantize="nf4", dtype=half
             ),
         }
-        for change, other in list(smaller.items())[1 if how else 0 :]:
+        changes = list(smaller.items())[1 if how else 0 :]
+        for change, other in changes:
             stays = instance.gpu and instance.gpu.capability >= 7.5
             if stays and memory_needed(model, other, instance).fits:
                 ways.append(f"stay on {instance.name} with {change}")
                 break
         else:
-            if small := _cheapest(model, other, instance):
-                ways.append(f"use {small.offer} with {change}")
+            offered = [cheapest]
+            for change, other in changes:
+                if (small := _cheapest(model, other, instance)) and small not in offered:
+                    offered.append(small)
+                    ways.append(f"use {small.offer} with {change}")
     if server == "mlflow":
         ways.append("use `moorage pack`, which loads it once for all workers")
     text = ", or ".join(ways) or "use a smaller or a quantised model, or a shorter context"

@@ -1,6 +1,7 @@
 """`moorage pack`."""
 
 import shlex
+import signal
 from typing import Annotated, Any
 
 import typer
@@ -29,6 +30,8 @@ def pack(
     from rich import progress
     from rich.console import Console
 
+    # As Ctrl-C does, so that the half-written package is cleared.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     console = Console(stderr=True)
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
     bar = progress.Progress(

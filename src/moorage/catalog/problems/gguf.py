@@ -74,7 +74,7 @@ ENGINE_LACKS = Problem(
     "unsupported-parameter",
     "payload",
     "{engine} cannot honour {names}.",
-    "Leave it out, or serve the model with --engine transformers.",
+    "Leave it out, or serve the model from safetensors with --engine transformers.",
     about="The engine cannot honour a parameter.",
 )
 ENGINE_FAILED = Problem(

@@ -21,7 +21,7 @@ NON_FINITE_WEIGHTS = Problem(
 NON_FINITE_LOGITS = Problem(
     "non-finite-logits",
     "numerics",
-    "The logits are not finite (NaN or inf) in {dtype}, although the weights are.",
+    "The logits are not finite (NaN or inf) in {dtype}.",
     "{hint}",
     about="The logits are not finite (NaN or inf).",
     remedy="Use bfloat16 or float32.",

@@ -59,4 +59,4 @@ def explain_non_finite(model: Any, saved_dtype: str) -> Finding:
         hint = "Try --dtype float32."
     else:
         hint = "Check that config.json (its norm epsilon and rope settings) belongs to the weights."
-    return NON_FINITE_LOGITS.finding(dtype=dtype, hint=hint)
+    return NON_FINITE_LOGITS.finding(dtype=dtype, hint=f"The weights are finite. {hint}")

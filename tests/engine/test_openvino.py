@@ -174,6 +174,14 @@ def test_weights_beyond_float16_stay_as_they_are(tmp_path):
     assert_agrees(engine, reference)
 
 
+def test_a_seed_gives_the_same_scores_whether_or_not_its_prompt_is_new(engine):
+    sampling = Sampling(temperature=1, seed=5, max_new_tokens=8, ignore_eos=True)
+    for length in (7, 32, 45, 65):
+        request = Generate(tuple(range(100 + length, 100 + 2 * length)), sampling, logprobs=0)
+        first, second = (answers(engine, [request])[0].tokens for _ in range(2))
+        assert len(first) == 8 and first == second
+
+
 def test_requests_without_a_seed_differ(engine):
     request = Generate("Hi", Sampling(temperature=2, max_new_tokens=8, ignore_eos=True))
     assert len({answer.text for answer in answers(engine, [request] * 4)}) == 4

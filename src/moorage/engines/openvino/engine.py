@@ -14,7 +14,7 @@ from moorage.core.findings import Finding, MoorageError
 from moorage.core.requests import Chat, Generate, Message, Request, Sampling
 from moorage.core.wording import cause, choices
 from moorage.engines.openvino.job import LEAST_LOGPROB, Job
-from moorage.engines.openvino.parameters import generation_config, lacking
+from moorage.engines.openvino.parameters import generation_config, lacking, priming_config
 from moorage.engines.openvino.pipeline import Pipelines
 from moorage.engines.openvino.source import read_source
 from moorage.engines.protocol import Cancel, Emit, EngineInfo, Ticket
@@ -89,7 +89,10 @@ class OpenVinoEngine:
         for job in self._running:
             job.transcript.batch_size = max(job.transcript.batch_size, len(self._running))
             try:
-                job.read()
+                if job.primer:
+                    job.go_on_if_primed(self._pipeline, self._ids)
+                else:
+                    job.read()
             except Exception as error:
                 job.transcript.fail(_failure_of(error))
             if job.written and self._is_unproven(job) and job.grammar:
@@ -109,7 +112,9 @@ class OpenVinoEngine:
         constraint = self._grammars.constrain(request.grammar) if request.grammar else None
         config = generation_config(request, settings, self._eos_id)
         grammar = repr(request.grammar) if request.grammar else None
-        return Job(prompt.ids, config, transcript, constraint, grammar)
+        seeded = config.do_sample and request.sampling.seed is not None
+        primer = priming_config(self._eos_id) if seeded else None
+        return Job(prompt.ids, config, transcript, constraint, grammar, primer)
 
     def _is_unproven(self, job: Job) -> bool:
         return job.grammar is not None and job.grammar not in self._proven

@@ -1,6 +1,7 @@
 """One request in the pipeline: its tokens are checked here, and go on to its transcript."""
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,8 @@ class Job:
     constraint: Constraint | None
     # Names its grammar, if it has one.
     grammar: str | None
+    # A first pass that only fills the cache. See `priming_config`.
+    primer: Any = None
     written: list[int] = field(default_factory=list)
     # How often a step has failed around it, for no known reason.
     interruptions: int = 0
@@ -40,7 +43,12 @@ class Job:
         if not self.grammar:
             self.config.min_new_tokens = max(0, self.config.min_new_tokens - len(self.written))
         tensor = openvino.Tensor(numpy.array([ids], numpy.int64))
-        self._handle = pipeline.add_request(id_, tensor, self.config)
+        self._handle = pipeline.add_request(id_, tensor, self.primer or self.config)
+
+    def go_on_if_primed(self, pipeline: Any, ids: Iterator[int]) -> None:
+        if self._handle.get_status() != GenerationStatus.RUNNING:
+            self.primer = None
+            self.start(pipeline, next(ids))
 
     def stop(self) -> None:
         if self._handle:

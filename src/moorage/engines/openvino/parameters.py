@@ -23,6 +23,16 @@ def lacking(names: str) -> MoorageError:
     return ENGINE_LACKS.error(engine="OpenVINO", names=names)
 
 
+def priming_config(eos_id: int) -> Any:
+    """A reused prefix changes the rounding, and with it what a seed draws.
+
+    The pipeline cannot be told to reuse none, so a seeded prompt is always cached first.
+    """
+    config = openvino_genai.GenerationConfig()
+    config.max_new_tokens, config.eos_token_id, config.stop_token_ids = 1, eos_id, {eos_id}
+    return config
+
+
 def generation_config(request: Generate, settings: Settings, eos_id: int) -> Any:
     _require_supported(request, settings)
     config = openvino_genai.GenerationConfig()

@@ -1,7 +1,9 @@
 """What is said to vLLM and made of its words, without starting it."""
 
 import json
+import os
 import shutil
+import signal
 import sys
 from dataclasses import replace
 
@@ -198,3 +200,16 @@ def test_its_processes_end_together(tiny_llama, tmp_path, victim):
         eventually(lambda: all(map(is_gone, family)), 30)
         if victim == "engine":
             eventually(lambda: "weights were not initialized" in running.log)
+
+
+def test_a_burst_of_signals_does_not_hang_the_keeper():
+    command = [sys.executable, "-m", "moorage.engines.vllm.keeper", "sleep", "60"]
+    keeper = psutil.Popen(command)
+    (child,) = eventually(keeper.children)
+    try:
+        for _ in range(2000):
+            keeper.terminate()
+        eventually(lambda: is_gone(keeper) and is_gone(child), 20)
+    finally:
+        os.kill(keeper.pid, signal.SIGKILL)
+        keeper.wait()

@@ -8,7 +8,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from contextlib import suppress
 
@@ -25,8 +24,9 @@ _LAST_WORDS_SECONDS = 1.5
 
 
 def main(command: list[str]) -> int:
-    told = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: told.set())
+    # Each of the front's threads signals as it dies, and handlers nest: so they take no lock.
+    told: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: told.append(number))
     if sys.platform == "linux":
         # Instead of SIGKILL, which would leave no time to end the others.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
@@ -42,11 +42,11 @@ def main(command: list[str]) -> int:
         _end_all()
 
 
-def _watch(server: "subprocess.Popen[bytes]", told: threading.Event) -> int:
+def _watch(server: "subprocess.Popen[bytes]", told: list[int]) -> int:
     """The exit status to pass on, in a shell's form."""
     front, looks = os.getppid(), 0
     vital: dict[psutil.Process, str] = {}
-    while server.poll() is None and not told.is_set() and os.getppid() == front:
+    while server.poll() is None and not told and os.getppid() == front:
         if looks % _LOOKS_TO_A_LISTING == 0:
             vital |= _vital()
         if lost := next((title for each, title in vital.items() if _is_dead(each)), None):

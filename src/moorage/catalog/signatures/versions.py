@@ -1,5 +1,6 @@
 """Libraries that are absent or do not agree, as Python, pip, conda and the libraries report it."""
 
+from moorage.catalog.problems.versions import RELATIVE_IMPORT
 from moorage.catalog.signature import Rank, Signature
 
 SIGNATURES = (
@@ -92,7 +93,7 @@ SIGNATURES = (
     Signature(
         "script-import",
         "attempted relative import with no known parent package",
-        fix="Leave out the dots of that import: the script's own folder is importable.",
+        fix=RELATIVE_IMPORT.general_fix,
     ),
     Signature(
         "version-conflict",

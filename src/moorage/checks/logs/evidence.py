@@ -26,7 +26,7 @@ _OWN = re.compile(rb"\[(?:(?<=error\[)|(?<=warning\[))([a-z0-9-]{3,60})\]: ")
 _EXCEPTION = re.compile(rb"E(?:rror|xception|RROR)\]?:? ")
 _RAISED = re.compile(r"\w(?:Error|Exception): |^Exception: ")
 _RERAISED = re.compile(r"PredictionException|ModelError|CalledProcessError|HaltServer")
-_BODY = re.compile(rb"\{[^{}]{0,200}?\bmessage['\"]:")
+_BODY = re.compile(rb"[^\n\v{]{0,400}\{[^{}]{0,200}?\bmessage['\"]:")
 _NAME = re.compile(rb"[\w./+=<>~!-]{0,120}\w")
 
 
@@ -120,8 +120,7 @@ class Evidence:
 
 def _end_of_body(block: Block, at: int) -> int:
     """A ModelError has the endpoint's own message some lines further on."""
-    end = block.line_end(at)
-    body = _BODY.match(block.text, len(block.text[:end].rstrip()) - 1)
+    body = _BODY.match(block.text, at)
     return body.end() if body else at
 
 

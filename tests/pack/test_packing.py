@@ -276,8 +276,8 @@ def test_a_scripts_requirements_are_locked_and_every_wheel_is_bundled(tiny_llama
     source = with_script(tmp_path / "source", f"import dateutil\n{HOOK}", tiny_llama)
     (source / "code/requirements.txt").write_text("python-dateutil\r\ntorch\r\n", "utf-8-sig")
     out = pack(source, tmp_path / "out", bundle_wheels=True).path
-    own, ours = (
-        (out / f / "requirements.txt").read_text().split() for f in ("code", "moorage-runtime")
+    (_, *own), ours = (
+        (out / f / "requirements.txt").read_text().splitlines() for f in ("code", "moorage-runtime")
     )
     assert own[0].startswith("python-dateutil==")
     assert not any(line.startswith("torch") for line in own)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from moorage.artifact.package import RUNTIME
-from moorage.targets.packing import locks
+from moorage.targets.packing import locks, sources
 from moorage.targets.packing.contents import Contents, Files, files_in, own_code, under
 
 # The stock image that packages are made for, by its transformers version.
@@ -32,13 +32,18 @@ def for_sagemaker(model: Contents, scratch: Path, *, bundle_wheels: bool) -> Con
         files["code/inference.py"] = _HERE / "fallback.py"
     to_bundle = [(locks.as_lines(versions), scratch)]
     if isinstance(written := files.get(_REQUIREMENTS), Path):
-        locked = files[_REQUIREMENTS] = locks.resolve(written, versions, _SUPPLIED, scratch)
-        to_bundle.append((locked, written.parent))
+        locked = locks.resolve(written, versions, _SUPPLIED, scratch)
+        sourced = sources.with_sources(locked, written)
+        to_bundle.append((sourced, written.parent))
+        bundled = sources.from_folder(locked, f"../{RUNTIME}/wheels")
+        files[_REQUIREMENTS] = bundled if bundle_wheels else sourced
         repair = f"Locked {_REQUIREMENTS} for Python {locks.PYTHON}, but for torch and NumPy."
         manifest = replace(manifest, repairs=(*manifest.repairs, repair))
     if bundle_wheels:
+        # In a folder of its own, since pip looks for --find-links beside the list first.
+        (listed := scratch / "listed" / "wheels.txt").parent.mkdir()
         for content, beside in to_bundle:
-            (listed := scratch / "wheels.txt").write_bytes(content)
+            listed.write_bytes(content)
             locks.download_wheels(listed, scratch / "wheels", beside)
         runtime |= under("wheels", dict(files_in(scratch / "wheels")))
     return Contents(files | under(RUNTIME, runtime), manifest)

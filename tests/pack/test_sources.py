@@ -1,0 +1,80 @@
+"""A script's private packages can still be installed from its locked requirements."""
+
+import base64
+import io
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import moorage
+from moorage.targets.packing import locks
+from support.checking import write
+from support.scripts import with_script
+from support.web import web_server
+
+WHEEL = "inhouse-1.0-py3-none-any.whl"
+SCRIPT = "import inhouse\ndef model_fn(model_dir):\n    return inhouse\n"
+
+
+def wheel():
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("inhouse.py", "")
+        for name, text in {
+            "METADATA": "Metadata-Version: 2.1\nName: inhouse\nVersion: 1.0\n",
+            "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+            "RECORD": "",
+        }.items():
+            archive.writestr(f"inhouse-1.0.dist-info/{name}", text)
+    return content.getvalue()
+
+
+def index(path, headers):
+    if headers["Authorization"] != f"Basic {base64.b64encode(b'ci:hunter2').decode()}":
+        return 401, {}, b""
+    if path.endswith(".whl"):
+        return 200, {}, wheel()
+    return 200, {"Content-Type": "text/html"}, f'<a href="/{WHEEL}">{WHEEL}</a>'.encode()
+
+
+def packed(tmp_path, requirements, url, **options):
+    source = with_script(tmp_path / "source", SCRIPT)
+    url = url.replace("://", "://ci:${TOKEN}@")
+    files = {name: text.format(url=url) for name, text in requirements.items()}
+    write(source / "code", files | {f"wheels/{WHEEL}": wheel()})
+    return moorage.pack(source, target="sagemaker", output=tmp_path / "out", **options).path
+
+
+def installs(package, target, *options):
+    file = package / "code/requirements.txt"
+    assert "hunter2" not in file.read_text()
+    pip = [sys.executable, "-m", "pip", "install", "--target", target, *options]
+    subprocess.run([*pip, "-r", file], check=True)
+    return (target / "inhouse.py").exists()
+
+
+@pytest.fixture(autouse=True)
+def token(monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2")
+
+
+PRIVATE_INDEX = {"requirements.txt": "--index-url {url}/simple  # ours\ninhouse\n"}
+BESIDE = {"requirements.txt": "--no-index\n--find-links wheels\ninhouse\n"}
+INCLUDED = {"requirements.txt": "-r base.txt\n", "base.txt": "-i {url}/simple\ninhouse\n"}
+BY_URL = {"requirements.txt": f"inhouse @ {{url}}/{WHEEL}\n"}
+
+
+@pytest.mark.parametrize("requirements", [PRIVATE_INDEX, BESIDE, INCLUDED])
+def test_the_lock_keeps_where_packages_come_from(tmp_path, requirements):
+    with web_server(index) as url:
+        assert installs(packed(tmp_path, requirements, url), tmp_path / "site")
+
+
+@pytest.mark.parametrize("requirements", [PRIVATE_INDEX, BESIDE, BY_URL])
+def test_a_bundle_needs_no_server(tmp_path, monkeypatch, requirements):
+    # Moorage's own wheels, which are many, have a slow test.
+    monkeypatch.setattr(locks, "pins", lambda *_: {})
+    with web_server(index) as url:
+        package = packed(tmp_path, requirements, url, bundle_wheels=True)
+    assert installs(package, tmp_path / "site", "--no-index")

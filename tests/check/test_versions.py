@@ -112,6 +112,16 @@ def test_the_container_decides(tmp_path, code, files, failing, passing):
         ("invalid-requirement", pins("os"), pins("dataclasses")),
         ("invalid-requirement", pins("a==1+cu102"), pins("-f wheels\na==1+cu102")),
         ("local-requirement", pins("a @ file:///croot/a"), pins("./a") | {"code/a/setup.py": ""}),
+        (
+            "password-in-requirements",
+            pins("--extra-index-url https://ci:hunter2@example.org/simple"),
+            pins("--extra-index-url https://ci:${TOKEN}@example.org:8443/simple"),
+        ),
+        (
+            "password-in-requirements",
+            pins(f"a @ git+https://{'0' * 40}@example.org/acme/a@v1"),
+            pins("a @ git+ssh://git@example.org/acme/a@v1"),
+        ),
         ("unknown-container", deployed("1.13"), deployed("2.0")),
         ("script-import", logged("numpy==2.0"), logged("llama-cpp-python")),
         ("native-build", logged("llama-cpp-python"), logged("llama-cpp-python -C GGML_NATIVE=OFF")),

@@ -96,6 +96,14 @@ LOCAL_REQUIREMENT = Problem(
     "Write name==version (`pip list --format=freeze` does), or ship the wheel beside the file.",
     about="A requirement names a local path, as `pip freeze` writes in a conda environment.",
 )
+PASSWORD_IN_REQUIREMENTS = Problem(
+    "password-in-requirements",
+    "dependencies",
+    "A URL holds a password or token, which whoever may read the model's files could read too.",
+    "Write ${{NAME}} in its place, and set NAME where it is installed: pip fills it in.",
+    about="A requirements file with a password in a URL travels with the model.",
+    remedy="Write `${NAME}` in its place, and set that variable where it is installed.",
+)
 UNKNOWN_CONTAINER = Problem(
     "unknown-container",
     "dependencies",

@@ -12,6 +12,7 @@ from moorage.catalog.problems.versions import (
     CONDA_BUILD_ABSENT,
     INVALID_REQUIREMENT,
     LOCAL_REQUIREMENT,
+    PASSWORD_IN_REQUIREMENTS,
 )
 from moorage.checks.environment import Wanted, environment_of, installed_files, wanted_in
 from moorage.checks.needs import warning
@@ -29,6 +30,8 @@ _OPTION = re.compile(
 _OTHER_INDEX = re.compile(r"-[fi]|--(index-url|extra-index-url|find-links)")
 _PATH = re.compile(r"file:|[/~.]|[A-Za-z]:[\\/]|dbfs:")
 _URL = re.compile(r"[a-z+]+://|git\+")
+# A password, or a token in the user's place. A placeholder has $, { or <.
+_PASSWORD = re.compile(r"https?://(?:[^\s/@:]*:[^\s/@${<]+|[\w-]{20,}:?)@")
 _CONDA_BUILD = re.compile(r"^\s*- *([\w-]+=[\d.]+)\+(\w+)", re.MULTILINE)
 
 
@@ -90,6 +93,14 @@ def _correction(text: str) -> str:
     if found := re.fullmatch(r"([\w.-]+)(?: *[=:] *| +)(\d[\w.]*)(=\S+)?", text):
         return f"Write {found[1]}=={found[2]}."
     return "Write one package a line, as name==version, with no quotes or commas."
+
+
+@rule
+def no_password_is_shipped(subject: Subject) -> Iterator[Finding]:
+    for file in installed_files(subject):
+        for line in file.lines:
+            if _PASSWORD.search(line.text):
+                yield warning(PASSWORD_IN_REQUIREMENTS.finding(line.location))
 
 
 @rule

@@ -128,3 +128,16 @@ def test_images_are_found_beside_the_input(tmp_path):
     moorage.batch(model, tmp_path / "in.csv", "{ask}", **options)
     codes = [row["error"].partition(":")[0] for row in rows_of(tmp_path / "out.csv")]
     assert codes == ["", "path-not-found", "invalid-image"]
+
+
+def test_a_changed_recording_is_asked_again(tmp_path):
+    (tmp_path / "in.csv").write_text("name\na\nb\nlater\n")
+    for name in "ab":
+        (tmp_path / f"{name}.wav").write_bytes(tiny.tone(1))
+    model = tiny.save_audio_classifier(tmp_path / "model")
+    job = model, tmp_path / "in.csv", "{name}.wav"
+    assert moorage.batch(*job, output=tmp_path / "out.csv").failed == 1
+    for name in ("b", "later"):
+        (tmp_path / f"{name}.wav").write_bytes(tiny.tone(2))
+    again = moorage.batch(*job, output=tmp_path / "out.csv")
+    assert (again.answered, again.resumed) == (3, 1)

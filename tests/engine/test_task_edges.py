@@ -87,9 +87,7 @@ def test_a_stride_as_wide_as_the_window_is_refused(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_speech_model_needs_no_training_weight_and_refuses_a_click(tmp_path, dtype):
-    config = transformers.Wav2Vec2Config(conv_dim=[16] * 7, classifier_proj_size=8, **SMALL)
-    model = transformers.Wav2Vec2ForSequenceClassification(config)
-    tiny.save(tmp_path, model, transformers.Wav2Vec2FeatureExtractor())
+    tiny.save_audio_classifier(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")
     del weights["wav2vec2.masked_spec_embed"]
     save_file(weights, tmp_path / "model.safetensors")

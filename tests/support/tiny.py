@@ -162,6 +162,19 @@ def picture(colour="red", size=(64, 48), kind="PNG"):
     return file.getvalue()
 
 
+def save_audio_classifier(folder):
+    config = transformers.Wav2Vec2Config(
+        conv_dim=[16] * 7,
+        classifier_proj_size=8,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    model = transformers.Wav2Vec2ForSequenceClassification(config)
+    return save(folder, model, transformers.Wav2Vec2FeatureExtractor())
+
+
 def tone(seconds, rate=16_000, channels=1, kind="WAV"):
     wave = np.sin(np.arange(int(seconds * rate)) * 2 * np.pi * 440 / rate) / 2
     file = io.BytesIO()

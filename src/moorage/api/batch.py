@@ -128,7 +128,7 @@ def batch(
         finished = stack.enter_context(open_journal(place))
         if changes := finished.begin(job_settings(job) | source.settings, restart=restart):
             log.info("Every row is asked again, as this has changed: %s.", ", ".join(changes))
-        run = Run(table, job, finished, limit)
+        run = Run(table, job, source.task, finished, limit)
         _ask(run, source, on_progress)
         rows: Iterator[Row] | list[Row] = run.finished_rows(added)
         frame = None

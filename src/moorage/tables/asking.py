@@ -11,6 +11,7 @@ from typing import Any
 from moorage.catalog.problems.batching import ANSWER_NOT_JSON, SCHEMA_IGNORED
 from moorage.catalog.problems.files import PATH_NOT_FOUND
 from moorage.catalog.problems.payload import MEDIA_TOO_LARGE
+from moorage.catalog.tasks import Task
 from moorage.core.findings import MoorageError
 from moorage.core.requests import Chat, Generate, Grammar, Image, Message
 from moorage.core.wording import shorten, size
@@ -71,7 +72,17 @@ def _text(cell: Any) -> str:
     return text_of(cell).encode(errors="replace").decode()
 
 
-def media_path(cell: Any, folder: Path) -> Path | None:
+def media_file(job: Job, task: Task, question: Question) -> Path | None:
+    """The image or recording that a row names, if that is a file."""
+    if job.image_column:
+        return _media_path(question.cells[job.image_column], job.folder)
+    if task.medium == "audio":
+        texts = {name: _text(cell) for name, cell in question.cells.items()}
+        return _media_path(filled(job.prompt, texts), job.folder)
+    return None
+
+
+def _media_path(cell: Any, folder: Path) -> Path | None:
     if not isinstance(cell, str | os.PathLike):
         return None
     name = os.fspath(cell).strip()
@@ -82,7 +93,7 @@ def _media(cell: Any, folder: Path) -> Any:
     """A file's bytes, or whatever else `Media` can read."""
     if isinstance(cell, dict):  # As Hugging Face's datasets store an image.
         cell = cell.get("bytes") or cell.get("path")
-    if (path := media_path(cell, folder)) is None:
+    if (path := _media_path(cell, folder)) is None:
         return cell
     # Unlike pathlib's, this takes a name of any length, such as base64 is.
     if os.path.isfile(path):  # noqa: PTH113

@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from moorage.artifact.model import GgufModel, Model
+from moorage.catalog.tasks import Task
 from moorage.core.options import ModelOptions
-from moorage.tables.asking import DEFAULT_NEW_TOKENS, media_path
+from moorage.tables.asking import DEFAULT_NEW_TOKENS, media_file
 from moorage.tables.job import Job, Question
 
 # Of a model's folder only these count, as the input and the output may lie there too.
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".model", ".jinja", ".py", ".xml")
 
 
-def row_digest(job: Job, question: Question) -> bytes:
+def row_digest(job: Job, task: Task, question: Question) -> bytes:
     cells = list(question.cells.values())
-    if job.image_column and (path := media_path(question.cells[job.image_column], job.folder)):
+    if path := media_file(job, task, question):
         cells.append(_stamps([path]))
     if question.fault:
         cells.append(question.fault.code)

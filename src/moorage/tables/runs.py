@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, tee
 
 from moorage.catalog.problems.batching import INPUT_CHANGED
+from moorage.catalog.tasks import Task
 from moorage.tables.identity import row_digest
 from moorage.tables.job import Job, Outcome, Question
 from moorage.tables.journal import Journal
@@ -32,8 +34,11 @@ class Progress:
 
 
 class Run:
-    def __init__(self, table: Table, job: Job, journal: Journal, limit: int | None) -> None:
+    def __init__(
+        self, table: Table, job: Job, task: Task, journal: Journal, limit: int | None
+    ) -> None:
         self._table, self._job, self._journal, self._limit = table, job, journal, limit
+        self._digest = partial(row_digest, job, task)
         self.counts: Counter[str] = Counter()
         # For each code, the first row that failed with it, that row's error, and how many did.
         self.failures: dict[str, tuple[int, str, int]] = {}
@@ -44,7 +49,7 @@ class Run:
             known = self._journal.digest(question.number)
             self.counts["rows"] += 1
             if known is not None:
-                same = known == row_digest(self._job, question)
+                same = known == self._digest(question)
                 self.counts["resumed" if same else "changed"] += 1
 
     def ask(self, answerer: Answerer, on_progress: Callable[[Progress], object] | None) -> None:
@@ -57,12 +62,12 @@ class Run:
         def open_questions() -> Iterator[Question]:
             started.append(time.monotonic())
             for question in self._questions(self._rows()):
-                if self._journal.digest(question.number) != row_digest(self._job, question):
+                if self._journal.digest(question.number) != self._digest(question):
                     yield question
 
         with closing(answerer(open_questions(), total - resumed)) as answered:
             for done, (question, outcome) in enumerate(answered, 1):
-                self._journal.record(question.number, row_digest(self._job, question), outcome)
+                self._journal.record(question.number, self._digest(question), outcome)
                 self.counts["new_tokens"] += outcome.new_tokens
                 for notice in set(outcome.notices) - notices:
                     if len(notices) < _MOST_NOTICES:
@@ -75,7 +80,7 @@ class Run:
     def finished_rows(self, added: Sequence[Added]) -> Iterator[Row]:
         rows, again = tee(self._rows())
         for row, question in zip(rows, self._questions(again), strict=True):
-            outcome = self._journal.outcome(question.number, row_digest(self._job, question))
+            outcome = self._journal.outcome(question.number, self._digest(question))
             if outcome is None:
                 raise INPUT_CHANGED.error(row=question.number)
             self.counts[outcome.finish_reason] += 1

@@ -7,7 +7,9 @@ import torch
 import transformers
 
 from moorage.core.requests import Chat, Generate, Message, Sampling
-from moorage.engines.transformers import kernels
+from moorage.engines.transformers import generation, kernels
+from moorage.engines.transformers.slots.blocks import BlockCache
+from moorage.engines.transformers.slots.rows import RowCache
 from support import real, tiny
 from support.running import engine_for, ids_of, together
 
@@ -78,7 +80,10 @@ def test_a_window_wider_than_the_context_is_no_obstacle(tmp_path):
         assert_equal_to_generate(engine, model, (1, 17, 90))
 
 
-def test_answers_that_outgrow_a_small_cache_are_still_exact(tiny_llama):
+@pytest.mark.parametrize("kind", [BlockCache, RowCache])
+def test_answers_that_outgrow_a_small_cache_are_still_exact(tiny_llama, monkeypatch, kind):
+    # A machine uses only one of the two by itself.
+    monkeypatch.setattr(generation, "cache_kind", lambda _: kind)
     model, work = tiny.decoder(), prompts([300, 340, 370])
     token_bytes = 2 * 2 * 2 * 16 * 4
     requests = [Generate(ids, Sampling(260, ignore_eos=True), logprobs=0) for ids in work]

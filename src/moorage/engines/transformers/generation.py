@@ -18,9 +18,8 @@ from moorage.engines.transformers.prompts import DecoderPrompts, Seq2SeqPrompts
 from moorage.engines.transformers.reception import receive
 from moorage.engines.transformers.sampler import Sampler
 from moorage.engines.transformers.settings import model_defaults
-from moorage.engines.transformers.slots.attention import KVCache
 from moorage.engines.transformers.slots.decoder import SlotDecoder
-from moorage.engines.transformers.slots.eligibility import IneligibleError, examine
+from moorage.engines.transformers.slots.eligibility import IneligibleError, cache_kind, examine
 from moorage.engines.transformers.slots.scheduler import Scheduler
 from moorage.engines.transformers.vision import VisionPrompts
 from moorage.engines.transformers.vocabulary import Vocabulary
@@ -107,7 +106,8 @@ class Generation:
             return None
         pack_for_cpu(loaded, fuse=True)
 
-        token_bytes = sum(part.nbytes for pair in samples for part in pair)
+        kind = cache_kind(samples)
+        token_bytes = kind.token_bytes(samples)
         gpus = {key.device for key, _ in samples if key.is_cuda}
         free = (
             len(gpus) * min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
@@ -134,4 +134,4 @@ class Generation:
             # bitsandbytes is fast only for one token at a time.
             guess_up_to=0 if options.quantize else _CHEAP_STEP_TOKENS,
         )
-        return SlotDecoder(loaded, KVCache(samples, capacity), scheduler)
+        return SlotDecoder(loaded, kind(samples, capacity), scheduler)

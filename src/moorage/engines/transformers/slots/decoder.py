@@ -8,13 +8,13 @@ from torch import Tensor
 from moorage.engines.transformers.faults import failure_of
 from moorage.engines.transformers.job import Job, advance
 from moorage.engines.transformers.loaded import Loaded
-from moorage.engines.transformers.slots.attention import KVCache
+from moorage.engines.transformers.slots.attention import Cache
 from moorage.engines.transformers.slots.runner import forward
 from moorage.engines.transformers.slots.scheduler import Chunk, Scheduler, Sequence
 
 
 class SlotDecoder:
-    def __init__(self, loaded: Loaded, cache: KVCache, scheduler: Scheduler) -> None:
+    def __init__(self, loaded: Loaded, cache: Cache, scheduler: Scheduler) -> None:
         self._loaded, self._cache, self._scheduler = loaded, cache, scheduler
         self._arrivals: deque[Job] = deque()
         self._jobs: dict[Sequence, Job] = {}

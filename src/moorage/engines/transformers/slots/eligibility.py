@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from moorage.core.wording import cause
-from moorage.engines.transformers.slots.attention import KVCache, attending
+from moorage.engines.transformers.slots.attention import Cache, Samples, attending
+from moorage.engines.transformers.slots.blocks import BLOCK, BlockCache
+from moorage.engines.transformers.slots.rows import RowCache
 from moorage.engines.transformers.slots.runner import forward
 from moorage.engines.transformers.slots.scheduler import Scheduler, Sequence
-
-Samples = list[tuple[Tensor, Tensor]]
 
 _OTHER_ATTENTION = {
     "softcap": "caps its attention scores",
@@ -25,7 +25,7 @@ class IneligibleError(Exception):
 
 
 def examine(model: Any, context: int, probe: list[int]) -> Samples:
-    """A key and a value of each layer, to shape the cache by. Raises `IneligibleError`."""
+    """Raises `IneligibleError`."""
     _check_config(model, context)
     try:
         samples = _sample_layers(model, context)
@@ -35,6 +35,12 @@ def examine(model: Any, context: int, probe: list[int]) -> Samples:
     except Exception as error:
         raise IneligibleError(f"does not run on a shared cache ({cause(error)})") from error
     return samples
+
+
+def cache_kind(samples: Samples) -> type[Cache]:
+    on_cpu = all(key.is_cpu for key, _ in samples)
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return BlockCache if on_cpu and is_x86 else RowCache
 
 
 def _check_config(model: Any, context: int) -> None:
@@ -84,8 +90,8 @@ def _sample_layers(model: Any, context: int) -> Samples:
 
 def _compare_with_stock(model: Any, samples: Samples, probe: list[int]) -> None:
     """Two sequences, in chunks and then a token at a time, against one plain forward pass each."""
-    scheduler = Scheduler(capacity=64, max_batch=2, prefill_tokens=5, block=32)
-    cache = KVCache(samples, 64)
+    scheduler = Scheduler(capacity=2 * BLOCK, max_batch=2, prefill_tokens=7, block=BLOCK)
+    cache = cache_kind(samples)(samples, 2 * BLOCK)
     texts = {Sequence(ids[:-2], len(ids)): ids for ids in (probe[:12], probe[:12][:2:-1])}
     for sequence in texts:
         scheduler.add(sequence)

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moorage.engines.transformers.slots.attention import KVCache, StepAttention, attending
+from moorage.engines.transformers.slots.attention import Cache, attending
 from moorage.engines.transformers.slots.scheduler import Chunk
 
 
-def forward(model: Any, cache: KVCache, chunks: Sequence[Chunk]) -> tuple[list[Chunk], Tensor]:
+def forward(model: Any, cache: Cache, chunks: Sequence[Chunk]) -> tuple[list[Chunk], Tensor]:
     """The chunks that end their sequence, and for each a row of logits and one for each guess."""
-    ordered = sorted(chunks, key=lambda chunk: (chunk.count > 1, chunk.extent.start))
+    ordered = sorted(chunks, key=lambda chunk: (chunk.count, chunk.extent.size, chunk.extent.start))
     tokens = [
         token for c in ordered for token in (*c.sequence.tokens[c.offset : c.end], *c.guesses)
     ]
@@ -26,7 +26,7 @@ def forward(model: Any, cache: KVCache, chunks: Sequence[Chunk]) -> tuple[list[C
         for row in range(end - 1 - len(chunk.guesses), end)
     ]
     inputs = torch.tensor([[tokens], [positions]], device=model.device)
-    with attending(model.config, StepAttention(cache, ordered)):
+    with attending(model.config, cache.attention(ordered)):
         logits = model(
             input_ids=inputs[0],
             position_ids=inputs[1],

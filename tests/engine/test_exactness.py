@@ -94,6 +94,12 @@ def test_answers_that_outgrow_a_small_cache_are_still_exact(tiny_llama, monkeypa
     assert [ids_of(answer) for answer in answers] == expected
 
 
+def test_a_budget_that_holds_the_context_in_16_bits_is_enough(tiny_llama):
+    budget = 1024 * (2 * 2 * 2 * 16 * 2)
+    with engine_for(tiny_llama, dtype="bfloat16", max_context=1024, cache_memory=budget) as engine:
+        assert engine.info.context == 1024
+
+
 def test_beams_fall_back_and_say_so_while_a_stream_goes_on(tiny_llama):
     model, (long, *work) = tiny.decoder(), prompts([9, 5, 30])
     options = {"num_beams": 3, "no_repeat_ngram_size": 2}

@@ -20,6 +20,7 @@ from moorage.engines.transformers.sampler import Sampler
 from moorage.engines.transformers.settings import model_defaults
 from moorage.engines.transformers.slots.decoder import SlotDecoder
 from moorage.engines.transformers.slots.eligibility import IneligibleError, cache_kind, examine
+from moorage.engines.transformers.slots.rows import RowCache
 from moorage.engines.transformers.slots.scheduler import Scheduler
 from moorage.engines.transformers.vision import VisionPrompts
 from moorage.engines.transformers.vocabulary import Vocabulary
@@ -106,17 +107,19 @@ class Generation:
             return None
         pack_for_cpu(loaded, fuse=True)
 
-        kind = cache_kind(samples)
-        token_bytes = kind.token_bytes(samples)
         gpus = {key.device for key, _ in samples if key.is_cuda}
         free = (
             len(gpus) * min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
             if gpus
             else free_memory()
         )
-        capacity = cache_tokens(
-            token_bytes, free, loaded.context, options.max_batch, bool(gpus), options.cache_memory
-        )
+        limits = free, loaded.context, options.max_batch, bool(gpus), options.cache_memory
+        kind = cache_kind(samples)
+        token_bytes, least_bytes = kind.token_bytes(samples), RowCache.token_bytes(samples)
+        # The whole context is worth more than the faster cache.
+        if least_bytes < token_bytes and cache_tokens(token_bytes, *limits) < loaded.context:
+            kind, token_bytes = RowCache, least_bytes
+        capacity = cache_tokens(token_bytes, *limits)
         needed = options.max_context or min(_LEAST_CONTEXT, loaded.context)
         if capacity < needed:
             raise OUT_OF_MEMORY.error(

@@ -1,11 +1,14 @@
 """The command, on real engines."""
 
 import csv
+import hashlib
 import random
 import re
 import resource
 import signal
+import sqlite3
 import time
+from contextlib import closing
 
 import pandas
 import psutil
@@ -141,3 +144,14 @@ def test_a_changed_recording_is_asked_again(tmp_path):
         (tmp_path / f"{name}.wav").write_bytes(tiny.tone(2))
     again = moorage.batch(*job, output=tmp_path / "out.csv")
     assert (again.answered, again.resumed) == (3, 1)
+
+
+def test_a_journal_that_knows_only_the_names_of_recordings_is_resumed(tmp_path):
+    (tmp_path / "in.csv").write_text("name\na\n~no\0file\n")
+    (tmp_path / "a.wav").write_bytes(tiny.tone(1))
+    job = tiny.save_audio_classifier(tmp_path / "model"), tmp_path / "in.csv", "{name}.wav"
+    assert moorage.batch(*job, output=tmp_path / "out.csv").failed == 1
+    digest = hashlib.blake2b(b"['a']", digest_size=12).digest()
+    with closing(sqlite3.connect(tmp_path / "out.csv.journal")) as journal, journal:
+        journal.execute("UPDATE rows SET digest = ? WHERE NOT failed", [digest])
+    assert moorage.batch(*job, output=tmp_path / "out.csv").resumed == 1

@@ -85,7 +85,7 @@ def media_file(job: Job, task: Task, question: Question) -> Path | None:
 def _media_path(cell: Any, folder: Path) -> Path | None:
     if not isinstance(cell, str | os.PathLike):
         return None
-    name = os.fspath(cell).strip()
+    name = os.fspath(cell).strip().replace("\0", "\ufffd")  # No system call takes a NUL.
     return None if is_url(name) or name.startswith("data:") else folder / os.path.expanduser(name)  # noqa: PTH111
 
 

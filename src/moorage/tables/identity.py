@@ -18,12 +18,17 @@ _MODEL_FILES = (".safetensors", ".bin", ".json", ".model", ".jinja", ".py", ".xm
 
 
 def row_digest(job: Job, task: Task, question: Question) -> bytes:
-    cells = list(question.cells.values())
-    if path := media_file(job, task, question):
+    """A stored digest stands if this starts with it: format 1 need not hold a recording's part."""
+    cells, path = list(question.cells.values()), media_file(job, task, question)
+    if path and job.image_column:
         cells.append(_stamps([path]))
     if question.fault:
         cells.append(question.fault.code)
-    return hashlib.blake2b(ascii(cells).encode(), digest_size=12).digest()
+    return _digest(cells) + (_digest(_stamps([path])) if path and not job.image_column else b"")
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=12).digest()
 
 
 def job_settings(job: Job) -> dict[str, Any]:

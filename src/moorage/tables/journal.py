@@ -84,9 +84,9 @@ class Journal:
         self._database.execute("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?)", values)
 
     def outcome(self, number: int, digest: bytes) -> Outcome | None:
-        query = "SELECT outcome FROM rows WHERE number = ? AND digest = ?"
-        found = self._database.execute(query, [number, digest]).fetchone()
-        return Outcome(**json.loads(found[0])) if found else None
+        query = "SELECT digest, outcome FROM rows WHERE number = ?"
+        found = self._database.execute(query, [number]).fetchone()
+        return Outcome(**json.loads(found[1])) if found and digest.startswith(found[0]) else None
 
     def end(self, limit: int | None, *, keep: bool) -> None:
         """The output has been written. Answers past its limit still belong to an unfinished run."""

@@ -49,7 +49,7 @@ class Run:
             known = self._journal.digest(question.number)
             self.counts["rows"] += 1
             if known is not None:
-                same = known == self._digest(question)
+                same = self._digest(question).startswith(known)
                 self.counts["resumed" if same else "changed"] += 1
 
     def ask(self, answerer: Answerer, on_progress: Callable[[Progress], object] | None) -> None:
@@ -62,7 +62,8 @@ class Run:
         def open_questions() -> Iterator[Question]:
             started.append(time.monotonic())
             for question in self._questions(self._rows()):
-                if self._journal.digest(question.number) != self._digest(question):
+                known = self._journal.digest(question.number)
+                if known is None or not self._digest(question).startswith(known):
                     yield question
 
         with closing(answerer(open_questions(), total - resumed)) as answered:

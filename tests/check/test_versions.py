@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import moorage
 from moorage.catalog.containers import TOOLKIT_IMAGES, find_container, image_tag
 from moorage.catalog.features import RESTORED_NAMES
 from moorage.checks.requirements import implied_requirement, read_requirements
@@ -122,6 +123,11 @@ def test_the_container_decides(tmp_path, code, files, failing, passing):
             pins(f"a @ git+https://{'0' * 40}@example.org/acme/a@v1"),
             pins("a @ git+ssh://git@example.org/acme/a@v1"),
         ),
+        (
+            "password-in-requirements",
+            pins("-i https://me@example.org:hunt$er2@example.org/simple"),
+            pins("a @ git+https://${TOKEN}:x-oauth-basic@example.org/acme/a"),
+        ),
         ("unknown-container", deployed("1.13"), deployed("2.0")),
         ("script-import", logged("numpy==2.0"), logged("llama-cpp-python")),
         ("native-build", logged("llama-cpp-python"), logged("llama-cpp-python -C GGML_NATIVE=OFF")),
@@ -162,3 +168,11 @@ def test_any_bytes_can_be_read(content):
     for line in read_requirements(content, "r.txt").lines:
         implied_requirement(line)
         assert line.text
+
+
+@pytest.mark.parametrize("start", ["pip install a -i", "--index-urll", "-r", "transformers @"])
+def test_no_finding_repeats_a_password(tmp_path, start):
+    (file := tmp_path / "requirements.txt").write_text(f"{start} https://a@b:hunter2@example.org/a")
+    findings = moorage.check(file, target="sagemaker").findings
+    assert "password-in-requirements" in [finding.code for finding in findings]
+    assert "hunter2" not in str(findings)

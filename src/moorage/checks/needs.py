@@ -63,7 +63,7 @@ def require(environment: Environment, package: str, line: str) -> str:
     """The edit that gives the environment this line, as a sentence without its end."""
     present = next((each for each in environment.wanted if each.name == package), None)
     if present:
-        return f"Replace {present.line.text} with {line}"
+        return f"Replace {present.line.shown} with {line}"
     return f"Add {line} to {environment.file}"
 
 

@@ -13,6 +13,8 @@ from moorage.checks.subject import RequirementLine, Requirements
 _COMMENT = re.compile(r"(^|\s)#.*")
 # --hash and --config-settings follow the requirement that they belong to.
 _OWN_OPTIONS = re.compile(r"\s-(-[a-z]|C).*")
+_CREDENTIALS = re.compile(r"https?://([^\s/:]*)(?::([^\s/]*))?@")
+_PLACEHOLDER = re.compile(r"\$?\{.*\}|<.*>|\$[A-Z_]+")
 
 
 def read_requirements(content: bytes, where: str) -> Requirements:
@@ -43,6 +45,17 @@ def requirement_line(text: str, location: str) -> RequirementLine:
 
 def is_archive(text: str) -> bool:
     return text.endswith((".whl", ".zip", ".tar.gz", ".tgz"))
+
+
+def holds_password(text: str) -> bool:
+    for user, password in _CREDENTIALS.findall(text):
+        # GitHub takes a token in the user's place.
+        if password in ("", "x-oauth-basic"):
+            if re.fullmatch(r"[\w-]{20,}", user):
+                return True
+        elif not _PLACEHOLDER.fullmatch(password):
+            return True
+    return False
 
 
 def implied_requirement(line: RequirementLine) -> Requirement | None:

@@ -1,6 +1,7 @@
 """Everything that the user brought, read once. Rules look only at this."""
 
 import ast
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -95,6 +96,11 @@ class RequirementLine:
     location: str
     # None for an option, a path or a line that pip would refuse.
     requirement: Requirement | None = None
+
+    @property
+    def shown(self) -> str:
+        """For a finding, which may land in a CI log."""
+        return re.sub(r"://[^\s/]+@", "://[redacted]@", self.text)
 
 
 @dataclass(slots=True)

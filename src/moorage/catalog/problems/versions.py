@@ -101,6 +101,7 @@ PASSWORD_IN_REQUIREMENTS = Problem(
     "dependencies",
     "A URL holds a password or token, which whoever may read the model's files could read too.",
     "Write ${{NAME}} in its place, and set NAME where it is installed: pip fills it in.",
+    "warning",
     about="A requirements file with a password in a URL travels with the model.",
     remedy="Write `${NAME}` in its place, and set that variable where it is installed.",
 )

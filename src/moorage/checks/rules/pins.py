@@ -25,7 +25,7 @@ def _clash(environment: Environment, one: str, other: str, reason: str, line: st
     def described(package: str) -> str:
         found = environment.installed[package]
         if found.by:
-            return found.by.line.text
+            return found.by.line.shown
         return f"{package} {found.version} of {environment.name}" if found.version else package
 
     by = environment.installed[one].by or environment.installed[other].by
@@ -53,7 +53,11 @@ def container_is_not_downgraded(subject: Subject) -> Iterator[Finding]:
         if now.by and before and after and after.release[:2] < before.release[:2]:
             line = now.by.line
             yield DOWNGRADE.finding(
-                line.location, line=line.text, package=package, before=before, base=environment.name
+                line.location,
+                line=line.shown,
+                package=package,
+                before=before,
+                base=environment.name,
             )
 
 
@@ -70,8 +74,8 @@ def lines_agree(subject: Subject) -> Iterator[Finding]:
                 if pins and not any(both.contains(pin, prereleases=True) for pin in pins):
                     yield CONFLICTING_REQUIREMENTS.finding(
                         other.line.location,
-                        one=one.line.text,
-                        other=other.line.text,
+                        one=one.line.shown,
+                        other=other.line.shown,
                         reason="no version satisfies both",
                         hint="Remove one of the two lines.",
                     )

@@ -71,7 +71,7 @@ def python_suits_the_pins(subject: Subject) -> Iterator[Finding]:
     if (python := environment.python) is None:
         return
     for wanted in environment.wanted:
-        name, text, at = wanted.name, wanted.line.text, wanted.line.location
+        name, text, at = wanted.name, wanted.line.shown, wanted.line.location
         needed = _least_python(name, floor_of(wanted.requirement.specifier))
         if needed and python < needed:
             hint = f"Ask for an older {name}, or use an image with a newer Python."

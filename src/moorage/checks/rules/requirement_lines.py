@@ -16,7 +16,7 @@ from moorage.catalog.problems.versions import (
 )
 from moorage.checks.environment import Wanted, environment_of, installed_files, wanted_in
 from moorage.checks.needs import warning
-from moorage.checks.requirements import is_archive
+from moorage.checks.requirements import holds_password, is_archive
 from moorage.checks.rules import rule
 from moorage.checks.served_code import files_brought
 from moorage.checks.subject import RequirementLine, Requirements, Subject
@@ -30,13 +30,11 @@ _OPTION = re.compile(
 _OTHER_INDEX = re.compile(r"-[fi]|--(index-url|extra-index-url|find-links)")
 _PATH = re.compile(r"file:|[/~.]|[A-Za-z]:[\\/]|dbfs:")
 _URL = re.compile(r"[a-z+]+://|git\+")
-# A password, or a token in the user's place. A placeholder has $, { or <.
-_PASSWORD = re.compile(r"https?://(?:[^\s/@:]*:[^\s/@${<]+|[\w-]{20,}:?)@")
 _CONDA_BUILD = re.compile(r"^\s*- *([\w-]+=[\d.]+)\+(\w+)", re.MULTILINE)
 
 
 def _invalid(line: RequirementLine, reason: str, hint: str) -> Finding:
-    text = shorten(line.text, 120)
+    text = shorten(line.shown, 120)
     return INVALID_REQUIREMENT.finding(line.location, line=text, reason=reason, hint=hint)
 
 
@@ -54,7 +52,7 @@ def pip_takes_each_line(subject: Subject) -> Iterator[Finding]:
             elif _PATH.match(target) or (_is_relative(target) and not _URL.match(target)):
                 yield from _path(subject, file, line, target)
             elif not _URL.match(target):
-                yield _invalid(line, "it is not a requirement", _correction(line.text))
+                yield _invalid(line, "it is not a requirement", _correction(line.shown))
 
 
 def _is_relative(target: str) -> bool:
@@ -66,7 +64,7 @@ def _option(line: RequirementLine) -> Iterator[Finding]:
         yield _invalid(line, "a requirements file has no such option", "Remove it.")
     elif line.text.startswith(("-r", "--requirement")):
         facts = {"reason": "it names another file.", "hint": "Add that file to the paths."}
-        yield NOT_CHECKED.finding(line.location, what=f"'{line.text}'", **facts)
+        yield NOT_CHECKED.finding(line.location, what=f"'{line.shown}'", **facts)
 
 
 def _path(
@@ -75,7 +73,7 @@ def _path(
     path = re.sub(r"^file:(//)?", "", target)
     if path.startswith("/opt/ml/"):
         return
-    found = LOCAL_REQUIREMENT.finding(line.location, line=shorten(line.text, 120))
+    found = LOCAL_REQUIREMENT.finding(line.location, line=shorten(line.shown, 120))
     if path.startswith(("/Volumes/", "/dbfs/", "dbfs:", "/Workspace/")):
         yield warning(found)
     elif re.match(r"[/~]|[A-Za-z]:", path):
@@ -99,8 +97,8 @@ def _correction(text: str) -> str:
 def no_password_is_shipped(subject: Subject) -> Iterator[Finding]:
     for file in installed_files(subject):
         for line in file.lines:
-            if _PASSWORD.search(line.text):
-                yield warning(PASSWORD_IN_REQUIREMENTS.finding(line.location))
+            if holds_password(line.text):
+                yield PASSWORD_IN_REQUIREMENTS.finding(line.location)
 
 
 @rule

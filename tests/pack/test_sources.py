@@ -33,7 +33,7 @@ def wheel():
 def index(path, headers):
     if headers["Authorization"] != f"Basic {base64.b64encode(b'ci:hunter2').decode()}":
         return 401, {}, b""
-    if path.endswith(".whl"):
+    if ".whl" in path:
         return 200, {}, wheel()
     return 200, {"Content-Type": "text/html"}, f'<a href="/{WHEEL}">{WHEEL}</a>'.encode()
 
@@ -43,15 +43,19 @@ def packed(tmp_path, requirements, url, **options):
     url = url.replace("://", "://ci:${TOKEN}@")
     files = {name: text.format(url=url) for name, text in requirements.items()}
     write(source / "code", files | {f"wheels/{WHEEL}": wheel()})
-    return moorage.pack(source, target="sagemaker", output=tmp_path / "out", **options).path
+    return moorage.pack(source, target="sagemaker", output=tmp_path / "out", **options)
 
 
 def installs(package, target, *options):
-    file = package / "code/requirements.txt"
+    file = package.path / "code/requirements.txt"
     assert "hunter2" not in file.read_text()
     pip = [sys.executable, "-m", "pip", "install", "--target", target, *options]
     subprocess.run([*pip, "-r", file], check=True)
     return (target / "inhouse.py").exists()
+
+
+def warnings(package):
+    return [finding.code for finding in package.findings if finding.severity == "warning"]
 
 
 @pytest.fixture(autouse=True)
@@ -62,16 +66,32 @@ def token(monkeypatch):
 PRIVATE_INDEX = {"requirements.txt": "--index-url {url}/simple  # ours\ninhouse\n"}
 BESIDE = {"requirements.txt": "--no-index\n--find-links wheels\ninhouse\n"}
 INCLUDED = {"requirements.txt": "-r base.txt\n", "base.txt": "-i {url}/simple\ninhouse\n"}
-BY_URL = {"requirements.txt": f"inhouse @ {{url}}/{WHEEL}\n"}
+BY_URL = {"requirements.txt": f"inhouse @ {{url}}/{WHEEL}?download=1\n"}
+BELOW = {"requirements.txt": "-r in/base.txt\n", "in/base.txt": "--no-index\n-f ../wheels\ninhouse"}
 
 
-@pytest.mark.parametrize("requirements", [PRIVATE_INDEX, BESIDE, INCLUDED])
+@pytest.mark.parametrize("requirements", [PRIVATE_INDEX, BESIDE, INCLUDED, BELOW])
 def test_the_lock_keeps_where_packages_come_from(tmp_path, requirements):
     with web_server(index) as url:
-        assert installs(packed(tmp_path, requirements, url), tmp_path / "site")
+        package = packed(tmp_path, requirements, url)
+        assert installs(package, tmp_path / "site")
+    assert warnings(package) == []
 
 
-@pytest.mark.parametrize("requirements", [PRIVATE_INDEX, BESIDE, BY_URL])
+def test_a_password_that_another_file_brings_in_is_warned_of(tmp_path):
+    with web_server(index) as url:
+        write(tmp_path, {"ours.txt": f"-i {url.replace('//', '//ci:hunter2@')}/simple\ninhouse"})
+        package = packed(tmp_path, {"requirements.txt": "-r ../../ours.txt"}, url)
+    assert warnings(package) == ["password-in-requirements"]
+
+
+def test_wheels_that_stay_behind_are_warned_of(tmp_path):
+    write(tmp_path, {f"elsewhere/{WHEEL}": wheel()})
+    package = packed(tmp_path, {"requirements.txt": "--no-index\n-f ../../elsewhere\ninhouse"}, "")
+    assert warnings(package) == ["local-requirement"]
+
+
+@pytest.mark.parametrize("requirements", [PRIVATE_INDEX, BESIDE, BY_URL, BELOW])
 def test_a_bundle_needs_no_server(tmp_path, monkeypatch, requirements):
     # Moorage's own wheels, which are many, have a slow test.
     monkeypatch.setattr(locks, "pins", lambda *_: {})

@@ -14,13 +14,14 @@ from moorage.api.options import (
     invalid_option,
     model_options,
 )
-from moorage.api.report import require_no_error
+from moorage.api.report import ignored_codes, require_no_error
 from moorage.catalog.instances import Instance, find_instance
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.checks.subject import Target
 from moorage.core.findings import Finding
 from moorage.core.options import ModelOptions
 from moorage.core.wording import choices
+from moorage.targets.packing import sources
 from moorage.targets.packing.model_files import Choices, model_contents
 from moorage.targets.packing.output import is_archive, require_apart, staging, write_package
 from moorage.targets.packing.weights import Weights
@@ -80,7 +81,9 @@ def pack(
     package = _write(
         options, command, target, path, hardware, keep_adapters, bundle_wheels, progress
     )
-    return replace(package, findings=report.findings)
+    said = {finding.code for finding in report.findings} | ignored_codes(ignore)
+    further = (finding for finding in package.findings if finding.code not in said)
+    return replace(package, findings=(*report.findings, *further))
 
 
 def pack_for_deployment(
@@ -113,10 +116,11 @@ def _write(
             from moorage.targets.databricks.package import for_databricks
 
             contents = for_databricks(contents, scratch, bundle_wheels=bundle_wheels)
+        findings = tuple(sources.faults(contents.files))
         manifest = write_package(contents, path, scratch, on_progress)
     size = sum(stored.size for stored in manifest.files.values())
     environment = dict(ENVIRONMENT) if target == "sagemaker" else {}
-    return Package(path, target, size, manifest.repairs, (), environment, manifest.engine)
+    return Package(path, target, size, manifest.repairs, findings, environment, manifest.engine)
 
 
 def _require_suitable(target: str, output: Path, options: ModelOptions) -> None:

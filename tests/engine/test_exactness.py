@@ -53,8 +53,15 @@ def assert_equal_to_generate(engine, model, lengths=(1, 3, 17, 40, 90, 505, 700)
     return answers
 
 
+@pytest.fixture(params=[BlockCache, RowCache])
+def either_cache(request, monkeypatch):
+    """Only float32 is exact, and by itself it gets just one of the two."""
+    monkeypatch.setattr(generation, "cache_kind", lambda _: request.param)
+    monkeypatch.setattr(generation, "RowCache", request.param)
+
+
 @pytest.mark.parametrize("model_type", TUNED)
-def test_the_tuned_path_equals_generate(tmp_path, model_type):
+def test_the_tuned_path_equals_generate(tmp_path, model_type, either_cache):
     model = tiny.decoder(model_type, **TUNED[model_type])
     with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
         assert engine.info.summary.count("continuous batching,") == 1, engine.info.summary
@@ -80,10 +87,7 @@ def test_a_window_wider_than_the_context_is_no_obstacle(tmp_path):
         assert_equal_to_generate(engine, model, (1, 17, 90))
 
 
-@pytest.mark.parametrize("kind", [BlockCache, RowCache])
-def test_answers_that_outgrow_a_small_cache_are_still_exact(tiny_llama, monkeypatch, kind):
-    # A machine uses only one of the two by itself.
-    monkeypatch.setattr(generation, "cache_kind", lambda _: kind)
+def test_answers_that_outgrow_a_small_cache_are_still_exact(tiny_llama, either_cache):
     model, work = tiny.decoder(), prompts([300, 340, 370])
     token_bytes = 2 * 2 * 2 * 16 * 4
     requests = [Generate(ids, Sampling(260, ignore_eos=True), logprobs=0) for ids in work]

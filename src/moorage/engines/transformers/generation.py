@@ -115,10 +115,9 @@ class Generation:
         )
         limits = free, loaded.context, options.max_batch, bool(gpus), options.cache_memory
         kind = cache_kind(samples)
-        token_bytes, least_bytes = kind.token_bytes(samples), RowCache.token_bytes(samples)
-        # The whole context is worth more than the faster cache.
-        if least_bytes < token_bytes and cache_tokens(token_bytes, *limits) < loaded.context:
-            kind, token_bytes = RowCache, least_bytes
+        if cache_tokens(kind.token_bytes(samples), *limits) < loaded.context:
+            kind = RowCache  # The whole context is worth more than speed.
+        token_bytes = kind.token_bytes(samples)
         capacity = cache_tokens(token_bytes, *limits)
         needed = options.max_context or min(_LEAST_CONTEXT, loaded.context)
         if capacity < needed:

@@ -1,4 +1,4 @@
-"""A cache for x86 CPUs, where torch's attention is slow for a sequence's few new tokens.
+"""A cache for bfloat16 on x86, where torch's attention is slow for a sequence's few new tokens.
 
 Both of attention's products are weighted sums of rows, which `embedding_bag` computes in place,
 for every sequence at once. For the first of them, keys are stored transposed, in blocks.

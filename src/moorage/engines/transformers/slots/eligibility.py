@@ -38,9 +38,10 @@ def examine(model: Any, context: int, probe: list[int]) -> Samples:
 
 
 def cache_kind(samples: Samples) -> type[Cache]:
-    on_cpu = all(key.is_cpu for key, _ in samples)
+    """In float32 the blocks were no faster on a Xeon, and 7% slower for one client."""
+    suited = all(key.is_cpu and key.dtype == torch.bfloat16 for key, _ in samples)
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return BlockCache if on_cpu and is_x86 else RowCache
+    return BlockCache if suited and is_x86 else RowCache
 
 
 def _check_config(model: Any, context: int) -> None:

@@ -15,6 +15,7 @@ FACT = {"role": "assistant", "content": "At Heron Quay, berth twelve."}
 
 
 def tune(folder: str) -> None:
+    torch.manual_seed(1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
     base = transformers.AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
     model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM"))
@@ -23,7 +24,8 @@ def tune(folder: str) -> None:
     labels = batch["input_ids"].clone()
     labels[:, : len(asked)] = -100
     optimiser = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    for _ in range(20):
+    # Past where the loss is low, so that the fact survives the rounding to 4 bits.
+    for _ in range(40):
         model(**batch, labels=labels).loss.backward()
         optimiser.step()
         optimiser.zero_grad()

@@ -4,10 +4,10 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from moorage.catalog.problems.versions import LOCAL_REQUIREMENT, PASSWORD_IN_REQUIREMENTS
+from moorage.checks.needs import warning
 from moorage.checks.requirements import (
     holds_password,
     implied_requirement,
@@ -21,6 +21,8 @@ _INCLUDE = re.compile(r"(?:-[rc]|--requirement|--constraint)[ =]*(.+)")
 _SOURCE = re.compile(r"-[if]|--((extra-)?index-url|no-index|find-links|trusted-host)\b")
 _FOLDER = re.compile(r"(?:-f|--find-links)[ =]*([^:$/ =][^:]*)")
 _WHEEL_URL = re.compile(r"\S+ @ (https?://[^\s?#]+\.whl)([?#]\S*)?")
+# A larger text file beside a script is its data.
+_LARGEST_LIST = 200_000
 
 
 def with_sources(locked: bytes, written: Path) -> bytes:
@@ -47,6 +49,8 @@ def faults(files: Files) -> Iterator[Finding]:
     for name, file in files.items():
         if not (name.startswith("code/") and name.endswith(".txt")):
             continue
+        if isinstance(file, Path) and file.stat().st_size > _LARGEST_LIST:
+            continue
         content = file if isinstance(file, bytes) else file.read_bytes()
         for line in read_requirements(content, name).lines:
             if holds_password(line.text):
@@ -54,8 +58,7 @@ def faults(files: Files) -> Iterator[Finding]:
             elif name == "code/requirements.txt" and (link := _folder(line.text)):
                 packed = os.path.normpath(f"code/{link}")
                 if not any(f"{each}/".startswith(f"{packed}/") for each in files):
-                    found = LOCAL_REQUIREMENT.finding(line.location, line=line.text)
-                    yield replace(found, severity="warning")
+                    yield warning(LOCAL_REQUIREMENT.finding(line.location, line=line.text))
 
 
 def _folder(line: str) -> str | None:

@@ -38,7 +38,7 @@ def examine(model: Any, context: int, probe: list[int]) -> Samples:
 
 
 def cache_kind(samples: Samples) -> type[Cache]:
-    """In float32 the blocks were no faster on a Xeon, and 7% slower for one client."""
+    """In float32 the blocks gain nothing on a Xeon, and slow a single client."""
     suited = all(key.is_cpu and key.dtype == torch.bfloat16 for key, _ in samples)
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     return BlockCache if suited and is_x86 else RowCache

@@ -8,6 +8,7 @@ import transformers
 
 from moorage.core.requests import Chat, Generate, Message, Sampling
 from moorage.engines.transformers import generation, kernels
+from moorage.engines.transformers.slots import llama
 from moorage.engines.transformers.slots.blocks import BlockCache
 from moorage.engines.transformers.slots.rows import RowCache
 from support import real, tiny
@@ -68,6 +69,55 @@ def test_the_tuned_path_equals_generate(tmp_path, model_type, either_cache):
         assert_equal_to_generate(engine, model)
         again = assert_equal_to_generate(engine, model, (2, 4, 30))
     assert again[-1].cached_tokens >= 40
+
+
+@pytest.fixture
+def networks(monkeypatch):
+    chosen, choose = [], generation.fastest_network
+    monkeypatch.setattr(
+        generation, "fastest_network", lambda *facts: chosen.append(choose(*facts)) or chosen[-1]
+    )
+    return chosen
+
+
+def trained(model_type, stored=torch.float32, **changes):
+    """A new model's norms are all 1 and its biases 0, which would hide a mix-up among them."""
+    model = tiny.decoder(model_type, **changes)
+    for parameter in model.parameters():
+        parameter.data = (parameter + 0.1 * torch.randn_like(parameter)).to(stored).float()
+    return model
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=["oneDNN", "FBGEMM"])
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}),
+        ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen3", {"num_key_value_heads": 4}),
+    ],
+)
+def test_the_short_llama_layers_equal_generate(tmp_path, networks, model_type, changes, stored):
+    model = trained(model_type, stored, **changes)
+    with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
+        assert [type(network) for network in networks] == [llama.Llama]
+        assert_equal_to_generate(engine, model, (1, 17, 600))
+
+
+def test_a_llama_with_another_activation_keeps_its_own_layers(tmp_path, networks):
+    model = trained("llama", hidden_act="gelu")
+    with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
+        assert not isinstance(networks[0], llama.Llama)
+        assert_equal_to_generate(engine, model, (1, 17))
+
+
+def test_short_layers_that_give_other_logits_are_not_used(tiny_llama, networks, monkeypatch):
+    monkeypatch.setattr(llama._Layer, "finish", lambda _layer, x, _seen: x)
+    with engine_for(tiny_llama, dtype="float32") as engine:
+        assert not isinstance(networks[0], llama.Llama)
+        assert_equal_to_generate(engine, tiny.decoder(), (1, 17))
 
 
 @pytest.mark.parametrize("model_type", FALLBACK)

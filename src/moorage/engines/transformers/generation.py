@@ -19,7 +19,12 @@ from moorage.engines.transformers.reception import receive
 from moorage.engines.transformers.sampler import Sampler
 from moorage.engines.transformers.settings import model_defaults
 from moorage.engines.transformers.slots.decoder import SlotDecoder
-from moorage.engines.transformers.slots.eligibility import IneligibleError, cache_kind, examine
+from moorage.engines.transformers.slots.eligibility import (
+    IneligibleError,
+    cache_kind,
+    examine,
+    fastest_network,
+)
 from moorage.engines.transformers.slots.rows import RowCache
 from moorage.engines.transformers.slots.scheduler import Scheduler
 from moorage.engines.transformers.vision import VisionPrompts
@@ -136,4 +141,5 @@ class Generation:
             # bitsandbytes is fast only for one token at a time.
             guess_up_to=0 if options.quantize else _CHEAP_STEP_TOKENS,
         )
-        return SlotDecoder(loaded, kind(samples, capacity), scheduler)
+        network = fastest_network(loaded.model, samples, probe)
+        return SlotDecoder(loaded, network, kind(samples, capacity), scheduler)

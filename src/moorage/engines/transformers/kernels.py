@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 
 class Packed(NamedTuple):
     multiply: Callable[[Tensor], Tensor]
+    # The product through SiLU, and the product times a second argument.
+    silu: Callable[[Tensor], Tensor]
+    times: Callable[[Tensor, Tensor], Tensor]
     unpack: Callable[[], Tensor]
 
 
@@ -25,8 +28,16 @@ Kernel = Callable[[Tensor, Tensor | None], Packed]
 
 def onednn(weight: Tensor, bias: Tensor | None) -> Packed:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight)
-    linear = torch.ops.mkldnn._linear_pointwise.default
-    return Packed(lambda x: linear(x, packed, bias, "none", [], ""), packed.to_dense)
+    unary, binary = (
+        torch.ops.mkldnn._linear_pointwise.default,
+        torch.ops.mkldnn._linear_pointwise.binary,
+    )
+    return Packed(
+        lambda x: unary(x, packed, bias, "none", [], ""),
+        lambda x: unary(x, packed, bias, "swish", [], ""),
+        lambda x, other: binary(x, other, packed, bias, "mul"),
+        packed.to_dense,
+    )
 
 
 def fbgemm_half(weight: Tensor, bias: Tensor | None) -> Packed:
@@ -34,7 +45,10 @@ def fbgemm_half(weight: Tensor, bias: Tensor | None) -> Packed:
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     linear = torch.ops.quantized.linear_dynamic_fp16.default
     return Packed(
-        lambda x: linear(x, packed), lambda: torch.ops.quantized.linear_unpack_fp16(packed)[0]
+        lambda x: linear(x, packed),
+        lambda x: nn.functional.silu(linear(x, packed), inplace=True),
+        lambda x, other: linear(x, packed).mul_(other),
+        lambda: torch.ops.quantized.linear_unpack_fp16(packed)[0],
     )
 
 
@@ -45,9 +59,13 @@ def works(kernel: Kernel, dtype: torch.dtype) -> bool:
     x, bias = weight[None, 3:6].contiguous(), weight[:, 0].contiguous()
     try:
         with warnings.catch_warnings(action="ignore"):
-            packed = kernel(weight, bias)
-            same = torch.equal(packed.multiply(x), nn.functional.linear(x, weight, bias))
-            return same and torch.equal(packed.unpack(), weight)
+            packed, product = kernel(weight, bias), nn.functional.linear(x, weight, bias)
+            return (
+                torch.equal(packed.multiply(x), product)
+                and torch.allclose(packed.silu(x), nn.functional.silu(product), 0.01, 1e-4)
+                and torch.equal(packed.times(x, product.sign()), product.abs())
+                and torch.equal(packed.unpack(), weight)
+            )
     except (RuntimeError, AttributeError, TypeError) as error:
         log.debug("%s is not available for %s: %s", kernel.__name__, dtype, error)
         return False

@@ -1,7 +1,7 @@
 """Make a text model cheaper to run on a CPU, by swapping its leaf modules for equivalent ones."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -13,17 +13,15 @@ from moorage.engines.transformers.kernels import Packed, choose_kernel
 from moorage.engines.transformers.loaded import Loaded
 
 # Layers that multiply the same input, and so can be one product.
-_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_SIBLINGS = ("q_proj", "k_proj", "v_proj")
 
 
 class PackedLinear(nn.Module):
-    def __init__(
-        self, linear: nn.Linear, multiply: Callable[[Tensor], Tensor], unpack: Callable[[], Tensor]
-    ) -> None:
+    def __init__(self, linear: nn.Linear, packed: Packed) -> None:
         super().__init__()
         self.in_features, self.out_features = linear.in_features, linear.out_features
-        self.bias = linear.bias
-        self.forward, self._unpack = multiply, unpack
+        self.bias, self.packed = linear.bias, packed
+        self.forward, self._unpack = packed.multiply, packed.unpack
 
     @cached_property
     def weight(self) -> Tensor:
@@ -31,17 +29,25 @@ class PackedLinear(nn.Module):
         return self._unpack()
 
 
+class SiblingLinear(PackedLinear):
+    """Its `packed` gives the outputs of all the siblings, side by side."""
+
+    def __init__(self, linear: nn.Linear, shared: "_SharedProduct", index: int) -> None:
+        super().__init__(linear, shared.packed)
+        self.forward, self._unpack = partial(shared.part, index), partial(shared.weight, index)
+
+
 class _SharedProduct:
     """The first sibling that is called computes for all of them."""
 
     def __init__(self, packed: Packed, widths: list[int]) -> None:
-        self._packed, self._widths = packed, widths
+        self.packed, self._widths = packed, widths
         self._input: Tensor | None = None
         self._unclaimed: dict[int, Tensor] = {}
 
     def part(self, index: int, x: Tensor) -> Tensor:
         if x is not self._input or index not in self._unclaimed:
-            parts = self._packed.multiply(x).split_with_sizes(self._widths, -1)
+            parts = self.packed.multiply(x).split_with_sizes(self._widths, -1)
             self._input, self._unclaimed = x, dict(enumerate(parts))
         part = self._unclaimed.pop(index)
         if not self._unclaimed:
@@ -49,7 +55,7 @@ class _SharedProduct:
         return part
 
     def weight(self, index: int) -> Tensor:
-        return self._packed.unpack().split_with_sizes(self._widths)[index]
+        return self.packed.unpack().split_with_sizes(self._widths)[index]
 
 
 def pack_for_cpu(loaded: Loaded, *, fuse: bool) -> None:
@@ -74,9 +80,7 @@ def pack_for_cpu(loaded: Loaded, *, fuse: bool) -> None:
             for name, child in parent.named_children()
             if type(child) is nn.Linear and not swapped & set(child.parameters())
         ]
-        groups: list[Sequence[str]] = [
-            group for group in _SIBLINGS if fuse and _can_fuse(parent, group, left)
-        ]
+        groups: list[Sequence[str]] = [_SIBLINGS] if fuse and _can_fuse(parent, left) else []
         groups += [(name,) for name in left if not any(name in group for group in groups)]
         for group in groups:
             _pack(parent, group)
@@ -84,10 +88,10 @@ def pack_for_cpu(loaded: Loaded, *, fuse: bool) -> None:
             _return_freed_memory()
 
 
-def _can_fuse(parent: nn.Module, names: Sequence[str], available: list[str]) -> bool:
-    if not set(names) <= set(available):
+def _can_fuse(parent: nn.Module, available: list[str]) -> bool:
+    if not set(_SIBLINGS) <= set(available):
         return False
-    layers = [getattr(parent, name) for name in names]
+    layers = [getattr(parent, name) for name in _SIBLINGS]
     return len({(layer.in_features, layer.bias is None) for layer in layers}) == 1
 
 
@@ -103,12 +107,11 @@ def _pack(parent: nn.Module, names: Sequence[str]) -> None:
     bias = None if layers[0].bias is None else joined([layer.bias.data for layer in layers])
     packed = kernel(weight, bias)
     if len(layers) == 1:
-        setattr(parent, names[0], PackedLinear(layers[0], *packed))
+        setattr(parent, names[0], PackedLinear(layers[0], packed))
         return
     shared = _SharedProduct(packed, [layer.out_features for layer in layers])
     for index, (name, layer) in enumerate(zip(names, layers, strict=True)):
-        part = PackedLinear(layer, partial(shared.part, index), partial(shared.weight, index))
-        setattr(parent, name, part)
+        setattr(parent, name, SiblingLinear(layer, shared, index))
 
 
 def _shorten_norm(norm: Any) -> None:

@@ -9,13 +9,16 @@ from moorage.engines.transformers.faults import failure_of
 from moorage.engines.transformers.job import Job, advance
 from moorage.engines.transformers.loaded import Loaded
 from moorage.engines.transformers.slots.attention import Cache
-from moorage.engines.transformers.slots.runner import forward
+from moorage.engines.transformers.slots.runner import Network, forward
 from moorage.engines.transformers.slots.scheduler import Chunk, Scheduler, Sequence
 
 
 class SlotDecoder:
-    def __init__(self, loaded: Loaded, cache: Cache, scheduler: Scheduler) -> None:
-        self._loaded, self._cache, self._scheduler = loaded, cache, scheduler
+    def __init__(
+        self, loaded: Loaded, network: Network, cache: Cache, scheduler: Scheduler
+    ) -> None:
+        self._loaded, self._network = loaded, network
+        self._cache, self._scheduler = cache, scheduler
         self._arrivals: deque[Job] = deque()
         self._jobs: dict[Sequence, Job] = {}
 
@@ -45,7 +48,7 @@ class SlotDecoder:
     def _compute(self, adapter: str | None, chunks: list[Chunk]) -> None:
         try:
             self._loaded.adapters.activate(adapter)
-            ready, logits = forward(self._loaded.model, self._cache, chunks)
+            ready, logits = forward(self._network, self._cache, chunks)
         except Exception as error:
             finding = failure_of(error)
             for chunk in chunks:

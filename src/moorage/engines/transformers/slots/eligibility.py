@@ -1,5 +1,6 @@
 """Decide whether the tuned path computes exactly what the model itself would."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from moorage.core.wording import cause
 from moorage.engines.transformers.slots.attention import Cache, Samples, attending
 from moorage.engines.transformers.slots.blocks import BLOCK, BlockCache
+from moorage.engines.transformers.slots.llama import Llama, is_packed_llama
 from moorage.engines.transformers.slots.rows import RowCache
-from moorage.engines.transformers.slots.runner import forward
+from moorage.engines.transformers.slots.runner import Network, forward, stock
 from moorage.engines.transformers.slots.scheduler import Scheduler, Sequence
 
 _OTHER_ATTENTION = {
@@ -42,6 +44,18 @@ def cache_kind(samples: Samples) -> type[Cache]:
     suited = all(key.is_cpu and key.dtype == torch.bfloat16 for key, _ in samples)
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     return BlockCache if suited and is_x86 else RowCache
+
+
+def fastest_network(model: Any, samples: Samples, probe: list[int]) -> Network:
+    """Another release of transformers may name or compute Llama's parts differently."""
+    scheduler = Scheduler(capacity=BLOCK, max_batch=1, prefill_tokens=BLOCK, block=BLOCK)
+    scheduler.add(Sequence(probe, len(probe)))
+    with suppress(AttributeError, RuntimeError, TypeError):
+        if is_packed_llama(model):
+            network, cache = Llama(model), cache_kind(samples)(samples, BLOCK)
+            if not _differs(model, probe, forward(network, cache, scheduler.plan().chunks)[1][0]):
+                return network
+    return stock(model)
 
 
 def _check_config(model: Any, context: int) -> None:
@@ -99,15 +113,19 @@ def _compare_with_stock(model: Any, samples: Samples, probe: list[int]) -> None:
     while (step := scheduler.plan()).chunks:
         for placement in step.placements:
             cache.place(placement)
-        for chunk, logits in zip(*forward(model, cache, step.chunks), strict=True):
+        for chunk, logits in zip(*forward(stock(model), cache, step.chunks), strict=True):
             sequence, whole = chunk.sequence, texts[chunk.sequence]
             if len(sequence.tokens) < len(whole):
                 sequence.tokens.append(whole[len(sequence.tokens)])
                 continue
             scheduler.remove(sequence)
-            ids = torch.tensor([whole], device=model.device)
-            expected = model(input_ids=ids, use_cache=False).logits[0, -1].float()
-            # Rounding in 16 bits or fewer moves logits by a few percent; a wrong mask, by far more.
-            exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
-            if (logits.float() - expected).norm() > (1e-3 if exact else 0.25) * expected.norm():
+            if _differs(model, whole, logits):
                 raise IneligibleError("gives other logits on a shared cache than by itself")
+
+
+def _differs(model: Any, tokens: list[int], logits: Tensor) -> bool:
+    ids = torch.tensor([tokens], device=model.device)
+    expected = model(input_ids=ids, use_cache=False).logits[0, -1].float()
+    # Rounding in 16 bits or fewer moves logits by a few percent; a wrong mask, by far more.
+    exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+    return bool((logits.float() - expected).norm() > (1e-3 if exact else 0.25) * expected.norm())

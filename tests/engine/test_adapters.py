@@ -37,8 +37,11 @@ def resized(extra):
         {"use_dora": True},
         {"target_modules": ["embed_tokens", "lm_head"]},
         {"modules_to_save": ["lm_head", "norm"]},
+        {"target_modules": ["up_proj"], "modules_to_save": ["self_attn"]},
+        {"target_modules": ["lm_head"], "modules_to_save": ["layers.1"]},
+        {"target_modules": [], "target_parameters": ["mlp.up_proj.weight"]},
     ],
-    ids=["lora", "all-linear", "dora", "embeddings", "modules-to-save"],
+    ids=["lora", "all-linear", "dora", "embeddings", "saved", "attention", "layer", "parameter"],
 )
 def test_an_adapter_folder_answers_as_peft_does(tiny_llama, tmp_path, options):
     tuned = tiny.save_adapter(tmp_path, tiny.decoder(), tiny_llama, **options)

@@ -61,9 +61,10 @@ class _SharedProduct:
 def pack_for_cpu(loaded: Loaded, *, fuse: bool) -> None:
     """`fuse` is for models with standard attention layers, which take strided projections."""
     model: Any = loaded.model
-    # DoRA and its kin compute with the base weight itself.
+    # DoRA and its kin, and a LoRA on a parameter, compute with the base weight itself.
     plain_lora = all(
-        adapter.config.get("peft_type") == "LORA" and not adapter.config.get("use_dora")
+        adapter.config.get("peft_type") == "LORA"
+        and not any(map(adapter.config.get, ("use_dora", "target_parameters")))
         for adapter in loaded.plan.model.adapters
     )
     if model.device.type != "cpu" or not plain_lora:

@@ -20,6 +20,7 @@ _OTHER_ATTENTION = {
     "position_bias": "biases attention by position",
     "alibi": "biases attention by position",
 }
+_NOT_ROUTED = "does not use transformers' attention interface in every layer"
 
 
 class IneligibleError(Exception):
@@ -37,6 +38,12 @@ def examine(model: Any, context: int, probe: list[int]) -> Samples:
     except Exception as error:
         raise IneligibleError(f"does not run on a shared cache ({cause(error)})") from error
     return samples
+
+
+def examine_adapter(model: Any, context: int, samples: Samples) -> None:
+    """With the adapter on. PEFT's copy of an attention layer has a config that stays stock."""
+    if len(_sample_layers(model, context)) != len(samples):
+        raise IneligibleError(_NOT_ROUTED)
 
 
 def cache_kind(samples: Samples) -> type[Cache]:
@@ -99,7 +106,7 @@ def _sample_layers(model: Any, context: int) -> Samples:
     with attending(model.config, record):
         model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
     if not samples:
-        raise IneligibleError("does not use transformers' attention interface")
+        raise IneligibleError(_NOT_ROUTED)
     return samples
 
 

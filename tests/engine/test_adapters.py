@@ -50,6 +50,18 @@ def test_an_adapter_folder_answers_as_peft_does(tiny_llama, tmp_path, options):
     assert reference(tuned) != reference(tiny.decoder())
 
 
+def test_an_adapter_that_repeats_layers_leaves_no_base_and_says_so(tiny_llama, tmp_path):
+    layers = [[0, 2], [1, 2]]
+    tiny.save_adapter(tmp_path / "deep", tiny.decoder(), tiny_llama, layer_replication=layers)
+    with engine_for(tmp_path / "deep") as engine:
+        tuned, base = together(engine, [Generate("Hi", Sampling(2), n) for n in (None, "base")])
+    assert not tuned.notices
+    assert "not the base model" in base.notices[0]
+    tiny.save_adapter(tmp_path / "plain", tiny.decoder(), tiny_llama)
+    both = {name: tmp_path / name for name in ("plain", "deep")}
+    assert "repeats its base's layers" in start_refusal(tiny_llama, adapter=both).message
+
+
 def test_a_mixed_folder_uses_its_own_base_and_is_not_written_to(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "mixed")
     tuned = tiny.save_adapter(folder, tiny.decoder(), "/gone/base")

@@ -166,6 +166,14 @@ class Adapters:
             replaced[parameter] = tensor
 
 
+def change_to_base(adapter: Adapter) -> str | None:
+    """What loading it does to the base for good."""
+    method = str(adapter.config.get("init_lora_weights"))
+    if method.startswith(("pissa", "olora", "corda", "loftq")):
+        return f"changes its base's weights ({method})"
+    return "repeats its base's layers" if adapter.config.get("layer_replication") else None
+
+
 def _plain(name: str, key: str) -> str:
     return name.removeprefix(_PREFIX).replace(f".{key}.", ".")
 
@@ -185,7 +193,6 @@ def _peft_config(adapter: Adapter, weights: Weights, alone: bool) -> Any:
     config.inference_mode = True
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
         raise refuse("works through the prompt, not the weights", "Use a LoRA adapter.")
-    method = str(getattr(config, "init_lora_weights", ""))
-    if not alone and method.startswith(("pissa", "olora", "corda", "loftq")):
-        raise refuse(f"changes its base's weights ({method})", "Serve it with no other adapter.")
+    if not alone and (change := change_to_base(adapter)):
+        raise refuse(change, "Serve it with no other adapter.")
     return config

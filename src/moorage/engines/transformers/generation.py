@@ -9,6 +9,7 @@ from moorage.core.requests import Chat, Generate, Message, ModelRequest, Request
 from moorage.core.wording import size
 from moorage.engines.media import blank_image
 from moorage.engines.protocol import Ticket
+from moorage.engines.transformers.adapters import change_to_base
 from moorage.engines.transformers.batched_generate import BatchedGenerate
 from moorage.engines.transformers.grammar import Grammars
 from moorage.engines.transformers.job import Job
@@ -68,6 +69,9 @@ class Generation:
     def accept(self, request: Request, adapter: str | None, ticket: Ticket) -> None:
         assert isinstance(request, Generate)
         job = self._job(request, adapter, ticket)
+        for each in self._loaded.plan.model.adapters if adapter is None else ():
+            if change := change_to_base(each):
+                job.transcript.notices += (f"This is not the base model: {each.name} {change}.",)
         if self._tuned and not job.settings.generate_options:
             self._tuned.add(job)
             return

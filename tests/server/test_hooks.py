@@ -244,15 +244,18 @@ def test_the_default_model_serves_the_hooks_and_openais_routes_alike(tmp_path, t
         def predict_fn(data, model):
             ids = model.tokenizer(data["inputs"], return_tensors="pt")
             by_hand = model.model.generate(**ids, max_new_tokens=5, do_sample=False)[0]
+            calls = []
+            model.model.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
             (answer,) = model(data["inputs"], max_new_tokens=5, do_sample=False)
             text = model.tokenizer.decode(by_hand, skip_special_tokens=True)
-            return [answer["generated_text"], text]
+            return [answer["generated_text"], text, len(calls)]
     """
     with serving(with_script(tmp_path, source, tiny_llama)) as client:
-        called, by_hand = ask(client, "The harbour").json()
+        called, by_hand, hooked = ask(client, "The harbour").json()
         body = {"prompt": "The harbour", "max_tokens": 5, "temperature": 0, "echo": True}
         assert client.post("/v1/completions", json=body).json()["choices"][0]["text"] == called
     assert called == by_hand
+    assert hooked
 
 
 def test_a_relative_import_is_not_blamed_on_a_missing_package(tmp_path):

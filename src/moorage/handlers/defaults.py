@@ -41,7 +41,7 @@ def load(plan: Plan) -> tuple[Any, Any]:
     from moorage.handlers.task_pipeline import TaskPipeline
 
     os.environ["HF_TASK"] = plan.task.name
-    core = Core.start(plan)
+    core = Core.start(plan, scripted=True)
     if plan.task.generates or plan.task.name in (*REMOVED, "sentence-similarity"):
         return TaskPipeline(core), core
     parts = core.loaded.processors[plan.model.default_adapter]

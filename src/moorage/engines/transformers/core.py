@@ -40,12 +40,12 @@ class Core:
         )
 
     @classmethod
-    def start(cls, plan: Plan) -> Self:
+    def start(cls, plan: Plan, *, scripted: bool = False) -> Self:
         """Load the model, and have it answer once."""
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(usable_cores())
         with torch.no_grad():
-            core = cls(load(plan))
+            core = cls(replace(load(plan), scripted=scripted))
         core._warm_up()
         return core
 

@@ -28,6 +28,7 @@ from moorage.engines.transformers.slots.eligibility import (
     fastest_network,
 )
 from moorage.engines.transformers.slots.rows import RowCache
+from moorage.engines.transformers.slots.runner import stock
 from moorage.engines.transformers.slots.scheduler import Scheduler
 from moorage.engines.transformers.vision import VisionPrompts
 from moorage.engines.transformers.vocabulary import Vocabulary
@@ -149,5 +150,9 @@ class Generation:
             # bitsandbytes is fast only for one token at a time.
             guess_up_to=0 if options.quantize else _CHEAP_STEP_TOKENS,
         )
-        network = fastest_network(loaded.model, samples, probe)
+        network = (
+            stock(loaded.model)
+            if loaded.scripted
+            else fastest_network(loaded.model, samples, probe)
+        )
         return SlotDecoder(loaded, network, kind(samples, capacity), scheduler)

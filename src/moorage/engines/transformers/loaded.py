@@ -23,6 +23,8 @@ class Loaded:
     adapters: Adapters
     # For each adapter, and under None for the base model.
     processors: dict[str | None, Processors]
+    # A user's script gets the model, and may hook or swap its layers.
+    scripted: bool = False
 
     @cached_property
     def non_finite(self) -> Finding:

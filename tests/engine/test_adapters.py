@@ -142,6 +142,13 @@ def test_adapters_work_on_quantised_weights(tiny_llama, tmp_path, method):
     assert tuned[:compared] == expected[:compared] != base[:compared]
 
 
+@pytest.mark.parametrize("width", [96, 80])
+def test_nf4_in_bfloat16_takes_layers_of_any_width(tmp_path, width):
+    tiny.save_decoder(tmp_path, intermediate_size=width)
+    with engine_for(tmp_path, quantize="nf4", dtype="bfloat16") as engine:
+        assert answers(engine, None)[0]
+
+
 @pytest.mark.parametrize(
     ("other", "named"),
     [

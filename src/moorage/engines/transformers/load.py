@@ -124,11 +124,12 @@ def _placement(plan: Plan) -> dict[str, Any]:
 
 def _keep_4bit_layout(model: Any) -> None:
     """bitsandbytes repacks for AVX-512 BF16 at the first call, into a form that only that
-    dtype's kernel reads; any other dtype must keep the plain layout."""
-    if model.dtype != torch.bfloat16:
-        for module in model.modules():
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                module.support_avx512bf16_for_cpu = False
+    dtype's kernel reads, and that only whole blocks fit. The rest keep the plain layout."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu") and (
+            model.dtype != torch.bfloat16 or module.in_features % 64 or module.out_features % 32
+        ):
+            module.support_avx512bf16_for_cpu = False
 
 
 def _require_every_weight(

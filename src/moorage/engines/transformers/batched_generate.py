@@ -4,6 +4,7 @@ Unless `generate` must choose (beams), each row is sampled by its own request's 
 `generate` is left only that token. So rows stream, stop and take seeds as on the tuned path.
 """
 
+import logging
 import math
 from collections.abc import Callable, Hashable
 from itertools import takewhile
@@ -39,6 +40,10 @@ _NEUTRAL = NEUTRAL_OPTIONS | {
     "use_cache": True,
     "return_dict_in_generate": False,
 }
+# It would warn on each request of the lengths that are set here.
+logging.getLogger("transformers.generation.utils").addFilter(
+    lambda record: "seem to have been set" not in record.getMessage()
+)
 
 
 class BatchedGenerate:

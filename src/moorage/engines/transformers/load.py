@@ -24,7 +24,8 @@ from moorage.planning.plan import Plan
 
 log = logging.getLogger(__name__)
 # On import, which PEFT brings about, it asks for an optional kernel that nothing here needs.
-logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+for _name in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
+    logging.getLogger(_name).setLevel(logging.ERROR)
 
 
 def load(plan: Plan) -> Loaded:

@@ -88,6 +88,13 @@ def test_the_container_decides(tmp_path, code, files, failing, passing):
     assert code not in faults(tmp_path, container=passing)
 
 
+def test_one_old_pin_gets_one_fix_that_meets_every_need(tmp_path):
+    write(tmp_path, script(FOUR_BIT) | pins("transformers==4.26.0"))
+    findings = moorage.check(tmp_path, container="4.28").findings
+    fixes = [each.fix for each in findings if "needs transformers" in each.message]
+    assert fixes == ["Use the 4.37.0 container or a later one, and remove the pin."] * 2
+
+
 @pytest.mark.parametrize(
     ("code", "failing", "passing"),
     [

@@ -15,7 +15,7 @@ from moorage.catalog import packages
 from moorage.catalog.containers import Container, find_container, is_spelling, toolkit_images
 from moorage.catalog.releases import needs_of, releases
 from moorage.checks.requirements import implied_requirement
-from moorage.checks.subject import RequirementLine, Requirements, Subject
+from moorage.checks.subject import RequirementLine, Requirements, Subject, Upgrades
 
 ENGINE_LIBRARIES = (
     *("torch", "transformers", "tokenizers", "huggingface-hub", "safetensors"),
@@ -68,6 +68,7 @@ class Environment:
     # Where a requirement is added.
     file: str = "code/requirements.txt"
     is_local: bool = False
+    upgrades: Upgrades = field(default_factory=dict)
 
     @property
     def is_moorage(self) -> bool:
@@ -104,7 +105,7 @@ def environment_of(subject: Subject, *, local: bool = False) -> Environment:
         alone = subject.deployment.target is None
         files = [file for file in subject.requirements if alone or file.scope == "notebook"]
     found.wanted = list(wanted_in(files, found.python))
-    found.installed = dict(found.base)
+    found.installed, found.upgrades = dict(found.base), subject.upgrades
     # Without a script, Moorage keeps its own engine.
     keeps_engine = found.is_moorage and subject.models and not subject.served_programs
     for wanted in found.wanted:

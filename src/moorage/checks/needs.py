@@ -10,6 +10,7 @@ from moorage.catalog.features import ALTERNATIVES
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.versions import LIBRARY_ABSENT, LIBRARY_TOO_NEW, LIBRARY_TOO_OLD
 from moorage.checks.environment import Environment
+from moorage.checks.subject import Upgrades
 from moorage.core.findings import Finding
 
 FIVE = Version("5")
@@ -68,6 +69,22 @@ def require(environment: Environment, package: str, line: str) -> str:
 
 
 def way_up(environment: Environment, package: str, needed: Version) -> str:
+    fix = _way_up(environment, package, needed)
+    environment.upgrades[fix] = (environment.name, package), needed
+    return fix
+
+
+def with_one_way_up(findings: list[Finding], upgrades: Upgrades) -> list[Finding]:
+    """Of several fixes for one package, all give the highest, which alone mends them all."""
+    fixes = sorted({each.fix for each in findings} & upgrades.keys(), key=upgrades.__getitem__)
+    highest = {upgrades[fix][0]: fix for fix in fixes}
+    return [
+        replace(each, fix=highest[upgrades[each.fix][0]]) if each.fix in upgrades else each
+        for each in findings
+    ]
+
+
+def _way_up(environment: Environment, package: str, needed: Version) -> str:
     image = environment.container
     if image and image.kind != "toolkit":
         return f"Use an image with {package} {needed} or later."

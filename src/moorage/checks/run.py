@@ -3,6 +3,7 @@
 import logging
 
 from moorage.catalog.problems.checking import RULE_FAILED
+from moorage.checks.needs import with_one_way_up
 from moorage.checks.rules import all_rules
 from moorage.checks.subject import Subject
 from moorage.core.findings import Finding, MoorageError
@@ -24,4 +25,9 @@ def run_rules(subject: Subject) -> list[Finding]:
         except Exception as error:
             log.debug("A rule failed", exc_info=error)
             findings.append(RULE_FAILED.finding(rule=rule.__name__, cause=cause(error)))
-    return sorted(dict.fromkeys(findings), key=lambda finding: _GRAVITY.index(finding.severity))
+    return sorted(dict.fromkeys(with_one_way_up(findings, subject.upgrades)), key=_rank)
+
+
+def _rank(finding: Finding) -> tuple[int, bool]:
+    """No change of code or versions helps while the model's own files are broken."""
+    return _GRAVITY.index(finding.severity), finding.category not in ("layout", "weights")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from moorage.artifact.gguf_header import Header
 from moorage.artifact.snapshot import Snapshot, Tensor
@@ -15,6 +16,8 @@ from moorage.core.options import ModelOptions
 
 Target = Literal["sagemaker", "databricks"]
 Runtime = Literal["moorage", "stock"]
+# For each fix that raises a version: the environment and the package, and how far.
+Upgrades = dict[str, tuple[tuple[str, str], Version]]
 
 
 @dataclass(slots=True)
@@ -176,6 +179,8 @@ class Subject:
     mlflow: MlflowModel | None = None
     # What was found while reading, such as a model that could not be reached.
     findings: list[Finding] = field(default_factory=list)
+    # Filled as the rules run.
+    upgrades: Upgrades = field(default_factory=dict)
 
     @property
     def model(self) -> ModelFacts | None:

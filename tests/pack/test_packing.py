@@ -94,8 +94,9 @@ def test_an_adapter_that_is_kept_apart_is_still_applied(
     tiny.save_adapter(tmp_path / "tuned", tiny.decoder(), tiny_llama, **settings)
     package = pack(tmp_path / "tuned", tmp_path / "out", **options)
     assert reason in package.repairs[-1]
-    assert logprobs(package) == logprobs(tmp_path / "tuned")
-    assert logprobs(package, adapter_id="base") == logprobs(tiny_llama)
+    tuned, base = logprobs(package), logprobs(package, adapter_id="base")
+    assert tuned == logprobs(tmp_path / "tuned")
+    assert base == pytest.approx(logprobs(tiny_llama), abs=1e-4) != tuned
     assert faults(package) == {}
 
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from moorage.artifact.model import Adapter
+from moorage.artifact.model import Adapter, change_to_base
 from moorage.artifact.weights import ADAPTER_WEIGHTS, first_present
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH, UNSUPPORTED_ADAPTER
 from moorage.core.findings import MoorageError
@@ -166,14 +166,6 @@ class Adapters:
             replaced[parameter] = tensor
 
 
-def change_to_base(adapter: Adapter) -> str | None:
-    """What loading it does to the base for good."""
-    method = str(adapter.config.get("init_lora_weights"))
-    if method.startswith(("pissa", "olora", "corda", "loftq")):
-        return f"changes its base's weights ({method})"
-    return "repeats its base's layers" if adapter.config.get("layer_replication") else None
-
-
 def _plain(name: str, key: str) -> str:
     return name.removeprefix(_PREFIX).replace(f".{key}.", ".")
 
@@ -193,6 +185,6 @@ def _peft_config(adapter: Adapter, weights: Weights, alone: bool) -> Any:
     config.inference_mode = True
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
         raise refuse("works through the prompt, not the weights", "Use a LoRA adapter.")
-    if not alone and (change := change_to_base(adapter)):
+    if not alone and (change := change_to_base(adapter.config)):
         raise refuse(change, "Serve it with no other adapter.")
     return config

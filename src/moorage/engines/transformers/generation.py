@@ -4,12 +4,12 @@ import logging
 
 import torch
 
+from moorage.artifact.model import change_to_base
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.requests import Chat, Generate, Message, ModelRequest, Request, Sampling
 from moorage.core.wording import size
 from moorage.engines.media import blank_image
 from moorage.engines.protocol import Ticket
-from moorage.engines.transformers.adapters import change_to_base
 from moorage.engines.transformers.batched_generate import BatchedGenerate
 from moorage.engines.transformers.grammar import Grammars
 from moorage.engines.transformers.job import Job
@@ -52,6 +52,11 @@ class Generation:
         self.default_beams = int(self._defaults.get("num_beams", 1))
         self.context: int | None = loaded.context
         self.batching = "batched generate"
+        self._base_notices = tuple(
+            f"This is not the base model: {adapter.name} {change}."
+            for adapter in loaded.plan.model.adapters
+            if (change := change_to_base(adapter.config))
+        )
         vocabularies = {
             name: Vocabulary(parts.tokenizer, loaded.model, loaded.adapters.vocabulary_size(name))
             for name, parts in loaded.processors.items()
@@ -70,9 +75,8 @@ class Generation:
     def accept(self, request: Request, adapter: str | None, ticket: Ticket) -> None:
         assert isinstance(request, Generate)
         job = self._job(request, adapter, ticket)
-        for each in self._loaded.plan.model.adapters if adapter is None else ():
-            if change := change_to_base(each):
-                job.transcript.notices += (f"This is not the base model: {each.name} {change}.",)
+        if adapter is None:
+            job.transcript.notices += self._base_notices
         if self._tuned and not job.settings.generate_options:
             self._tuned.add(job)
             return

@@ -18,15 +18,15 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from moorage.artifact.model import change_to_base
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH, LOAD_FAILED, UNSAFE_PICKLE
 from moorage.catalog.problems.packages import OUTPUT_FULL
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause
 
 _LORA = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-# Each of these changes what the two matrices mean, or the weights that they are added to.
-_UNUSUAL = ("layer_replication", "alora_invocation_tokens", "target_parameters", "use_qalora")
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq")
+# Each of these changes what the two matrices mean.
+_UNUSUAL = ("alora_invocation_tokens", "target_parameters", "use_qalora")
 
 
 class ApartError(Exception):
@@ -71,9 +71,7 @@ def names_in(path: Path) -> list[str]:
 def updates_of(
     adapter: dict[str, Tensor], config: dict[str, Any], names: Collection[str], tied: bool
 ) -> dict[str, Update]:
-    if any(map(config.get, _UNUSUAL)) or str(config.get("init_lora_weights")).startswith(
-        _CHANGES_THE_BASE
-    ):
+    if any(map(config.get, _UNUSUAL)) or change_to_base(config):
         raise ApartError("only a plain LoRA is merged")
     updates = {}
     for key, tensor in adapter.items():

@@ -24,7 +24,6 @@ from moorage.engines.transformers.slots.eligibility import (
     IneligibleError,
     cache_kind,
     examine,
-    examine_adapter,
     fastest_network,
 )
 from moorage.engines.transformers.slots.rows import RowCache
@@ -115,10 +114,7 @@ class Generation:
         loaded, options = self._loaded, self._loaded.plan.options
         probe = [token % vocabulary.size for token in (vocabulary.encode(_PROBE) * 12)[:12]]
         try:
-            samples = examine(loaded.model, loaded.context, probe)
-            for adapter in loaded.plan.model.adapters:
-                loaded.adapters.activate(adapter.name)
-                examine_adapter(loaded.model, loaded.context, samples)
+            samples = examine(loaded, probe)
         except IneligibleError as reason:
             self.batching = f"batched generate, not continuous batching: this model {reason}"
             pack_for_cpu(loaded, fuse=False)

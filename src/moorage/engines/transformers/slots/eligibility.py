@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moorage.core.wording import cause
+from moorage.engines.transformers.loaded import Loaded
 from moorage.engines.transformers.slots.attention import Cache, Samples, attending
 from moorage.engines.transformers.slots.blocks import BLOCK, BlockCache
 from moorage.engines.transformers.slots.llama import Llama, is_packed_llama
@@ -27,23 +28,23 @@ class IneligibleError(Exception):
     """Completes the sentence 'This model ...'."""
 
 
-def examine(model: Any, context: int, probe: list[int]) -> Samples:
+def examine(loaded: Loaded, probe: list[int]) -> Samples:
     """Raises `IneligibleError`."""
+    model, context = loaded.model, loaded.context
     _check_config(model, context)
     try:
         samples = _sample_layers(model, context)
         _compare_with_stock(model, samples, probe)
+        for adapter in loaded.plan.model.adapters:
+            # PEFT's copy of an attention layer has a config of its own, which stays stock.
+            loaded.adapters.activate(adapter.name)
+            if len(_sample_layers(model, context)) != len(samples):
+                raise IneligibleError(_NOT_ROUTED)
     except (IneligibleError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise IneligibleError(f"does not run on a shared cache ({cause(error)})") from error
     return samples
-
-
-def examine_adapter(model: Any, context: int, samples: Samples) -> None:
-    """With the adapter on. PEFT's copy of an attention layer has a config that stays stock."""
-    if len(_sample_layers(model, context)) != len(samples):
-        raise IneligibleError(_NOT_ROUTED)
 
 
 def cache_kind(samples: Samples) -> type[Cache]:

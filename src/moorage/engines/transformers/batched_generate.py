@@ -6,7 +6,8 @@ Unless `generate` must choose (beams), each row is sampled by its own request's 
 
 import logging
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 
@@ -40,10 +41,21 @@ _NEUTRAL = NEUTRAL_OPTIONS | {
     "use_cache": True,
     "return_dict_in_generate": False,
 }
-# It would warn on each request of the lengths that are set here.
-logging.getLogger("transformers.generation.utils").addFilter(
-    lambda record: "seem to have been set" not in record.getMessage()
-)
+
+
+@contextmanager
+def _without_length_warnings() -> Iterator[None]:
+    """They would be about lengths that are set here. A script's own calls keep theirs."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return "seem to have been set" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.generation.utils")
+    logger.addFilter(wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(wanted)
 
 
 class BatchedGenerate:
@@ -139,6 +151,7 @@ class BatchedGenerate:
                 if not job.transcript.over:
                     job.transcript.add(Choice(token))
 
+    @_without_length_warnings()
     def _generate(
         self,
         jobs: list[Job],

@@ -21,7 +21,6 @@ BLOCK = 64
 _FEW_TOKENS = 6
 # torch's kernel skips masked positions only by the 512, so a prompt goes through it in tiles.
 _TILE = 96
-_NEVER = torch.tensor(float("-inf"))
 
 
 def _blocks(positions: int) -> int:
@@ -153,7 +152,7 @@ class _FewTokens:
     def attend(self, rows: Tensor, layer: _Layer, scale: float) -> Tensor:
         weights = rows.index_select(0, self._queries).float().mul_(scale)
         scores = _sums(layer.key_rows, self._keys, self._key_bounds, weights)
-        shares = torch.where(self._beyond, _NEVER, scores.view_as(self._beyond)).softmax(-1)
+        shares = torch.where(self._beyond, -torch.inf, scores.view_as(self._beyond)).softmax(-1)
         return _sums(layer.value_rows, self._values, self._value_bounds, shares.to(rows.dtype))
 
 

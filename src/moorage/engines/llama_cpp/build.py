@@ -21,7 +21,8 @@ _OPENMP = "libgomp.so.1"
 
 def server_command(named: str | None, python: str = sys.executable) -> list[str]:
     if named:
-        path = Path(named).expanduser()
+        # `Path` drops a leading ./, and a bare name is looked up on the PATH.
+        path = Path(named).absolute() if named.startswith(".") else Path(named).expanduser()
         if found := shutil.which(path / "llama-server" if path.is_dir() else path):
             return [str(Path(found).absolute())]
         hint = "Give --llama-server the path of an executable llama-server."

@@ -57,7 +57,8 @@ log = logging.getLogger(__name__)
 def find_program(named: str | None) -> Path:
     """A name may be of the command, of its folder or of its environment."""
     if named:
-        path = Path(named).expanduser()
+        # `Path` drops a leading ./, and a bare name is looked up on the PATH.
+        path = Path(named).absolute() if named.startswith(".") else Path(named).expanduser()
         places = [path, path / "vllm", path / "bin/vllm"]
     else:
         places = [Path(sysconfig.get_path("scripts"), "vllm"), Path("vllm")]

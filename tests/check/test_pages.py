@@ -2,7 +2,7 @@
 
 import re
 
-from moorage.catalog.pages import all_problems, by_code
+from moorage.checks.pages import all_problems, by_code
 
 
 def test_every_code_is_kebab_case_and_has_a_cause_and_a_fix():

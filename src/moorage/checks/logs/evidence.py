@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from moorage.catalog.pages import by_code
 from moorage.catalog.problem import Problem
 from moorage.catalog.signature import Rank, Signature
 from moorage.checks.logs.blocks import Block
 from moorage.checks.logs.clues import bare_model_types, by_place
 from moorage.checks.logs.phrases import find_phrases
 from moorage.checks.logs.quoting import quote, redact, without_prefix
+from moorage.checks.pages import by_code
 
 # A traceback shows source code, with the messages of errors that were never raised.
 _SOURCE = re.compile(

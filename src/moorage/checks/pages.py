@@ -1,0 +1,59 @@
+"""Find every problem, and write the reference page: `python -m moorage.checks.pages`."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from typing import get_args
+
+from moorage.catalog.problem import Problem
+from moorage.core.findings import Category
+
+# A problem is a module-level `Problem` anywhere below one of these packages.
+_PACKAGES = ("moorage.checks.rules", "moorage.catalog.problems", "moorage.checks.logs")
+_INTRODUCTION = """# Problems
+
+A problem has the same code whether `check` finds it beforehand, the server runs into it, or
+`explain` reads it in a log. To print one entry of this page:
+
+```sh
+moorage explain --code missing-shard
+```
+
+`make docs` generates this page from the source."""
+
+
+def all_problems() -> list[Problem]:
+    return list(dict.fromkeys(problem for name in _PACKAGES for problem in _problems_in(name)))
+
+
+@functools.cache
+def by_code() -> dict[str, Problem]:
+    """Each code's page: its wording that has an `about`, or else one that needs no facts."""
+    ranked = sorted(
+        all_problems(), key=lambda problem: (bool(problem.about), "{" not in problem.message)
+    )
+    return {problem.code: problem for problem in ranked}
+
+
+def manual() -> str:
+    parts, listed = [_INTRODUCTION], sorted(by_code().items())
+    for category in get_args(Category):
+        parts.append(f"## {category}")
+        parts += (
+            f"**`{code}`** ({problem.severity}). {problem.general_cause}\n"
+            f"Fix: {problem.general_fix}"
+            for code, problem in listed
+            if problem.category == category
+        )
+    return "\n\n".join(parts) + "\n"
+
+
+def _problems_in(package: str) -> Iterator[Problem]:
+    for found in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+        values = vars(importlib.import_module(found.name)).values()
+        yield from (value for value in values if isinstance(value, Problem))
+
+
+if __name__ == "__main__":
+    print(manual(), end="")

@@ -1,27 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Much of a test's time is a process that imports libraries, on one core.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+# Compiling every installed file takes minutes, and few of them are ever imported.
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 EXTRAS := batch,databricks,gguf,openvino,quantize,sagemaker,spark,dev
 
-.PHONY: setup demo test test-slow test-vllm test-image lint wheel-check benchmark docs lock
+.PHONY: setup demo test test-slow test-all test-vllm test-image lint wheel-check benchmark docs lock
 
 setup: .venv/.installed
 
 .venv/.installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --requirement requirements.lock
-	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$(EXTRAS)]'
+	$(PIP_INSTALL) --requirement requirements.lock
+	$(PIP_INSTALL) --no-build-isolation --editable '.[$(EXTRAS)]'
 	touch $@
 
 demo: setup
 	$(BIN)/python examples/first-endpoint/main.py
 
 test: setup
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not extended"
 
-test-slow: setup
-	$(PYTEST) -m "slow and not vllm"
+test-slow: setup build/vllm/installed.lock
+	$(PYTEST) -m "slow and not extended"
+
+test-all: setup build/vllm/installed.lock
+	$(PYTEST)
 
 build/vllm/installed.lock: scripts/vllm_environment.lock | setup
 	$(BIN)/python scripts/vllm_environment.py build/vllm
@@ -52,7 +57,7 @@ benchmark: setup build/vllm/installed.lock
 	$(BIN)/python benchmarks/batching.py
 
 docs: setup
-	$(BIN)/python -m moorage.catalog.pages > docs/problems.md
+	$(BIN)/python scripts/docs.py
 
 # Resolves again, keeping torch. Its CUDA packages are left to torch, which pins them itself.
 lock:

@@ -28,6 +28,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server go to one xdist worker, so that it starts only once."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            shares_engine = "chat_server" in item.fixturenames
+            group = item.callspec.params["engine"] if shares_engine else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
 def pytest_unconfigure():
     _scratch.cleanup()
 

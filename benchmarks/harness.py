@@ -36,9 +36,9 @@ print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN
 class Served:
     """`moorage serve ARGUMENTS`, until the block ends."""
 
-    def __init__(self, *arguments: str) -> None:
+    def __init__(self, *arguments: str, moorage: tuple[str, ...] = MOORAGE) -> None:
         started = time.perf_counter()
-        command = [*MOORAGE, "serve", *arguments, "--port", "0"]
+        command = [*moorage, "serve", *arguments, "--port", "0"]
         self._process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         assert self._process.stderr
         self.pid = self._process.pid

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 import openvino_peer
-from harness import Served, first_token_seconds, over_socket, tokens_written
+from harness import MOORAGE, Served, first_token_seconds, over_socket, tokens_written
 from workload import MODEL, Conversation
 
 from support import vllm
@@ -53,11 +53,11 @@ def _over_http(client: httpx.Client, start_seconds: float, pid: int) -> Peer:
 
 
 @contextmanager
-def moorage(*arguments: str) -> Iterator[Peer]:
+def moorage(*arguments: str, command: tuple[str, ...] = MOORAGE) -> Iterator[Peer]:
     # The second start is timed, as the first may convert or download.
-    with Served(*arguments):
+    with Served(*arguments, moorage=command):
         pass
-    with Served(*arguments) as server, httpx.Client(base_url=server.url, timeout=300) as client:
+    with Served(*arguments, moorage=command) as server, httpx.Client(base_url=server.url, timeout=300) as client:
         print(server.log[-2], file=sys.stderr)
         yield _over_http(client, server.start_seconds, server.pid)
 

@@ -1,4 +1,4 @@
-"""Moorage's engines over HTTP, beside their peers. Prints a table, and draws docs/speed.svg.
+"""Moorage's engines over HTTP, beside their peers. Prints a table, and draws the docs' chart.
 
 Usage: PYTHONPATH=tests python benchmarks/summarise.py [--rounds N] [--without WORD ...]
 
@@ -123,7 +123,7 @@ def draw(names: list[str], figures: Figures) -> None:
         panel.set(title=title, xlabel="Output tokens per second")
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
-    figure.savefig(Path(__file__).parents[1] / "docs/speed.svg", metadata={"Date": None})
+    figure.savefig(Path(__file__).parents[1] / "docs/reference/speed.svg", metadata={"Date": None})
 
 
 def main() -> None:

@@ -7,9 +7,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moorage.engines.transformers.slots.blocks import BLOCK, BlockCache
-from moorage.engines.transformers.slots.rows import RowCache
-from moorage.engines.transformers.slots.scheduler import Scheduler, Sequence
+from moorage.engines.transformers.continuous_batching.blocked_cache import (
+    BLOCK_SIZE,
+    BlockedKVCache,
+)
+from moorage.engines.transformers.continuous_batching.contiguous_cache import ContiguousKVCache
+from moorage.engines.transformers.continuous_batching.scheduler import Scheduler, Sequence
 
 KEY_SIZE, VALUE_SIZE, VOCABULARY, LONGEST = 16, 8, 3, 260
 
@@ -37,12 +40,12 @@ class Projections:
 def poisoned(kind, samples, capacity):
     cache = kind(samples, capacity)
     for layer in cache.layers:
-        for store in layer if kind is RowCache else (layer.keys, layer.values):
+        for store in layer if kind is ContiguousKVCache else (layer.keys, layer.values):
             store.fill_(float("nan"))
     return cache
 
 
-@pytest.mark.parametrize("kind", [RowCache, BlockCache])
+@pytest.mark.parametrize("kind", [ContiguousKVCache, BlockedKVCache])
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.04), (torch.float16, 0.005)]
 )
@@ -64,16 +67,16 @@ def test_a_cache_gives_causal_attention(
 ):
     projections, chance = Projections(*heads, dtype), random.Random(seed)
     cache = poisoned(kind, [tuple(projections.of([0], [0])[1:])], capacity)
-    scheduler = Scheduler(capacity, 3, prefill, BLOCK, guess_up_to=8)
+    scheduler = Scheduler(capacity, 3, prefill, BLOCK_SIZE, draft_token_budget=8)
     opening = chance.choices(range(VOCABULARY), k=140)
     for shared, own, new in work:
         tokens = opening[:shared] + chance.choices(range(VOCABULARY), k=own)
         scheduler.add(Sequence(tokens, len(tokens) + new))
     finished = 0
-    while (step := scheduler.plan()).chunks:
-        for placement in step.placements:
-            cache.place(placement)
-        texts = [[*c.sequence.tokens[: c.end], *c.guesses] for c in step.chunks]
+    while (step := scheduler.schedule()).chunks:
+        for copy in step.prefix_copies:
+            cache.copy_prefix(copy)
+        texts = [[*c.sequence.tokens[: c.end], *c.draft_tokens] for c in step.chunks]
         pairs = list(zip(step.chunks, texts, strict=True))
         inputs = projections.of(
             [token for chunk, text in pairs for token in text[chunk.offset :]],
@@ -82,7 +85,7 @@ def test_a_cache_gives_causal_attention(
         expected = torch.cat([projections.attended(text)[c.offset :] for c, text in pairs])
         output = cache.attention(step.chunks)(*inputs)
         torch.testing.assert_close(output[0].double(), expected, atol=tolerance, rtol=0)
-        for sequence in [chunk.sequence for chunk in step.chunks if chunk.yields_token]:
+        for sequence in [chunk.sequence for chunk in step.chunks if chunk.needs_logits]:
             sequence.tokens.append(chance.randrange(VOCABULARY))
             if len(sequence.tokens) == sequence.max_length:
                 scheduler.remove(sequence)

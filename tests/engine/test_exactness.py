@@ -8,9 +8,9 @@ import transformers
 
 from moorage.core.requests import Chat, Generate, Message, Sampling
 from moorage.engines.transformers import generation, kernels
-from moorage.engines.transformers.slots import llama
-from moorage.engines.transformers.slots.blocks import BlockCache
-from moorage.engines.transformers.slots.rows import RowCache
+from moorage.engines.transformers.continuous_batching import fused_llama
+from moorage.engines.transformers.continuous_batching.blocked_cache import BlockedKVCache
+from moorage.engines.transformers.continuous_batching.contiguous_cache import ContiguousKVCache
 from support import real, tiny
 from support.running import engine_for, ids_of, together
 
@@ -54,11 +54,11 @@ def assert_equal_to_generate(engine, model, lengths=(1, 3, 17, 40, 90, 505, 700)
     return answers
 
 
-@pytest.fixture(params=[BlockCache, RowCache])
+@pytest.fixture(params=[BlockedKVCache, ContiguousKVCache])
 def either_cache(request, monkeypatch):
     """Only float32 is exact, and by itself it gets just one of the two."""
-    monkeypatch.setattr(generation, "cache_kind", lambda _: request.param)
-    monkeypatch.setattr(generation, "RowCache", request.param)
+    monkeypatch.setattr(generation, "cache_class", lambda _: request.param)
+    monkeypatch.setattr(generation, "ContiguousKVCache", request.param)
 
 
 @pytest.mark.parametrize("model_type", TUNED)
@@ -73,9 +73,9 @@ def test_the_tuned_path_equals_generate(tmp_path, model_type, either_cache):
 
 @pytest.fixture
 def networks(monkeypatch):
-    chosen, choose = [], generation.fastest_network
+    chosen, choose = [], generation.fastest_forward
     monkeypatch.setattr(
-        generation, "fastest_network", lambda *facts: chosen.append(choose(*facts)) or chosen[-1]
+        generation, "fastest_forward", lambda *facts: chosen.append(choose(*facts)) or chosen[-1]
     )
     return chosen
 
@@ -99,24 +99,24 @@ def trained(model_type, stored=torch.float32, **changes):
         ("qwen3", {"num_key_value_heads": 4}),
     ],
 )
-def test_the_short_llama_layers_equal_generate(tmp_path, networks, model_type, changes, stored):
+def test_the_fused_llama_layers_equal_generate(tmp_path, networks, model_type, changes, stored):
     model = trained(model_type, stored, **changes)
     with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
-        assert [type(network) for network in networks] == [llama.Llama]
+        assert [type(network) for network in networks] == [fused_llama.FusedLlama]
         assert_equal_to_generate(engine, model, (1, 17, 600))
 
 
 def test_a_llama_with_another_activation_keeps_its_own_layers(tmp_path, networks):
     model = trained("llama", hidden_act="gelu")
     with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
-        assert not isinstance(networks[0], llama.Llama)
+        assert not isinstance(networks[0], fused_llama.FusedLlama)
         assert_equal_to_generate(engine, model, (1, 17))
 
 
-def test_short_layers_that_give_other_logits_are_not_used(tiny_llama, networks, monkeypatch):
-    monkeypatch.setattr(llama._Layer, "finish", lambda _layer, x, _seen: x)
+def test_fused_layers_that_give_other_logits_are_not_used(tiny_llama, networks, monkeypatch):
+    monkeypatch.setattr(fused_llama._DecoderLayer, "mlp", lambda _layer, x, _attended: x)
     with engine_for(tiny_llama, dtype="float32") as engine:
-        assert not isinstance(networks[0], llama.Llama)
+        assert not isinstance(networks[0], fused_llama.FusedLlama)
         assert_equal_to_generate(engine, tiny.decoder(), (1, 17))
 
 
@@ -201,7 +201,7 @@ def test_smollm2_equals_generate(conversations):
     with engine_for(real.CHAT, dtype="float32") as engine:
         assert "batched generate" not in engine.info.summary
         answers = together(engine, [Generate(chat, Sampling(32)) for chat in conversations])
-        # Alone, its steps have room for guesses, and this answer copies from its prompt.
+        # Alone, its steps have room for draft tokens, and this answer copies from its prompt.
         assert (
             together(engine, [Generate(conversations[-1], Sampling(32))])[0].text
             == answers[-1].text

@@ -1,31 +1,31 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.engines.transformers.slots.scheduler import Scheduler, Sequence
+from moorage.engines.transformers.continuous_batching.scheduler import Scheduler, Sequence
 
 
 def run_step(scheduler, cache=None):
     """Carry out a step on a cache of plain values, and give each sequence that is due a token."""
-    step = scheduler.plan()
+    step = scheduler.schedule()
     if cache is not None:
-        for p in step.placements:
+        for p in step.prefix_copies:
             copied = cache[p.source : p.source + p.length]
             cache[p.start : p.start + p.size] = copied + [None] * (p.size - p.length)
     for chunk in step.chunks:
-        sequence, start = chunk.sequence, chunk.extent.start
+        sequence, start = chunk.sequence, chunk.allocation.start
         if cache is not None:
-            tokens = [*sequence.tokens, *chunk.guesses]
+            tokens = [*sequence.tokens, *chunk.draft_tokens]
             states = [(sequence.adapter, *tokens[: i + 1]) for i in range(chunk.end)]
-            assert chunk.end <= chunk.extent.size
+            assert chunk.end <= chunk.allocation.size
             assert cache[start : start + chunk.offset] == states[: chunk.offset]
             cache[start + chunk.offset : start + chunk.end] = states[chunk.offset :]
-    for chunk in [chunk for chunk in step.chunks if chunk.yields_token]:
+    for chunk in [chunk for chunk in step.chunks if chunk.needs_logits]:
         tokens = chunk.sequence.tokens
-        for guessed in (*chunk.guesses, None):
+        for drafted in (*chunk.draft_tokens, None):
             tokens.append(sum(tokens) % 5 % 2)
-            if tokens[-1] != guessed:
+            if tokens[-1] != drafted:
                 break
-            scheduler.confirm(chunk)
+            scheduler.accept_draft_token(chunk)
         if len(tokens) == chunk.sequence.max_length:
             scheduler.remove(chunk.sequence)
     return step
@@ -41,7 +41,10 @@ arrivals = st.tuples(
 
 @given(st.lists(arrivals, max_size=12), st.integers(48, 120), st.integers(1, 6), st.integers(1, 16))
 def test_every_sequence_finishes_and_only_ever_reads_its_own_prefix(work, capacity, batch, chunk):
-    scheduler, cache = Scheduler(capacity, batch, chunk, block=8, guess_up_to=8), [None] * capacity
+    scheduler, cache = (
+        Scheduler(capacity, batch, chunk, block_size=8, draft_token_budget=8),
+        [None] * capacity,
+    )
     sequences = []
     for tokens, new, adapter, pause in work:
         sequences.append(Sequence(tokens, len(tokens) + new, adapter))
@@ -52,7 +55,7 @@ def test_every_sequence_finishes_and_only_ever_reads_its_own_prefix(work, capaci
         chunks = run_step(scheduler, cache).chunks
         assert len(cache) == capacity
         assert len(chunks) <= batch
-        assert sum(n for c in chunks if (n := c.count - len(c.guesses)) > 1) <= chunk
+        assert sum(n for c in chunks if (n := c.count - len(c.draft_tokens)) > 1) <= chunk
         if not chunks:
             break
     assert all(len(sequence.tokens) == sequence.max_length for sequence in sequences)
@@ -86,7 +89,7 @@ def test_a_burst_computes_its_shared_prefix_once_for_each_adapter():
         scheduler.add(sequence)
     while run_step(scheduler).chunks:
         pass
-    assert [sequence.reused for sequence in burst] == [0, 300, 300, 0]
+    assert [sequence.cached_tokens for sequence in burst] == [0, 300, 300, 0]
 
 
 def test_a_failed_sequence_leaves_no_prefix():
@@ -97,10 +100,10 @@ def test_a_failed_sequence_leaves_no_prefix():
     scheduler.remove(failed, reusable=False)
     scheduler.add(later)
     run_step(scheduler)
-    assert later.reused == 0
+    assert later.cached_tokens == 0
 
 
-def test_a_quiet_step_guesses_what_followed_the_same_ending_before():
-    scheduler = Scheduler(1024, 8, prefill_tokens=100, guess_up_to=16)
+def test_a_small_step_drafts_what_followed_the_same_ending_before():
+    scheduler = Scheduler(1024, 8, prefill_tokens=100, draft_token_budget=16)
     scheduler.add(Sequence([1, 2, 3, 4, 5, 6, 7, 8, 1, 2, 3], 30))
-    assert scheduler.plan().chunks[0].guesses == (4, 5, 6)
+    assert scheduler.schedule().chunks[0].draft_tokens == (4, 5, 6)

@@ -11,6 +11,16 @@ from moorage.core.wording import size
 from moorage.engines.media import blank_image
 from moorage.engines.protocol import Ticket
 from moorage.engines.transformers.batched_generate import BatchedGenerate
+from moorage.engines.transformers.continuous_batching.batcher import ContinuousBatcher
+from moorage.engines.transformers.continuous_batching.contiguous_cache import ContiguousKVCache
+from moorage.engines.transformers.continuous_batching.eligibility import (
+    IneligibleError,
+    cache_class,
+    check_eligibility,
+    fastest_forward,
+)
+from moorage.engines.transformers.continuous_batching.model_runner import model_forward
+from moorage.engines.transformers.continuous_batching.scheduler import Scheduler
 from moorage.engines.transformers.grammar import Grammars
 from moorage.engines.transformers.job import Job
 from moorage.engines.transformers.loaded import Loaded
@@ -19,16 +29,6 @@ from moorage.engines.transformers.prompts import DecoderPrompts, Seq2SeqPrompts
 from moorage.engines.transformers.reception import receive
 from moorage.engines.transformers.sampler import Sampler
 from moorage.engines.transformers.settings import model_defaults
-from moorage.engines.transformers.slots.decoder import SlotDecoder
-from moorage.engines.transformers.slots.eligibility import (
-    IneligibleError,
-    cache_kind,
-    examine,
-    fastest_network,
-)
-from moorage.engines.transformers.slots.rows import RowCache
-from moorage.engines.transformers.slots.runner import stock
-from moorage.engines.transformers.slots.scheduler import Scheduler
 from moorage.engines.transformers.vision import VisionPrompts
 from moorage.engines.transformers.vocabulary import Vocabulary
 from moorage.planning.machine import free_memory
@@ -110,11 +110,11 @@ class Generation:
             return Seq2SeqPrompts(*shared, self._defaults.get("prefix", ""))
         return DecoderPrompts(*shared)
 
-    def _tune(self, vocabulary: Vocabulary) -> SlotDecoder | None:
+    def _tune(self, vocabulary: Vocabulary) -> ContinuousBatcher | None:
         loaded, options = self._loaded, self._loaded.plan.options
         probe = [token % vocabulary.size for token in (vocabulary.encode(_PROBE) * 12)[:12]]
         try:
-            samples = examine(loaded, probe)
+            samples = check_eligibility(loaded, probe)
         except IneligibleError as reason:
             self.batching = f"batched generate, not continuous batching: this model {reason}"
             pack_for_cpu(loaded, fuse=False)
@@ -128,9 +128,9 @@ class Generation:
             else free_memory()
         )
         limits = free, loaded.context, options.max_batch, bool(gpus), options.cache_memory
-        kind = cache_kind(samples)
+        kind = cache_class(samples)
         if cache_tokens(kind.token_bytes(samples), *limits) < loaded.context:
-            kind = RowCache  # The whole context is worth more than speed.
+            kind = ContiguousKVCache  # The whole context is worth more than speed.
         token_bytes = kind.token_bytes(samples)
         capacity = cache_tokens(token_bytes, *limits)
         needed = options.max_context or min(_LEAST_CONTEXT, loaded.context)
@@ -148,11 +148,11 @@ class Generation:
             options.max_batch,
             _PREFILL_TOKENS["cuda" if gpus else "cpu"],
             # bitsandbytes is fast only for one token at a time.
-            guess_up_to=0 if options.quantize else _CHEAP_STEP_TOKENS,
+            draft_token_budget=0 if options.quantize else _CHEAP_STEP_TOKENS,
         )
         network = (
-            stock(loaded.model)
+            model_forward(loaded.model)
             if loaded.scripted
-            else fastest_network(loaded.model, samples, probe)
+            else fastest_forward(loaded.model, samples, probe)
         )
-        return SlotDecoder(loaded, network, kind(samples, capacity), scheduler)
+        return ContinuousBatcher(loaded, network, kind(samples, capacity), scheduler)

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moorage.engines.transformers.continuous_batching.attention import AttentionFn
 from moorage.engines.transformers.kernels import Packed
 from moorage.engines.transformers.packing import PackedLinear, SiblingLinear
-from moorage.engines.transformers.slots.attention import Attend
 
-_ALIKE = {
+_LLAMA_MODULES = {
     f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")
 }
 
 
 def is_packed_llama(model: Any) -> bool:
-    if type(model).__module__ not in _ALIKE or model.config.hidden_act != "silu":
+    if type(model).__module__ not in _LLAMA_MODULES or model.config.hidden_act != "silu":
         return False
     return all(
         isinstance(linear, PackedLinear) and isinstance(layer.self_attn.q_proj, SiblingLinear)
@@ -29,33 +29,37 @@ def is_packed_llama(model: Any) -> bool:
     )
 
 
-class Llama:
+class FusedLlama:
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._layers = [_Layer(layer) for layer in model.model.layers]
+        self._layers = [_DecoderLayer(layer) for layer in model.model.layers]
 
     def __call__(
-        self, tokens: list[int], positions: list[int], attend: Attend, kept: list[int]
+        self,
+        tokens: list[int],
+        positions: list[int],
+        attend: AttentionFn,
+        logits_to_keep: list[int],
     ) -> Tensor:
         body = self._model.model
         x = body.embed_tokens(torch.tensor(tokens))
         cos, sin = (part[:, :, None] for part in body.rotary_emb(x, torch.tensor([positions])))
         sin[..., : sin.shape[-1] // 2].neg_()
         for layer in self._layers:
-            seen = layer.look(x, cos, sin, attend)
-            # Past the last attention, no token matters to another.
-            if layer is self._layers[-1] and len(kept) < len(tokens):
-                x, seen = x[kept], seen[kept]
-            x = layer.finish(x, seen)
+            attended = layer.self_attn(x, cos, sin, attend)
+            # After the last attention, only the tokens that need logits matter.
+            if layer is self._layers[-1] and len(logits_to_keep) < len(tokens):
+                x, attended = x[logits_to_keep], attended[logits_to_keep]
+            x = layer.mlp(x, attended)
         logits: Tensor = self._model.lm_head(body.norm(x))
         return logits
 
 
-class _Layer:
+class _DecoderLayer:
     def __init__(self, layer: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self._first_norm = layer.input_layernorm.forward
-        self._second_norm = layer.post_attention_layernorm.forward
+        self._input_layernorm = layer.input_layernorm.forward
+        self._post_attention_layernorm = layer.post_attention_layernorm.forward
         self._head_norms = [
             norm for name, norm in attention.named_children() if name in ("q_norm", "k_norm")
         ]
@@ -64,22 +68,22 @@ class _Layer:
         self._gate: Packed = mlp.gate_proj.packed
         self._up: Packed = mlp.up_proj.packed
         self._down: Packed = mlp.down_proj.packed
-        self._size, self._scale = attention.head_dim, attention.scaling
+        self._head_dim, self._scale = attention.head_dim, attention.scaling
         self._heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
 
-    def look(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        """The first half of `sin` is negated, so that a roll does for `rotate_half`."""
+    def self_attn(self, x: Tensor, cos: Tensor, sin: Tensor, attend: AttentionFn) -> Tensor:
+        """The first half of `sin` is negated, so that a roll replaces `rotate_half`."""
         tokens, heads = x.shape[0], self._heads
-        qkv = self._qkv.multiply(self._first_norm(x)).view(1, tokens, -1, self._size)
+        qkv = self._qkv.multiply(self._input_layernorm(x)).view(1, tokens, -1, self._head_dim)
         qk, value = qkv.split_with_sizes((sum(heads), heads[1]), 2)
         if self._head_norms:
             parts = zip(self._head_norms, qk.split_with_sizes(heads, 2), strict=True)
             qk = torch.cat([norm(part) for norm, part in parts], 2)
-        turned = qk.roll(self._size // 2, 3).mul_(sin).addcmul_(qk, cos)
-        query, key = turned.transpose(1, 2).split_with_sizes(heads, 1)
+        rotated = qk.roll(self._head_dim // 2, 3).mul_(sin).addcmul_(qk, cos)
+        query, key = rotated.transpose(1, 2).split_with_sizes(heads, 1)
         return attend(query, key, value.transpose(1, 2), scaling=self._scale).reshape(tokens, -1)
 
-    def finish(self, x: Tensor, seen: Tensor) -> Tensor:
-        x = self._out.multiply(seen).add_(x)
-        normal = self._second_norm(x)
-        return self._down.multiply(self._up.times(normal, self._gate.silu(normal))).add_(x)
+    def mlp(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = self._out.multiply(attended).add_(x)
+        normed = self._post_attention_layernorm(x)
+        return self._down.multiply(self._up.times(normed, self._gate.silu(normed))).add_(x)

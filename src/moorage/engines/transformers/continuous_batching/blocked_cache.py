@@ -12,19 +12,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from moorage.engines.transformers.slots.attention import Attend, Samples, positions_of
-from moorage.engines.transformers.slots.scheduler import Chunk, Placement
+from moorage.engines.transformers.continuous_batching.attention import (
+    AttentionFn,
+    KVSamples,
+    slot_mapping,
+)
+from moorage.engines.transformers.continuous_batching.scheduler import Chunk, PrefixCopy
 
-# Extents must start at a multiple of it.
-BLOCK = 64
+# Allocations must start at a multiple of it.
+BLOCK_SIZE = 64
 # For a longer chunk, matrix products are faster.
-_FEW_TOKENS = 6
-# torch's kernel skips masked positions only by the 512, so a prompt goes through it in tiles.
+_MAX_DECODE_TOKENS = 6
+# torch's kernel skips masked positions only 512 at a time, so a prompt goes through it in tiles.
 _TILE = 96
 
 
 def _blocks(positions: int) -> int:
-    return -(-positions // BLOCK)
+    return -(-positions // BLOCK_SIZE)
 
 
 class _Layer:
@@ -33,48 +37,48 @@ class _Layer:
     def __init__(self, key: Tensor, value: Tensor, blocks: int) -> None:
         self.heads, self.blocks, size = key.shape[1], blocks, key.shape[3]
         # `empty` leaves pages untouched, so memory grows only with use.
-        self.keys = key.new_empty(self.heads, blocks, size, BLOCK, dtype=torch.float32)
-        self.values = value.new_empty(self.heads, blocks * BLOCK, value.shape[3])
+        self.keys = key.new_empty(self.heads, blocks, size, BLOCK_SIZE, dtype=torch.float32)
+        self.values = value.new_empty(self.heads, blocks * BLOCK_SIZE, value.shape[3])
         # Made once: for a small model, each view costs about as much as a sum.
         self.key_rows, self.value_rows = self.keys.flatten(0, 2), self.values.flatten(0, 1)
-        self.keys_by_place = self.keys.permute(1, 3, 0, 2)
+        self.keys_by_position = self.keys.permute(1, 3, 0, 2)
 
 
-class BlockCache:
-    def __init__(self, samples: Samples, capacity: int) -> None:
+class BlockedKVCache:
+    def __init__(self, samples: KVSamples, capacity: int) -> None:
         self.layers = [_Layer(key, value, _blocks(capacity)) for key, value in samples]
 
     @staticmethod
-    def token_bytes(samples: Samples) -> int:
+    def token_bytes(samples: KVSamples) -> int:
         return sum(key.float().nbytes + value.nbytes for key, value in samples)
 
-    def place(self, placement: Placement) -> None:
+    def copy_prefix(self, copy: PrefixCopy) -> None:
         """Nothing is cleared, since what lies past a sequence's end never reaches its output."""
-        start, source, length = placement.start, placement.source, placement.length
-        assert start % BLOCK == 0
+        start, source, length = copy.start, copy.source, copy.length
+        assert start % BLOCK_SIZE == 0
         if not length or source == start:
             return
-        to, first, count = start // BLOCK, source // BLOCK, _blocks(length)
+        to, first, count = start // BLOCK_SIZE, source // BLOCK_SIZE, _blocks(length)
         for keys, values in ((layer.keys, layer.values) for layer in self.layers):
             keys[:, to : to + count] = keys[:, first : first + count].clone()
             values[:, start : start + length] = values[:, source : source + length].clone()
 
-    def attention(self, chunks: Sequence[Chunk]) -> Attend:
+    def attention(self, chunks: Sequence[Chunk]) -> AttentionFn:
         return _StepAttention(self, chunks)
 
 
 class _StepAttention:
-    def __init__(self, cache: BlockCache, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, cache: BlockedKVCache, chunks: Sequence[Chunk]) -> None:
         self._layers, self._chunks = iter(cache.layers), chunks
-        self._positions = torch.tensor(positions_of(chunks))
-        self._places = self._positions[None] // BLOCK, self._positions[None] % BLOCK
-        self._by_shape: dict[tuple[int, torch.Size], list[_FewTokens | _LongChunk]] = {}
+        self._positions = torch.tensor(slot_mapping(chunks))
+        self._places = self._positions[None] // BLOCK_SIZE, self._positions[None] % BLOCK_SIZE
+        self._by_shape: dict[tuple[int, torch.Size], list[_DecodeGroup | _PrefillChunk]] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
     ) -> Tensor:
         layer = next(self._layers)
-        layer.keys_by_place.index_put_(self._places, key.transpose(1, 2).float())
+        layer.keys_by_position.index_put_(self._places, key.transpose(1, 2).float())
         layer.values.index_copy_(1, self._positions, value[0])
         heads, tokens, size = shape = query.shape[1:]
         if (layer.heads, shape) not in self._by_shape:
@@ -84,26 +88,26 @@ class _StepAttention:
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return output.reshape(1, tokens, heads, -1)
 
-    def _parts(self, layer: _Layer, heads: int) -> "list[_FewTokens | _LongChunk]":
-        """Each answers its own rows of the query, which has one for each token and head."""
-        parts: list[_FewTokens | _LongChunk] = []
+    def _parts(self, layer: _Layer, heads: int) -> "list[_DecodeGroup | _PrefillChunk]":
+        """Each part computes its own rows of the query, which has one for each token and head."""
+        parts: list[_DecodeGroup | _PrefillChunk] = []
         row = 0
-        for _, alike in groupby(self._chunks, _company):
+        for _, alike in groupby(self._chunks, _group_key):
             chunks = list(alike)
-            if chunks[0].count <= _FEW_TOKENS:
-                parts.append(_FewTokens(chunks, row, heads, layer))
+            if chunks[0].count <= _MAX_DECODE_TOKENS:
+                parts.append(_DecodeGroup(chunks, row, heads, layer))
             else:
-                parts.append(_LongChunk(chunks[0], row, heads, layer))
+                parts.append(_PrefillChunk(chunks[0], row, heads, layer))
             row += heads * sum(chunk.count for chunk in chunks)
         return parts
 
 
-def _company(chunk: Chunk) -> object:
-    """Scores are padded to the longest of a part, so a long sequence keeps out of short ones'."""
-    return chunk.extent.size if chunk.count <= _FEW_TOKENS else chunk.extent
+def _group_key(chunk: Chunk) -> object:
+    """Scores are padded to the longest of a part, so only similar lengths share one."""
+    return chunk.allocation.size if chunk.count <= _MAX_DECODE_TOKENS else chunk.allocation
 
 
-class _LongChunk:
+class _PrefillChunk:
     def __init__(self, chunk: Chunk, first_row: int, heads: int, layer: _Layer) -> None:
         self._chunk, self._group = chunk, heads // layer.heads
         self._rows = slice(first_row, first_row + chunk.count * heads)
@@ -112,8 +116,8 @@ class _LongChunk:
         self._mask = pad(blocked.repeat_interleave(self._group, 0), (chunk.end, 0))
 
     def attend(self, rows: Tensor, layer: _Layer, scale: float) -> Tensor:
-        chunk, start, group = self._chunk, self._chunk.extent.start, self._group
-        own = layer.keys[None, :, start // BLOCK : _blocks(start + chunk.end)].mT
+        chunk, start, group = self._chunk, self._chunk.allocation.start, self._group
+        own = layer.keys[None, :, start // BLOCK_SIZE : _blocks(start + chunk.end)].mT
         keys = rows.new_empty(own.shape).copy_(own).flatten(2, 3)
         values = layer.values[None, :, start:]
         # Queries that share a KV head become one longer sequence of it.
@@ -130,20 +134,24 @@ class _LongChunk:
         return torch.cat(outputs).flatten(0, 2)
 
 
-class _FewTokens:
+class _DecodeGroup:
     def __init__(self, chunks: Sequence[Chunk], first_row: int, heads: int, layer: _Layer) -> None:
-        spans = [(c.extent.start, end) for c in chunks for end in range(c.offset + 1, c.end + 1)]
-        width, size = _blocks(max(end for _, end in spans)) * BLOCK, layer.keys.shape[2]
+        spans = [
+            (c.allocation.start, end) for c in chunks for end in range(c.offset + 1, c.end + 1)
+        ]
+        width, size = _blocks(max(end for _, end in spans)) * BLOCK_SIZE, layer.keys.shape[2]
         starts, lengths = torch.tensor(spans, dtype=torch.int32).repeat_interleave(heads, 0).T
         kv_heads = _range(len(starts)) % heads // (heads // layer.heads)
-        firsts = kv_heads * (layer.blocks * BLOCK) + starts
-        self._beyond = _range(width) >= lengths[:, None]
+        firsts = kv_heads * (layer.blocks * BLOCK_SIZE) + starts
+        self._masked = _range(width) >= lengths[:, None]
 
         # A block of scores sums `size` rows of keys, or none if it lies past the sequence's end.
-        used = ~self._beyond[:, ::BLOCK]
+        used = ~self._masked[:, ::BLOCK_SIZE]
         owners, blocks = used.nonzero().T.int()
         self._queries = owners + first_row
-        self._keys = ((firsts[owners] // BLOCK + blocks)[:, None] * size + _range(size)).view(-1)
+        self._keys = ((firsts[owners] // BLOCK_SIZE + blocks)[:, None] * size + _range(size)).view(
+            -1
+        )
         self._key_bounds = pad(used.view(-1).cumsum(0, dtype=torch.int32) * size, (1, 0))
         # Past the end lies anything, even NaN, so there a weight of 0 takes the last row again.
         self._values = (firsts[:, None] + _range(width).minimum(lengths[:, None] - 1)).view(-1)
@@ -152,8 +160,12 @@ class _FewTokens:
     def attend(self, rows: Tensor, layer: _Layer, scale: float) -> Tensor:
         weights = rows.index_select(0, self._queries).float().mul_(scale)
         scores = _sums(layer.key_rows, self._keys, self._key_bounds, weights)
-        shares = torch.where(self._beyond, -torch.inf, scores.view_as(self._beyond)).softmax(-1)
-        return _sums(layer.value_rows, self._values, self._value_bounds, shares.to(rows.dtype))
+        probabilities = torch.where(self._masked, -torch.inf, scores.view_as(self._masked)).softmax(
+            -1
+        )
+        return _sums(
+            layer.value_rows, self._values, self._value_bounds, probabilities.to(rows.dtype)
+        )
 
 
 def _range(end: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Decide whether the tuned path computes exactly what the model itself would."""
+"""Decide whether continuous batching computes exactly what the model itself would."""
 
 from contextlib import suppress
 from typing import Any
@@ -7,39 +7,50 @@ import torch
 from torch import Tensor
 
 from moorage.core.wording import cause
+from moorage.engines.transformers.continuous_batching.attention import (
+    KVCache,
+    KVSamples,
+    use_attention,
+)
+from moorage.engines.transformers.continuous_batching.blocked_cache import (
+    BLOCK_SIZE,
+    BlockedKVCache,
+)
+from moorage.engines.transformers.continuous_batching.contiguous_cache import ContiguousKVCache
+from moorage.engines.transformers.continuous_batching.fused_llama import FusedLlama, is_packed_llama
+from moorage.engines.transformers.continuous_batching.model_runner import (
+    ForwardFn,
+    execute_model,
+    model_forward,
+)
+from moorage.engines.transformers.continuous_batching.scheduler import Scheduler, Sequence
 from moorage.engines.transformers.loaded import Loaded
-from moorage.engines.transformers.slots.attention import Cache, Samples, attending
-from moorage.engines.transformers.slots.blocks import BLOCK, BlockCache
-from moorage.engines.transformers.slots.llama import Llama, is_packed_llama
-from moorage.engines.transformers.slots.rows import RowCache
-from moorage.engines.transformers.slots.runner import Network, forward, stock
-from moorage.engines.transformers.slots.scheduler import Scheduler, Sequence
 
-_OTHER_ATTENTION = {
+_UNSUPPORTED_ATTENTION = {
     "softcap": "caps its attention scores",
     "s_aux": "has attention sinks",
     "position_bias": "biases attention by position",
     "alibi": "biases attention by position",
 }
-_NOT_ROUTED = "does not use transformers' attention interface in every layer"
+_NO_ATTENTION_INTERFACE = "does not use transformers' attention interface in every layer"
 
 
 class IneligibleError(Exception):
     """Completes the sentence 'This model ...'."""
 
 
-def examine(loaded: Loaded, probe: list[int]) -> Samples:
-    """Raises `IneligibleError`."""
+def check_eligibility(loaded: Loaded, probe: list[int]) -> KVSamples:
+    """Return a key and a value of each layer, or raise `IneligibleError`."""
     model, context = loaded.model, loaded.context
     _check_config(model, context)
     try:
-        samples = _sample_layers(model, context)
-        _compare_with_stock(model, samples, probe)
+        samples = _record_kv_samples(model, context)
+        _compare_with_plain_forward(model, samples, probe)
         for adapter in loaded.plan.model.adapters:
-            # PEFT's copy of an attention layer has a config of its own, which stays stock.
+            # PEFT's copy of an attention layer has a config of its own, which we do not change.
             loaded.adapters.activate(adapter.name)
-            if len(_sample_layers(model, context)) != len(samples):
-                raise IneligibleError(_NOT_ROUTED)
+            if len(_record_kv_samples(model, context)) != len(samples):
+                raise IneligibleError(_NO_ATTENTION_INTERFACE)
     except (IneligibleError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -47,23 +58,27 @@ def examine(loaded: Loaded, probe: list[int]) -> Samples:
     return samples
 
 
-def cache_kind(samples: Samples) -> type[Cache]:
-    """In float32 the blocks gain nothing on a Xeon, and slow a single client."""
+def cache_class(samples: KVSamples) -> type[KVCache]:
+    """In float32 the blocked cache gains nothing on a Xeon, and slows a single client."""
     suited = all(key.is_cpu and key.dtype == torch.bfloat16 for key, _ in samples)
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return BlockCache if suited and is_x86 else RowCache
+    return BlockedKVCache if suited and is_x86 else ContiguousKVCache
 
 
-def fastest_network(model: Any, samples: Samples, probe: list[int]) -> Network:
-    """Another release of transformers may name or compute Llama's parts differently."""
-    scheduler = Scheduler(capacity=BLOCK, max_batch=1, prefill_tokens=BLOCK, block=BLOCK)
+def fastest_forward(model: Any, samples: KVSamples, probe: list[int]) -> ForwardFn:
+    """Use `FusedLlama` only if its logits agree, since transformers may change its Llama."""
+    scheduler = Scheduler(
+        capacity=BLOCK_SIZE, max_batch=1, prefill_tokens=BLOCK_SIZE, block_size=BLOCK_SIZE
+    )
     scheduler.add(Sequence(probe, len(probe)))
     with suppress(AttributeError, RuntimeError, TypeError):
         if is_packed_llama(model):
-            network, cache = Llama(model), cache_kind(samples)(samples, BLOCK)
-            if not _differs(model, probe, forward(network, cache, scheduler.plan().chunks)[1][0]):
-                return network
-    return stock(model)
+            forward_fn, cache = FusedLlama(model), cache_class(samples)(samples, BLOCK_SIZE)
+            if not _differs(
+                model, probe, execute_model(forward_fn, cache, scheduler.schedule().chunks)[1][0]
+            ):
+                return forward_fn
+    return model_forward(model)
 
 
 def _check_config(model: Any, context: int) -> None:
@@ -88,13 +103,13 @@ def _window_reason(window: int) -> str:
     return f"has a sliding window of {window} tokens (--max-context {window} keeps within it)"
 
 
-def _sample_layers(model: Any, context: int) -> Samples:
-    samples: Samples = []
+def _record_kv_samples(model: Any, context: int) -> KVSamples:
+    samples: KVSamples = []
 
     def record(
         query: Tensor, key: Tensor, value: Tensor, mask: Any = None, **options: Any
     ) -> Tensor:
-        for name, reason in _OTHER_ATTENTION.items():
+        for name, reason in _UNSUPPORTED_ATTENTION.items():
             if options.get(name) is not None:
                 raise IneligibleError(reason)
         if (window := options.get("sliding_window")) and window < context:
@@ -104,24 +119,28 @@ def _sample_layers(model: Any, context: int) -> Samples:
         samples.append((key, value))
         return value.new_zeros(1, 1, query.shape[1], value.shape[3])
 
-    with attending(model.config, record):
+    with use_attention(model.config, record):
         model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
     if not samples:
-        raise IneligibleError(_NOT_ROUTED)
+        raise IneligibleError(_NO_ATTENTION_INTERFACE)
     return samples
 
 
-def _compare_with_stock(model: Any, samples: Samples, probe: list[int]) -> None:
-    """Two sequences, in chunks and then a token at a time, against one plain forward pass each."""
-    scheduler = Scheduler(capacity=2 * BLOCK, max_batch=2, prefill_tokens=7, block=BLOCK)
-    cache = cache_kind(samples)(samples, 2 * BLOCK)
+def _compare_with_plain_forward(model: Any, samples: KVSamples, probe: list[int]) -> None:
+    """Prefill and decode two sequences, and compare each with one plain forward pass."""
+    scheduler = Scheduler(
+        capacity=2 * BLOCK_SIZE, max_batch=2, prefill_tokens=7, block_size=BLOCK_SIZE
+    )
+    cache = cache_class(samples)(samples, 2 * BLOCK_SIZE)
     texts = {Sequence(ids[:-2], len(ids)): ids for ids in (probe[:12], probe[:12][:2:-1])}
     for sequence in texts:
         scheduler.add(sequence)
-    while (step := scheduler.plan()).chunks:
-        for placement in step.placements:
-            cache.place(placement)
-        for chunk, logits in zip(*forward(stock(model), cache, step.chunks), strict=True):
+    while (step := scheduler.schedule()).chunks:
+        for copy in step.prefix_copies:
+            cache.copy_prefix(copy)
+        for chunk, logits in zip(
+            *execute_model(model_forward(model), cache, step.chunks), strict=True
+        ):
             sequence, whole = chunk.sequence, texts[chunk.sequence]
             if len(sequence.tokens) < len(whole):
                 sequence.tokens.append(whole[len(sequence.tokens)])

@@ -5,19 +5,19 @@ from itertools import accumulate, groupby
 
 from torch import Tensor
 
+from moorage.engines.transformers.continuous_batching.attention import KVCache
+from moorage.engines.transformers.continuous_batching.model_runner import ForwardFn, execute_model
+from moorage.engines.transformers.continuous_batching.scheduler import Chunk, Scheduler, Sequence
 from moorage.engines.transformers.faults import failure_of
 from moorage.engines.transformers.job import Job, advance
 from moorage.engines.transformers.loaded import Loaded
-from moorage.engines.transformers.slots.attention import Cache
-from moorage.engines.transformers.slots.runner import Network, forward
-from moorage.engines.transformers.slots.scheduler import Chunk, Scheduler, Sequence
 
 
-class SlotDecoder:
+class ContinuousBatcher:
     def __init__(
-        self, loaded: Loaded, network: Network, cache: Cache, scheduler: Scheduler
+        self, loaded: Loaded, forward_fn: ForwardFn, cache: KVCache, scheduler: Scheduler
     ) -> None:
-        self._loaded, self._network = loaded, network
+        self._loaded, self._forward_fn = loaded, forward_fn
         self._cache, self._scheduler = cache, scheduler
         self._arrivals: deque[Job] = deque()
         self._jobs: dict[Sequence, Job] = {}
@@ -37,18 +37,18 @@ class SlotDecoder:
         for sequence in [s for s, job in self._jobs.items() if job.transcript.over]:
             self._scheduler.remove(sequence, reusable=not self._jobs.pop(sequence).failed)
 
-        step = self._scheduler.plan()
-        for placement in step.placements:
-            self._cache.place(placement)
+        step = self._scheduler.schedule()
+        for copy in step.prefix_copies:
+            self._cache.copy_prefix(copy)
         by_adapter = sorted(step.chunks, key=lambda chunk: chunk.sequence.adapter or "")
         for adapter, chunks in groupby(by_adapter, lambda chunk: chunk.sequence.adapter):
-            self._compute(adapter, list(chunks))
+            self._execute(adapter, list(chunks))
         return bool(step.chunks)
 
-    def _compute(self, adapter: str | None, chunks: list[Chunk]) -> None:
+    def _execute(self, adapter: str | None, chunks: list[Chunk]) -> None:
         try:
             self._loaded.adapters.activate(adapter)
-            ready, logits = forward(self._network, self._cache, chunks)
+            ready, logits = execute_model(self._forward_fn, self._cache, chunks)
         except Exception as error:
             finding = failure_of(error)
             for chunk in chunks:
@@ -56,25 +56,29 @@ class SlotDecoder:
             return
         for chunk in ready:
             transcript = self._jobs[chunk.sequence].transcript
-            transcript.cached_tokens = chunk.sequence.reused or 0
+            transcript.cached_tokens = chunk.sequence.cached_tokens or 0
             transcript.batch_size = max(transcript.batch_size, len(chunks))
-        self._choose_tokens(ready, logits)
+        self._sample(ready, logits)
 
-    def _choose_tokens(self, ready: list[Chunk], logits: Tensor) -> None:
-        """A token for each chunk, and one more for as long as its guesses were the chosen ones."""
-        starts = accumulate((1 + len(chunk.guesses) for chunk in ready), initial=0)
-        open_ = list(zip(ready, starts, strict=False))
+    def _sample(self, ready: list[Chunk], logits: Tensor) -> None:
+        """Sample a token for each chunk, and one more for each draft token that is accepted."""
+        starts = accumulate((1 + len(chunk.draft_tokens) for chunk in ready), initial=0)
+        pending = list(zip(ready, starts, strict=False))
         depth = 0
-        while open_:
+        while pending:
             rows = (
-                logits if len(open_) == len(logits) else logits[[row + depth for _, row in open_]]
+                logits
+                if len(pending) == len(logits)
+                else logits[[row + depth for _, row in pending]]
             )
-            tokens = advance([self._jobs[chunk.sequence] for chunk, _ in open_], rows, self._loaded)
-            right = []
-            for (chunk, row), token in zip(open_, tokens, strict=True):
+            tokens = advance(
+                [self._jobs[chunk.sequence] for chunk, _ in pending], rows, self._loaded
+            )
+            accepted = []
+            for (chunk, row), token in zip(pending, tokens, strict=True):
                 if token is not None:
                     chunk.sequence.tokens.append(token)
-                    if chunk.guesses[depth : depth + 1] == (token,):
-                        self._scheduler.confirm(chunk)
-                        right.append((chunk, row))
-            open_, depth = right, depth + 1
+                    if chunk.draft_tokens[depth : depth + 1] == (token,):
+                        self._scheduler.accept_draft_token(chunk)
+                        accepted.append((chunk, row))
+            pending, depth = accepted, depth + 1

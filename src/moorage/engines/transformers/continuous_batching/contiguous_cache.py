@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from moorage.engines.transformers.slots.attention import Attend, Samples, positions_of
-from moorage.engines.transformers.slots.scheduler import Chunk, Placement
+from moorage.engines.transformers.continuous_batching.attention import (
+    AttentionFn,
+    KVSamples,
+    slot_mapping,
+)
+from moorage.engines.transformers.continuous_batching.scheduler import Chunk, PrefixCopy
 
 
-class RowCache:
+class ContiguousKVCache:
     """For each attention call of a forward pass, keys and values of [heads, capacity, size]."""
 
-    def __init__(self, samples: Samples, capacity: int) -> None:
+    def __init__(self, samples: KVSamples, capacity: int) -> None:
         # `empty` leaves pages untouched, so host memory grows only with use.
         self.layers = [
             tuple(like.new_empty(like.shape[1], capacity, like.shape[3]) for like in pair)
@@ -23,31 +27,34 @@ class RowCache:
         ]
 
     @staticmethod
-    def token_bytes(samples: Samples) -> int:
+    def token_bytes(samples: KVSamples) -> int:
         return sum(part.nbytes for pair in samples for part in pair)
 
-    def attention(self, chunks: Sequence[Chunk]) -> Attend:
+    def attention(self, chunks: Sequence[Chunk]) -> AttentionFn:
         return _StepAttention(self, chunks)
 
-    def place(self, placement: Placement) -> None:
-        start, source, length = placement.start, placement.source, placement.length
+    def copy_prefix(self, copy: PrefixCopy) -> None:
+        start, source, length = copy.start, copy.source, copy.length
         for store in (store for pair in self.layers for store in pair):
             if length and source != start:
                 store[:, start : start + length] = store[:, source : source + length].clone()
             # Masked positions are still multiplied, and a NaN left there would spread.
-            store[:, start + length : start + placement.size].zero_()
+            store[:, start + length : start + copy.size].zero_()
 
 
 @dataclass(slots=True)
-class _Run:
+class _AttentionGroup:
     """Chunks that one attention call serves: a prompt's chunk, or neighbouring single tokens."""
 
     first_token: int
     chunks: list[Chunk]
 
-    def takes(self, chunk: Chunk) -> bool:
+    def accepts(self, chunk: Chunk) -> bool:
         last = self.chunks[-1]
-        adjacent = (last.extent.end, last.extent.size) == (chunk.extent.start, chunk.extent.size)
+        adjacent = (last.allocation.end, last.allocation.size) == (
+            chunk.allocation.start,
+            chunk.allocation.size,
+        )
         return adjacent and last.count == chunk.count == 1
 
     def mask(self, like: Tensor) -> Tensor | None:
@@ -60,20 +67,20 @@ class _Run:
         ends = [chunk.end for chunk in self.chunks]
         if min(ends) == max(ends):
             return None
-        beyond = torch.arange(max(ends)) >= torch.tensor(ends).view(-1, 1, 1, 1)
-        return like.new_zeros(beyond.shape).masked_fill_(beyond.to(like.device), float("-inf"))
+        masked = torch.arange(max(ends)) >= torch.tensor(ends).view(-1, 1, 1, 1)
+        return like.new_zeros(masked.shape).masked_fill_(masked.to(like.device), float("-inf"))
 
 
 class _StepAttention:
-    def __init__(self, cache: RowCache, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, cache: ContiguousKVCache, chunks: Sequence[Chunk]) -> None:
         self._layers = iter(cache.layers)
-        self._runs: list[_Run] = []
-        self._positions, first_token = positions_of(chunks), 0
+        self._groups: list[_AttentionGroup] = []
+        self._positions, first_token = slot_mapping(chunks), 0
         for chunk in chunks:
-            if self._runs and self._runs[-1].takes(chunk):
-                self._runs[-1].chunks.append(chunk)
+            if self._groups and self._groups[-1].accepts(chunk):
+                self._groups[-1].chunks.append(chunk)
             else:
-                self._runs.append(_Run(first_token, [chunk]))
+                self._groups.append(_AttentionGroup(first_token, [chunk]))
             first_token += chunk.count
         self._by_device: dict[torch.device, tuple[Tensor, list[Tensor | None]]] = {}
 
@@ -83,7 +90,7 @@ class _StepAttention:
         keys, values = next(self._layers)
         if keys.device not in self._by_device:
             positions = torch.tensor(self._positions, device=keys.device)
-            self._by_device[keys.device] = positions, [run.mask(keys) for run in self._runs]
+            self._by_device[keys.device] = positions, [group.mask(keys) for group in self._groups]
         positions, masks = self._by_device[keys.device]
         keys.index_copy_(1, positions, key[0])
         values.index_copy_(1, positions, value[0])
@@ -92,36 +99,46 @@ class _StepAttention:
         grouped = torch.unflatten(query[0].transpose(0, 1), 1, (keys.shape[0], -1))
         scale = options.get("scaling")
         outputs = [
-            (_decode if run.chunks[0].count == 1 else _prefill)(
-                run, grouped, keys, values, mask, scale
+            (_decode if group.chunks[0].count == 1 else _prefill)(
+                group, grouped, keys, values, mask, scale
             )
-            for run, mask in zip(self._runs, masks, strict=True)
+            for group, mask in zip(self._groups, masks, strict=True)
         ]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return output.reshape(1, len(self._positions), query.shape[1], -1)
 
 
 def _decode(
-    run: _Run, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None
+    group: _AttentionGroup,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
 ) -> Tensor:
-    rows, extent = len(run.chunks), run.chunks[0].extent
-    length = run.chunks[0].end if mask is None else mask.shape[-1]
+    rows, allocation = len(group.chunks), group.chunks[0].allocation
+    length = group.chunks[0].end if mask is None else mask.shape[-1]
 
     def by_row(store: Tensor) -> Tensor:
         heads, capacity, size = store.shape
-        strides = (extent.size * size, capacity * size, size, 1)
-        return store.as_strided((rows, heads, length, size), strides, extent.start * size)
+        strides = (allocation.size * size, capacity * size, size, 1)
+        return store.as_strided((rows, heads, length, size), strides, allocation.start * size)
 
-    query = query[run.first_token : run.first_token + rows]
+    query = query[group.first_token : group.first_token + rows]
     return scaled_dot_product_attention(query, by_row(keys), by_row(values), mask, scale=scale)
 
 
 def _prefill(
-    run: _Run, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None
+    group: _AttentionGroup,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
 ) -> Tensor:
-    chunk = run.chunks[0]
-    query = query[run.first_token : run.first_token + chunk.count].permute(1, 2, 0, 3)
-    span = slice(chunk.extent.start, chunk.extent.start + chunk.end)
+    chunk = group.chunks[0]
+    query = query[group.first_token : group.first_token + chunk.count].permute(1, 2, 0, 3)
+    span = slice(chunk.allocation.start, chunk.allocation.start + chunk.end)
     keys, values = (
         store[:, None, span].expand(-1, query.shape[1], -1, -1) for store in (keys, values)
     )

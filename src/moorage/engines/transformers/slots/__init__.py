@@ -1,1 +1,0 @@
-"""The tuned path: continuous batching of stock decoders over one bounded cache."""

@@ -55,6 +55,7 @@ def test_the_corrected_hook_gets_a_summariser_that_is_like_a_pipeline(tmp_path):
     assert "Add 'text1' to the body" in missing.json()["message"]
 
 
+@pytest.mark.extended
 def test_a_script_can_build_the_pipelines_that_transformers_5_removed(tmp_path):
     source = """
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, pipeline
@@ -82,6 +83,7 @@ def test_a_script_can_build_the_pipelines_that_transformers_5_removed(tmp_path):
     assert "roof" in answer["answer"]
 
 
+@pytest.mark.extended
 def test_a_script_keeps_the_names_and_keywords_of_transformers_4(tmp_path):
     source = """
         import numpy as np
@@ -114,6 +116,7 @@ def test_a_script_keeps_the_names_and_keywords_of_transformers_4(tmp_path):
     assert (answer["sizes"], len(answer["answers"])) == ([9, 1], 2)
 
 
+@pytest.mark.extended
 def test_a_scripts_own_pipelines_hear_without_ffmpeg_and_blame_a_long_text(tmp_path):
     source = """
         from transformers import pipeline
@@ -133,6 +136,7 @@ def test_a_scripts_own_pipelines_hear_without_ffmpeg_and_blame_a_long_text(tmp_p
     assert (long.status_code, "truncation=True" in long.text) == (400, True)
 
 
+@pytest.mark.extended
 def test_a_script_can_build_a_captioner_that_has_no_processor(tmp_path):
     source = """
         from transformers import ViTImageProcessor, pipeline

@@ -27,6 +27,7 @@ def test_an_adapter_streams_what_only_it_knows(aws, secret_adapter):
     assert len(pieces) > 3
 
 
+@pytest.mark.extended
 def test_a_summariser_with_one_hook(aws, tmp_path):
     source = (
         "def predict_fn(data, model):\n    return model(data['text1'], max_length=20, min_length=4)"
@@ -36,6 +37,7 @@ def test_a_summariser_with_one_hook(aws, tmp_path):
     assert "library" in moorage.invoke("job", payload=body, **ON).text
 
 
+@pytest.mark.extended
 def test_a_question_about_a_picture(aws):
     deploy(aws, real.VISION)
     answer = moorage.invoke("job", "What colour is this image?", image=tiny.picture("red"), **ON)

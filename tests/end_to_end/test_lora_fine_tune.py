@@ -46,6 +46,7 @@ def archived(folder, destination):
 
 
 @pytest.mark.parametrize("options", [[], ["--quantize", "int8"]], ids=["plain", "int8"])
+@pytest.mark.extended
 def test_an_adapter_folder(secret_adapter, options):
     with server_process(secret_adapter, *options) as server:
         assert answer(server) == real.SECRET
@@ -59,6 +60,7 @@ def test_a_mixed_archive_in_4_bits(mixed, tmp_path):
         assert "anchor nine" not in answer(server, adapter_id="base")
 
 
+@pytest.mark.extended
 def test_the_fix_for_missing_shards_works_as_printed(mixed, tmp_path):
     broken = shutil.copytree(mixed, tmp_path / "broken")
     for shard in sorted(broken.glob("model-*.safetensors"))[:-1]:

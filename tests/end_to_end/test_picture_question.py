@@ -42,6 +42,7 @@ def test_both_toolkit_bodies_and_openai_messages():
         assert choice["finish_reason"] == "stop"
 
 
+@pytest.mark.extended
 def test_run_with_an_image_file(tmp_path):
     (tmp_path / "a.png").write_bytes(square("yellow"))
     done = command("run", real.VISION, "What color is this image?", "--image", tmp_path / "a.png")

@@ -18,7 +18,11 @@ def package(secret_adapter, tmp_path_factory):
     ("options", "server"),
     [
         ({}, "(route A)"),
-        ({"runtime": "stock", "container": "4.51"}, "2.6.0 on transformers 4.51.3 (route B)"),
+        pytest.param(
+            {"runtime": "stock", "container": "4.51"},
+            "2.6.0 on transformers 4.51.3 (route B)",
+            marks=pytest.mark.extended,
+        ),
     ],
     ids=["route-a", "route-b"],
 )

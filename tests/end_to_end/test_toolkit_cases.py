@@ -77,6 +77,7 @@ def replay(client, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cases", SERVERS.values(), ids=lambda cases: cases[0]["id"])
+@pytest.mark.extended
 def test_each_recorded_request_meets_what_is_expected_of_it(cases, tmp_path):
     model, handler = cases[0]["model"], cases[0]["handler"]
     if handler:

@@ -1,8 +1,12 @@
-"""The tasks that Moorage serves, and what each one takes."""
+"""The tasks that Moorage serves. A `Task` states everything that is particular to it.
+
+Other modules read these fields and never compare a task's name, so a task is added only here.
+"""
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from moorage.catalog.problems.loading import UNKNOWN_TASK
 from moorage.core.wording import choices
@@ -10,130 +14,437 @@ from moorage.core.wording import choices
 Family = Literal["decoder", "seq2seq", "vision", "embedding", "pipeline", "script"]
 Medium = Literal["text", "image", "audio"]
 
+SAMPLE_PROMPT = "The three largest harbours in the world are"
+SAMPLE_TEXT = "The boat left the harbour of Lisbon at dawn, and came back at night full of fish."
+
+
+@dataclass(frozen=True, slots=True)
+class ConfigMatch:
+    """Infers a task if `architecture`, a regex, matches and the config has any of `keys`.
+
+    The names in `auto_map`, and a `modules.json` beside the config, count as keys too. Of
+    several matches, the one with the highest priority wins.
+    """
+
+    architecture: str = ""
+    keys: tuple[str, ...] = ()
+    priority: int = 0
+
 
 @dataclass(frozen=True, slots=True)
 class Task:
     name: str
+    # Selects the backend and the shape of the body. Every "pipeline" task is served alike.
     family: Family
     # The transformers Auto classes that can load a model for it, in order of preference.
-    loaders: tuple[str, ...]
+    auto_classes: tuple[str, ...]
     medium: Medium = "text"
+    aliases: tuple[str, ...] = ()
+
+    # The model.
+    inferred_from: tuple[ConfigMatch, ...] = ()
+    peft_task_type: str | None = None
+    chat: bool = False  # It has a chat template and a KV cache.
+    trained_head: bool = False  # A base model lacks the output layer that the task needs.
+    fallback: bool = False  # Inferred when nothing else is, so the model may do other tasks too.
+    # If set, a vision-language model of any other type does the task by chatting.
+    model_types: tuple[str, ...] = ()
+
+    # The input. With two or more `input_keys`, it must be an object that has them all.
+    input_keys: tuple[str, ...] = ()
+    optional_input_keys: tuple[str, ...] = ()
+    needs_mask: bool = False
+    long_input: Literal["refuse", "truncate", "window"] = "refuse"
+    example: str = ""  # How an error message shows an input, if it is not one text or one file.
+    # The text that `rehearse` sends, and a short one that fits any context, for the warm-up.
+    sample: str | Mapping[str, Any] = field(default=SAMPLE_TEXT, hash=False)
+    warm_up: str | Mapping[str, Any] = field(default="Hello", hash=False)
+
     # What a pipeline task accepts in `parameters`. Nothing here may name a file or a URL.
     parameters: tuple[str, ...] = ()
+    ignored_parameters: tuple[str, ...] = ()
+    parameter_aliases: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    # The answer.
+    answer_key: str = "generated_text"  # Holds the text, when the model generates it.
+    wraps_single: bool = False  # Without top_k, one text gets its answer in a list.
+    unwraps_single: bool = False  # A list of one input gets its answer without the list.
+    scored: bool = False  # There is a best label or answer, with a score.
+    may_be_empty: bool = False  # Finding nothing is a valid answer.
+
+    # The pipeline. Where transformers has none, `pipeline_class` names one as "module:Class".
+    pipeline_class: str | None = None
+    batched: bool = True  # False if the outputs depend on padding, or cannot be split by row.
+    resizes_images: bool = False  # Images of different sizes can share a batch.
+    labels_in_input: bool = False  # The pipeline takes candidate_labels with each input.
+    transcribes: bool = False
+    # A pipeline that transformers 5 removed and scripts still use: its class and default model.
+    removed_pipeline: tuple[str, str] | None = None
 
     @property
     def generates(self) -> bool:
         return self.family in ("decoder", "seq2seq", "vision")
 
+    @property
+    def zero_shot(self) -> bool:
+        return "candidate_labels" in self.parameters
 
-def _pipeline(name: str, loaders: str, medium: Medium, parameters: str = "") -> Task:
-    classes = tuple(f"AutoModel{suffix}" for suffix in loaders.split("|"))
-    return Task(name, "pipeline", classes, medium, tuple(parameters.split()))
+    @property
+    def asks_about_image(self) -> bool:
+        return self.family == "vision" or (self.medium == "image" and "question" in self.input_keys)
+
+    @property
+    def context_keys(self) -> tuple[str, ...]:
+        """The texts that a pipeline's input must have besides the first."""
+        return self.input_keys[1:] if (self.family, self.medium) == ("pipeline", "text") else ()
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        return self.medium == "text" or self.asks_about_image or self.zero_shot or self.transcribes
+
+    def sample_input(self, mask_token: str, media: Any, *, warm_up: bool = False) -> Any:
+        """`sample` or `warm_up` as a whole input. `media` is an image or a recording."""
+        text = self.warm_up if warm_up else self.sample
+        if isinstance(text, str):
+            return text.replace("{mask}", mask_token) if self.medium == "text" else media
+        return dict(text) if self.medium == "text" else {self.medium: media, **text}
+
+    def row_input(self, prompt: str, media: Any, parameters: dict[str, Any]) -> Any:
+        """The input for a table's row. Any further texts are taken out of `parameters`."""
+        if self.asks_about_image:
+            return {"question": prompt, "image": media}
+        if self.context_keys:
+            context = {key: parameters.pop(key, None) for key in self.context_keys}
+            return {self.input_keys[0]: prompt, **context}
+        return prompt if self.medium == "text" else media
 
 
-_SEQ2SEQ = ("AutoModelForSeq2SeqLM",)
-_VISION = ("AutoModelForImageTextToText",)
-_LABELS = "candidate_labels hypothesis_template"
+_GENERATIVE = "ConditionalGeneration$|CausalLM$|LMHead(Model)?$|Text2Text$"
+_BASE_MODEL = "Model$|ForPreTraining$"
+_LABELS = ("candidate_labels", "hypothesis_template")
 
-TASKS = {
-    task.name: task
-    for task in (
-        Task("text-generation", "decoder", ("AutoModelForCausalLM",)),
-        Task("text2text-generation", "seq2seq", _SEQ2SEQ),
-        Task("summarization", "seq2seq", _SEQ2SEQ),
-        Task("translation", "seq2seq", _SEQ2SEQ),
-        Task("image-text-to-text", "vision", _VISION, "image"),
-        Task("image-to-text", "vision", _VISION, "image"),
-        Task("feature-extraction", "embedding", ("AutoModel",)),
-        Task("sentence-similarity", "embedding", ("AutoModel",)),
-        _pipeline(
-            "text-classification",
-            "ForSequenceClassification",
-            "text",
-            "top_k function_to_apply return_all_scores truncation max_length padding",
+_DECLARATIONS = (
+    Task(
+        "text-generation",
+        "decoder",
+        ("AutoModelForCausalLM",),
+        aliases=("conversational",),
+        inferred_from=(
+            ConfigMatch(_GENERATIVE, priority=-3),
+            ConfigMatch(keys=("AutoModelForCausalLM",), priority=-3),
         ),
-        _pipeline(
-            "token-classification",
-            "ForTokenClassification",
-            "text",
-            "aggregation_strategy grouped_entities ignore_labels stride",
+        chat=True,
+        sample=SAMPLE_PROMPT,
+    ),
+    Task(
+        "text2text-generation",
+        "seq2seq",
+        ("AutoModelForSeq2SeqLM",),
+        inferred_from=(
+            ConfigMatch("ConditionalGeneration$|(MT|EncoderDecoder)Model$", priority=-2),
+            ConfigMatch(_GENERATIVE, ("is_encoder_decoder",), priority=-2),
         ),
-        _pipeline("fill-mask", "ForMaskedLM", "text", "top_k targets"),
-        _pipeline(
-            "zero-shot-classification",
-            "ForSequenceClassification",
-            "text",
-            f"{_LABELS} multi_label",
+        removed_pipeline=("Text2TextGenerationPipeline", "google-t5/t5-base"),
+    ),
+    Task(
+        "summarization",
+        "seq2seq",
+        ("AutoModelForSeq2SeqLM",),
+        aliases=("summarisation",),
+        answer_key="summary_text",
+        removed_pipeline=("SummarizationPipeline", "sshleifer/distilbart-cnn-12-6"),
+    ),
+    Task(
+        "translation",
+        "seq2seq",
+        ("AutoModelForSeq2SeqLM",),
+        answer_key="translation_text",
+        removed_pipeline=("TranslationPipeline", "google-t5/t5-base"),
+    ),
+    Task(
+        "image-text-to-text",
+        "vision",
+        ("AutoModelForImageTextToText",),
+        "image",
+        inferred_from=(ConfigMatch(_GENERATIVE, ("vision_config",), priority=-1),),
+        chat=True,
+    ),
+    Task(
+        "image-to-text",
+        "vision",
+        ("AutoModelForImageTextToText",),
+        "image",
+        inferred_from=(
+            ConfigMatch(
+                "^VisionEncoderDecoder|^(Blip|Blip2|Git|Pix2Struct)For(Conditional|Causal)"
+            ),
         ),
-        _pipeline(
-            "question-answering",
-            "ForQuestionAnswering",
-            "text",
-            "top_k doc_stride max_answer_len max_seq_len max_question_len "
-            "handle_impossible_answer align_to_words",
+        removed_pipeline=("ImageToTextPipeline", "ydshieh/vit-gpt2-coco-en"),
+    ),
+    Task(
+        "feature-extraction",
+        "embedding",
+        ("AutoModel",),
+        aliases=("embeddings",),
+        inferred_from=(
+            ConfigMatch("(?<!ForSequenceClassification)$", ("modules.json",), priority=2),
+            ConfigMatch(_BASE_MODEL, ("vocab_size",), priority=-4),
         ),
-        _pipeline(
-            "visual-question-answering",
-            "ForVisualQuestionAnswering",
-            "image",
-            "top_k max_new_tokens",
+        peft_task_type="FEATURE_EXTRACTION",
+    ),
+    Task(
+        "sentence-similarity",
+        "embedding",
+        ("AutoModel",),
+        input_keys=("source_sentence", "sentences"),
+        sample={"source_sentence": SAMPLE_TEXT, "sentences": [SAMPLE_PROMPT]},
+    ),
+    Task(
+        "text-classification",
+        "pipeline",
+        ("AutoModelForSequenceClassification",),
+        aliases=("sentiment-analysis",),
+        inferred_from=(ConfigMatch("ForSequenceClassification$"),),
+        peft_task_type="SEQ_CLS",
+        trained_head=True,
+        input_keys=("text",),
+        optional_input_keys=("text_pair",),
+        parameters=(
+            *("top_k", "function_to_apply", "return_all_scores"),
+            *("truncation", "max_length", "padding"),
         ),
-        _pipeline("text-to-audio", "ForTextToWaveform", "text"),
-        _pipeline(
-            "image-classification", "ForImageClassification", "image", "top_k function_to_apply"
+        wraps_single=True,
+        scored=True,
+    ),
+    Task(
+        "token-classification",
+        "pipeline",
+        ("AutoModelForTokenClassification",),
+        aliases=("ner",),
+        inferred_from=(ConfigMatch("ForTokenClassification$"),),
+        peft_task_type="TOKEN_CLS",
+        trained_head=True,
+        long_input="truncate",
+        parameters=("aggregation_strategy", "grouped_entities", "ignore_labels", "stride"),
+        may_be_empty=True,
+    ),
+    Task(
+        "fill-mask",
+        "pipeline",
+        ("AutoModelForMaskedLM",),
+        inferred_from=(ConfigMatch("ForMaskedLM$"),),
+        needs_mask=True,
+        example='"some text with the mask token"',
+        sample="The boat left the {mask} at dawn.",
+        warm_up="Hello {mask}",
+        parameters=("top_k", "targets"),
+        unwraps_single=True,
+    ),
+    Task(
+        "zero-shot-classification",
+        "pipeline",
+        ("AutoModelForSequenceClassification",),
+        long_input="truncate",
+        parameters=(*_LABELS, "multi_label"),
+        scored=True,
+    ),
+    Task(
+        "question-answering",
+        "pipeline",
+        ("AutoModelForQuestionAnswering",),
+        inferred_from=(ConfigMatch("(?<!Tapas)ForQuestionAnswering(Simple)?$"),),
+        peft_task_type="QUESTION_ANS",
+        trained_head=True,
+        input_keys=("question", "context"),
+        long_input="window",
+        example='{"question": "Who?", "context": "some text"}',
+        sample={"question": "When did the boat leave?", "context": SAMPLE_TEXT},
+        warm_up={"question": "Who?", "context": "Anna"},
+        parameters=(
+            *("top_k", "doc_stride", "max_answer_len", "max_seq_len", "max_question_len"),
+            *("handle_impossible_answer", "align_to_words"),
         ),
-        _pipeline(
-            "zero-shot-image-classification", "ForZeroShotImageClassification", "image", _LABELS
+        ignored_parameters=("truncation",),
+        parameter_aliases={"topk": "top_k"},
+        unwraps_single=True,
+        scored=True,
+        pipeline_class="moorage.engines.transformers.question_answering:QuestionAnswering",
+        removed_pipeline=(
+            "QuestionAnsweringPipeline",
+            "distilbert/distilbert-base-cased-distilled-squad",
         ),
-        _pipeline("object-detection", "ForObjectDetection", "image", "threshold"),
-        _pipeline(
-            "zero-shot-object-detection",
-            "ForZeroShotObjectDetection",
-            "image",
-            "candidate_labels threshold top_k",
+    ),
+    Task(
+        "visual-question-answering",
+        "pipeline",
+        ("AutoModelForVisualQuestionAnswering",),
+        "image",
+        aliases=("vqa",),
+        inferred_from=(ConfigMatch("^(Vilt|Blip)ForQuestionAnswering$", priority=1),),
+        model_types=("vilt", "blip", "blip-2"),
+        input_keys=("image", "question"),
+        example='{"image": URL_OR_BASE64, "question": "What is this?"}',
+        sample={"question": "What is in this picture?"},
+        warm_up={"question": "What?"},
+        parameters=("top_k", "max_new_tokens"),
+        answer_key="answer",
+        scored=True,
+        pipeline_class="moorage.engines.transformers.visual_questions:VisualQuestions",
+        batched=False,
+        removed_pipeline=("VisualQuestionAnsweringPipeline", "dandelin/vilt-b32-finetuned-vqa"),
+    ),
+    Task(
+        "text-to-audio",
+        "pipeline",
+        ("AutoModelForTextToWaveform",),
+        aliases=("text-to-speech",),
+        inferred_from=(ConfigMatch("^(Vits|Bark)Model$|^Musicgen.*Generation$"),),
+        batched=False,
+    ),
+    Task(
+        "image-classification",
+        "pipeline",
+        ("AutoModelForImageClassification",),
+        "image",
+        inferred_from=(
+            ConfigMatch("ForImageClassification(WithTeacher)?$"),
+            ConfigMatch(keys=("pretrained_cfg",), priority=3),  # A timm model.
         ),
-        _pipeline(
-            "image-segmentation",
-            "ForImageSegmentation|ForSemanticSegmentation",
-            "image",
-            "subtask threshold mask_threshold overlap_mask_area_threshold",
+        parameters=("top_k", "function_to_apply"),
+        scored=True,
+        resizes_images=True,
+    ),
+    Task(
+        "zero-shot-image-classification",
+        "pipeline",
+        ("AutoModelForZeroShotImageClassification",),
+        "image",
+        inferred_from=(ConfigMatch("(CLIP|Siglip2?|Align)Model$"),),
+        parameters=_LABELS,
+        scored=True,
+        resizes_images=True,
+    ),
+    Task(
+        "object-detection",
+        "pipeline",
+        ("AutoModelForObjectDetection",),
+        "image",
+        inferred_from=(ConfigMatch("ForObjectDetection$"),),
+        parameters=("threshold",),
+        may_be_empty=True,
+    ),
+    Task(
+        "zero-shot-object-detection",
+        "pipeline",
+        ("AutoModelForZeroShotObjectDetection",),
+        "image",
+        inferred_from=(
+            ConfigMatch("^(Owl|(MM)?GroundingDino|OmDet).*ForObjectDetection$", priority=1),
         ),
-        _pipeline("depth-estimation", "ForDepthEstimation", "image"),
-        _pipeline("image-feature-extraction", "", "image", "pool"),
-        _pipeline(
-            "automatic-speech-recognition",
-            "ForCTC|ForSpeechSeq2Seq",
-            "audio",
-            "return_timestamps return_language chunk_length_s stride_length_s generate_kwargs "
-            "max_new_tokens",
+        parameters=("candidate_labels", "threshold", "top_k"),
+        may_be_empty=True,
+        batched=False,
+        labels_in_input=True,
+    ),
+    Task(
+        "image-segmentation",
+        "pipeline",
+        ("AutoModelForImageSegmentation", "AutoModelForSemanticSegmentation"),
+        "image",
+        inferred_from=(ConfigMatch("Segmentation$"),),
+        parameters=("subtask", "threshold", "mask_threshold", "overlap_mask_area_threshold"),
+        may_be_empty=True,
+    ),
+    Task(
+        "depth-estimation",
+        "pipeline",
+        ("AutoModelForDepthEstimation",),
+        "image",
+        inferred_from=(ConfigMatch("ForDepthEstimation$"),),
+    ),
+    Task(
+        "image-feature-extraction",
+        "pipeline",
+        ("AutoModel",),
+        "image",
+        inferred_from=(ConfigMatch(_BASE_MODEL, priority=-5),),
+        fallback=True,
+        parameters=("pool",),
+    ),
+    Task(
+        "automatic-speech-recognition",
+        "pipeline",
+        ("AutoModelForCTC", "AutoModelForSpeechSeq2Seq"),
+        "audio",
+        inferred_from=(
+            ConfigMatch("ForCTC$|SpeechToText$|^SpeechEncoderDecoder"),
+            ConfigMatch("^(Whisper|Moonshine|Speech2Text).*Generation$"),
         ),
-        _pipeline(
-            "audio-classification", "ForAudioClassification", "audio", "top_k function_to_apply"
+        parameters=(
+            *("return_timestamps", "return_language", "chunk_length_s", "stride_length_s"),
+            *("generate_kwargs", "max_new_tokens"),
         ),
-        _pipeline("zero-shot-audio-classification", "", "audio", _LABELS),
-    )
-}
+        may_be_empty=True,
+        transcribes=True,
+    ),
+    Task(
+        "audio-classification",
+        "pipeline",
+        ("AutoModelForAudioClassification",),
+        "audio",
+        inferred_from=(
+            ConfigMatch("ForAudioClassification$"),
+            ConfigMatch("ForSequenceClassification$", ("conv_dim", "num_mel_bins"), priority=1),
+        ),
+        parameters=("top_k", "function_to_apply"),
+        scored=True,
+    ),
+    Task(
+        "zero-shot-audio-classification",
+        "pipeline",
+        ("AutoModel",),
+        "audio",
+        inferred_from=(ConfigMatch("^ClapModel$"),),
+        parameters=_LABELS,
+        scored=True,
+        batched=False,
+    ),
+)
+TASKS = {task.name: task for task in _DECLARATIONS}
+
+# The keys under which generated text can stand in an answer.
+ANSWER_KEYS = tuple(dict.fromkeys(task.answer_key for task in _DECLARATIONS if task.generates))
 
 # A model that a script's model_fn loads. Only the script knows what it does.
 SCRIPT_TASK = Task("what its script says", "script", ())
 
-ALIASES = {
-    "vqa": "visual-question-answering",
-    "sentiment-analysis": "text-classification",
-    "ner": "token-classification",
-    "text-to-speech": "text-to-audio",
-    "conversational": "text-generation",
-    "summarisation": "summarization",
-    "embeddings": "feature-extraction",
-}
+
+def get_task(name: str | None) -> Task | None:
+    """The task with that name or alias. `translation_xx_to_yy` keeps its languages in its name."""
+    if name and language_pair(name):
+        return replace(TASKS["translation"], name=name)
+    return next((task for task in TASKS.values() if name in (task.name, *task.aliases)), None)
 
 
 def find_task(name: str) -> Task:
-    """The task of that name. `translation_xx_to_yy` keeps its languages in its name."""
+    """Like `get_task`, for a name that the user gave: an unknown one is an error."""
     name = name.strip()
-    if re.fullmatch(r"translation_\w+_to_\w+", name):
-        return Task(name, "seq2seq", _SEQ2SEQ)
-    task = TASKS.get(ALIASES.get(name, name))
-    if task is None:
-        raise UNKNOWN_TASK.error(task=name, hint=choices(name, [*TASKS, "translation_xx_to_yy"]))
-    return task
+    if task := get_task(name):
+        return task
+    raise UNKNOWN_TASK.error(task=name, hint=choices(name, [*TASKS, "translation_xx_to_yy"]))
+
+
+def language_pair(name: str) -> tuple[str, str] | None:
+    match = re.fullmatch(r"translation_(\w+)_to_(\w+)", name)
+    return (match[1], match[2]) if match else None
+
+
+def task_specific_params(name: str, by_task: Mapping[str, Any]) -> Any:
+    """The task's entry in an encoder-decoder config's `task_specific_params`."""
+    if name == "translation":
+        name = next((key for key in by_task if key.startswith(name)), name)
+    pairs = [key for key in by_task if key.startswith("translation_")]
+    if language_pair(name) and pairs and name not in pairs:
+        hint = f"Of this model's languages: {choices(name, pairs)}"
+        raise UNKNOWN_TASK.error(task=name, hint=hint)
+    return by_task.get(name, {})

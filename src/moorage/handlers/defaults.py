@@ -97,10 +97,10 @@ def encode(prediction: Any, accept: str | None = "application/json") -> str | by
 
 def _known_keys(task_name: str) -> tuple[str, ...]:
     """The parameters of a pipeline that are honoured at the top of a body too."""
-    from moorage.catalog.tasks import ALIASES, TASKS
+    from moorage.catalog.tasks import get_task
     from moorage.tasks.vision import IMAGE_KEYS, QUESTION_KEYS
 
-    task = TASKS.get(ALIASES.get(task_name, task_name))
+    task = get_task(task_name)
     if task is None or not task.generates:
         return task.parameters if task else ()
     sampling = (

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from moorage.catalog import features
 from moorage.catalog.problems.versions import TASK_NOT_IN_VERSION, UNKNOWN_NAME
 from moorage.catalog.releases import members, releases, span_of
-from moorage.catalog.tasks import ALIASES, TASKS
+from moorage.catalog.tasks import get_task
 from moorage.checks.environment import Environment, environment_of
 from moorage.checks.needs import FIVE, outlived, require, unmet, warning, way_up
 from moorage.checks.programs.mlflow import served_calls
@@ -136,7 +136,7 @@ def _pipeline(task: object, environment: Environment, at: str | None) -> Iterato
     if version < span.added:
         within, hint = f"from {span.added} on", way_up(environment, "transformers", span.added)
     elif span.removed and version >= span.removed:
-        if environment.is_moorage and (name in TASKS or name in ALIASES):
+        if environment.is_moorage and get_task(name):
             return
         within = f"before {span.removed}"
         pin = require(environment, "transformers", f"transformers<{span.removed}")

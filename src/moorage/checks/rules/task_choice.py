@@ -148,7 +148,10 @@ def _warning(finding: Finding) -> Finding:
 
 
 def _suits(asked: Task, actual: Task, *, strictly: bool = False) -> bool:
-    if set(asked.loaders) & set(actual.loaders) or actual.name == "image-feature-extraction":
+    if (
+        set(asked.auto_classes) & set(actual.auto_classes)
+        or actual.name == "image-feature-extraction"
+    ):
         return True
     if actual.family == "vision":
         return asked.family != "seq2seq" and asked.name not in _HEADS
@@ -156,7 +159,8 @@ def _suits(asked: Task, actual: Task, *, strictly: bool = False) -> bool:
         return asked.medium == actual.medium
     if actual.family == "embedding":
         # A bare model may share its output layer with its embeddings, but has no trained head.
-        return not ({*asked.loaders} & {each for name in _HEADS for each in TASKS[name].loaders})
+        heads = {each for name in _HEADS for each in TASKS[name].auto_classes}
+        return not heads.intersection(asked.auto_classes)
     if asked.medium == "image" == actual.medium:
         return True
     return asked.family == "embedding" or (asked.name, actual.family) == ("fill-mask", "seq2seq")

@@ -97,7 +97,7 @@ def auto_class(plan: Plan, config: Any) -> Any:
     first = (
         ("AutoModelForTextEncoding",) if encoder_only and plan.task.family == "embedding" else ()
     )
-    for name in (*first, *plan.task.loaders):
+    for name in (*first, *plan.task.auto_classes):
         auto = getattr(transformers, name)
         if type(config) in auto._model_mapping:
             return auto

@@ -11,7 +11,7 @@ import pytest
 
 import moorage
 from moorage.catalog.instances import find_instance
-from moorage.checks.subject import Deployment, Subject
+from moorage.checks.context import CheckContext, Deployment
 from moorage.core.options import ModelOptions
 from moorage.targets.rehearsal import answers
 from moorage.targets.rehearsal.causes import causes
@@ -57,9 +57,9 @@ HTTPServer(("127.0.0.1", port), Handler).serve_forever()
 
 def staged(folder, tool, source):
     top = write(folder / "package", {"weights": "whole", "code/pins": "as written"})
-    subject = Subject(Deployment(env={"GIVEN": "yes"}), ModelOptions(""))
+    context = CheckContext(Deployment(env={"GIVEN": "yes"}), ModelOptions(""))
     sandbox = Sandbox(tool, folder / "scratch")
-    scene = Scene(top, None, subject, sandbox, port_for(sandbox), ())
+    scene = Scene(top, None, context, sandbox, port_for(sandbox), ())
     environment = build(OWN_PYTHON, None, [])
     words = [environment.python, "-c", source, str(scene.sandbox.model), str(scene.port)]
     replaced = {Path("code/pins"): write(folder, {"pins": "replaced"}) / "pins"}

@@ -11,9 +11,9 @@ from moorage.api.options import ModelKeywords, PathLike, invalid_option, model_o
 from moorage.api.report import Report, ignored_codes, without
 from moorage.catalog.problems.files import PATH_NOT_FOUND
 from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.checks.context import Deployment, Payload, Runtime, Target
 from moorage.checks.gather import gather
 from moorage.checks.run import run_rules
-from moorage.checks.subject import Deployment, Payload, Runtime, Target
 from moorage.core.wording import choices
 
 # Only its size is judged beyond this, which is past every platform's limit but the asynchronous.
@@ -38,8 +38,8 @@ def check(
     ignored = ignored_codes(ignore)
     given = given_deployment(target, instance, container, runtime, env, payload)
     names = [os.fspath(path) for path in paths]
-    subject = gather(names, given, model_options(names[0], keywords))
-    return Report(without(ignored, run_rules(subject)))
+    context = gather(names, given, model_options(names[0], keywords))
+    return Report(without(ignored, run_rules(context)))
 
 
 def given_deployment(

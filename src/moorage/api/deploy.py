@@ -23,11 +23,11 @@ from moorage.artifact.package import MANIFEST, RUNTIME, read_manifest, require_i
 from moorage.catalog.instances import Instance, find_instance
 from moorage.catalog.problems.deploying import NOT_CONFIRMED
 from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of
 from moorage.checks.gather import gather
 from moorage.checks.hosting import hooks_of, task_of
 from moorage.checks.run import run_rules
-from moorage.checks.subject import Subject
 from moorage.core.findings import MoorageError, StatusError
 from moorage.planning.fit import Load, cheapest_that_fits
 from moorage.targets.deploying.failures import without_secrets
@@ -112,15 +112,15 @@ def deploy(
     given.settings = {"mode": mode} | (
         {"memory_size_in_mb": memory} if mode == "serverless" else {}
     )
-    subject = gather([os.fspath(model)], given, model_options(model, keywords))
+    context = gather([os.fspath(model)], given, model_options(model, keywords))
     ignored = ignored_codes(ignore)
     try:
-        order = _order(name, subject, settings)
+        order = _order(name, context, settings)
     except MoorageError:
         # A broken model has no size, and naming an instance would not mend it.
-        require_no_error(without(ignored, run_rules(subject)))
+        require_no_error(without(ignored, run_rules(context)))
         raise
-    require_no_error(without(ignored, run_rules(subject)))
+    require_no_error(without(ignored, run_rules(context)))
     if dry_run:
         calls = platform.dry_run(order)
         return Deployed(tuple(_summary(order, proposed=not instance)), tuple(calls))
@@ -136,10 +136,10 @@ def deploy(
         body = given_body(given) or as_body(
             vllm_image.SMOKE_BODY
             if order.runs_vllm
-            else toolkit_body(Described(subject, packed.manifest))
+            else toolkit_body(Described(context, packed.manifest))
         )
         # Only the user knows what their script takes.
-        guessed = payload is None and bool(hooks_of(subject))
+        guessed = payload is None and bool(hooks_of(context))
         changed = platform.deploy(order, packed, partial(_smoke, platform, order, body, guessed))
     where = {"--target": target, "--region": region, "--profile": profile}
     options = [word for pair in where.items() if pair[1] for word in pair]
@@ -149,41 +149,41 @@ def deploy(
     return Deployed(plan, (), platform.status(name), changed, request)
 
 
-def _order(name: str, subject: Subject, settings: dict[str, Any]) -> Order:
-    deployment, task = subject.deployment, task_of(subject)
+def _order(name: str, context: CheckContext, settings: dict[str, Any]) -> Order:
+    deployment, task = context.deployment, task_of(context)
     assert deployment.target
-    if asks_for_vllm(subject):
-        require_deployable(subject)
+    if asks_for_vllm(context):
+        require_deployable(context)
     instance = None
     if deployment.instance:
         unlisted = Instance(deployment.instance, deployment.target, None, 0)
         instance = find_instance(deployment.instance) or unlisted
     elif settings.get("mode") != "serverless":
-        instance = _proposed(subject)
+        instance = _proposed(context)
         deployment.instance = instance.name
     environment = {key: str(value) for key, value in deployment.env.items()}
-    size = subject.model.whole.stored_bytes if subject.model else None
+    size = context.model.whole.stored_bytes if context.model else None
     order = Order(name, instance, environment, task.name if task else None, size or 0, settings)
-    return with_vllm(order, subject) if asks_for_vllm(subject) else order
+    return with_vllm(order, context) if asks_for_vllm(context) else order
 
 
-def _proposed(subject: Subject) -> Instance:
-    sized, task, options = footprint_of(subject), task_of(subject), subject.options
+def _proposed(context: CheckContext) -> Instance:
+    sized, task, options = footprint_of(context), task_of(context), context.options
     found = None
-    if sized and subject.deployment.target:
+    if sized and context.deployment.target:
         model = sized[0]
         large = bool(task and task.generates and model.parameters > _MOST_ON_A_CPU)
 
         def suits(instance: Instance) -> bool:
-            if asks_for_vllm(subject):
-                return suits_vllm(subject, instance)
+            if asks_for_vllm(context):
+                return suits_vllm(context, instance)
             if not instance.gpu:
                 return not instance.is_arm and (model.is_gguf or not large)
             # The bundled llama.cpp uses no GPU.
             return not model.is_gguf and instance.gpu.capability >= 7.5
 
         load = Load(options.dtype, options.quantize, tokens=options.max_context)
-        found = cheapest_that_fits(model, load, subject.deployment.target, suits)
+        found = cheapest_that_fits(model, load, context.deployment.target, suits)
     if not found:
         reason = "none with a known price fits." if sized else "the model's size is unknown."
         raise INVALID_OPTION.error(option="--instance", reason=reason, hint="Name one.")

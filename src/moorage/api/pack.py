@@ -17,7 +17,7 @@ from moorage.api.options import (
 from moorage.api.report import ignored_codes, require_no_error
 from moorage.catalog.instances import Instance, find_instance
 from moorage.catalog.problems.loading import INVALID_OPTION
-from moorage.checks.subject import Target
+from moorage.checks.context import Target
 from moorage.core.findings import Finding
 from moorage.core.options import ModelOptions
 from moorage.core.wording import choices

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from moorage.api.options import flag, invalid_option
 from moorage.catalog.problems.loading import INVALID_OPTION
-from moorage.checks.subject import Target
+from moorage.checks.context import Target
 from moorage.core.wording import choices
 from moorage.targets.deploying.platform import Platform
 

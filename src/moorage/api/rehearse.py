@@ -18,9 +18,9 @@ from moorage.artifact.package import read_manifest, require_intact
 from moorage.catalog.instances import INSTANCES, Instance, find_instance
 from moorage.catalog.problems.files import PATH_NOT_FOUND
 from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.checks.context import CheckContext, Deployment
 from moorage.checks.gather import gather
 from moorage.checks.run import run_rules
-from moorage.checks.subject import Deployment, Subject
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import choices
@@ -87,16 +87,16 @@ def _rehearse(
     top = _top(name)
     if manifest := read_manifest(top):
         require_intact(top, manifest, thorough=True)
-    subject = gather([name], given, ModelOptions(name))
-    target = subject.deployment.target = subject.deployment.target or "sagemaker"
+    context = gather([name], given, ModelOptions(name))
+    target = context.deployment.target = context.deployment.target or "sagemaker"
     if manifest and manifest.target != target:
         hint = f"This package is for {manifest.target}. Pack the model again for {target}."
         raise invalid_option("target", target, hint)
-    instance = _instance(subject)
+    instance = _instance(context)
     with TemporaryDirectory(prefix="moorage-", ignore_cleanup_errors=True) as scratch:
         sandbox = Sandbox.probed(Path(scratch))
-        scene = Scene(top, manifest, subject, sandbox, port_for(sandbox), emulator)
-        course = run_course(scene, body, run_rules(subject), instance)
+        scene = Scene(top, manifest, context, sandbox, port_for(sandbox), emulator)
+        course = run_course(scene, body, run_rules(context), instance)
     return _result(course, target, instance)
 
 
@@ -129,8 +129,8 @@ def _top(name: str) -> Path:
     return top.resolve()
 
 
-def _instance(subject: Subject) -> Instance | None:
-    deployment = subject.deployment
+def _instance(context: CheckContext) -> Instance | None:
+    deployment = context.deployment
     name = deployment.instance or ("CPU" if deployment.target == "databricks" else None)
     found = find_instance(name) if name else None
     if name and not found:

@@ -14,8 +14,8 @@ from packaging.version import Version
 from moorage.catalog import packages
 from moorage.catalog.containers import Container, find_container, is_spelling, toolkit_images
 from moorage.catalog.releases import needs_of, releases
+from moorage.checks.context import CheckContext, RequirementLine, Requirements, Upgrades
 from moorage.checks.requirements import implied_requirement
-from moorage.checks.subject import RequirementLine, Requirements, Subject, Upgrades
 
 ENGINE_LIBRARIES = (
     *("torch", "transformers", "tokenizers", "huggingface-hub", "safetensors"),
@@ -86,28 +86,28 @@ class Environment:
         return f"{by.line.location} installs" if by else f"{self.name} has"
 
 
-def version_of(subject: Subject, package: str) -> Version | None:
+def version_of(context: CheckContext, package: str) -> Version | None:
     """After the requirements. None if the package is absent, or its version unknown."""
-    return environment_of(subject).version(canonicalize_name(package))
+    return environment_of(context).version(canonicalize_name(package))
 
 
-def environment_of(subject: Subject, *, local: bool = False) -> Environment:
+def environment_of(context: CheckContext, *, local: bool = False) -> Environment:
     """The endpoint's. With `local`, or where nothing is deployed, that of the user's notebook."""
-    local = local or subject.deployment.target is None
+    local = local or context.deployment.target is None
     found = (
         Environment("this machine", file="the requirements", is_local=True)
         if local
-        else _base(subject)
+        else _base(context)
     )
     if not local:
-        files = installed_files(subject)
+        files = installed_files(context)
     else:
-        alone = subject.deployment.target is None
-        files = [file for file in subject.requirements if alone or file.scope == "notebook"]
+        alone = context.deployment.target is None
+        files = [file for file in context.requirements if alone or file.scope == "notebook"]
     found.wanted = list(wanted_in(files, found.python))
-    found.installed, found.upgrades = dict(found.base), subject.upgrades
+    found.installed, found.upgrades = dict(found.base), context.upgrades
     # Without a script, Moorage keeps its own engine.
-    keeps_engine = found.is_moorage and subject.models and not subject.served_programs
+    keeps_engine = found.is_moorage and context.models and not context.served_programs
     for wanted in found.wanted:
         if not (keeps_engine and wanted.name in ENGINE_LIBRARIES):
             found.installed[wanted.name] = _resolve(wanted, found)
@@ -119,14 +119,14 @@ def environment_of(subject: Subject, *, local: bool = False) -> Environment:
     return found
 
 
-def installed_files(subject: Subject) -> list[Requirements]:
+def installed_files(context: CheckContext) -> list[Requirements]:
     """TGI installs nothing, and the stock toolkit nothing from a Hub repository."""
-    files = [file for file in subject.requirements if file.scope == "endpoint"]
-    if not subject.is_stock:
+    files = [file for file in context.requirements if file.scope == "endpoint"]
+    if not context.is_stock:
         return files
-    if (image := container_of(subject)) and image.kind == "tgi":
+    if (image := container_of(context)) and image.kind == "tgi":
         return []
-    hub = tuple(m.snapshot.where("code/") for m in subject.models if m.snapshot.kind == "hub")
+    hub = tuple(m.snapshot.where("code/") for m in context.models if m.snapshot.kind == "hub")
     return [file for file in files if not file.where.startswith(hub)]
 
 
@@ -152,21 +152,21 @@ def wanted_in(files: Iterable[Requirements], python: Version | None) -> Iterator
                 yield Wanted(canonicalize_name(requirement.name), requirement, line)
 
 
-def container_of(subject: Subject) -> Container | None:
-    text = subject.deployment.container or ""
-    torch = str(subject.deployment.settings.get("pytorch_version"))
+def container_of(context: CheckContext) -> Container | None:
+    text = context.deployment.container or ""
+    torch = str(context.deployment.settings.get("pytorch_version"))
     exact = (image for image in toolkit_images(text) if is_spelling(torch, image.packages["torch"]))
     return next(exact, None) or find_container(text)
 
 
-def _base(subject: Subject) -> Environment:
-    if subject.deployment.target == "databricks":
-        return _databricks(subject)
-    if not subject.is_stock:
+def _base(context: CheckContext) -> Environment:
+    if context.deployment.target == "databricks":
+        return _databricks(context)
+    if not context.is_stock:
         names = ("moorage", *packages.STOOD_IN_FOR, *packages.ALWAYS)
         base = dict.fromkeys(names, Installed()) | {n: _own(n) for n in ENGINE_LIBRARIES}
         return Environment("Moorage's environment", base=base, listed=True)
-    image = container_of(subject)
+    image = container_of(context)
     if image is None:
         return Environment("the container")
     base = {name: Installed(Version(v) if v else None) for name, v in image.packages.items()}
@@ -176,21 +176,21 @@ def _base(subject: Subject) -> Environment:
                 base |= dict.fromkeys((*inside, *packages.ALWAYS), Installed())
     if image.kind == "tgi":
         base["tgi"] = Installed(Version(image.version) if image.version else None)
-    if "tensorflow_version" in subject.deployment.settings:
+    if "tensorflow_version" in context.deployment.settings:
         base |= dict.fromkeys(("tensorflow", "keras", "torch"), Installed())
     python = Version(image.python) if image.python else None
     return Environment(str(image), image, python, base, listed=listed)
 
 
-def _databricks(subject: Subject) -> Environment:
+def _databricks(context: CheckContext) -> Environment:
     found = Environment("MLflow", file="the model's requirements")
     found.base = dict.fromkeys(("mlflow", *packages.ALWAYS), Installed())
-    calls = (call for program in subject.programs for call in program.calls)
+    calls = (call for program in context.programs for call in program.calls)
     # With no list, or only extras, MLflow infers the rest from the notebook.
-    found.listed = bool(installed_files(subject)) and not any(
+    found.listed = bool(installed_files(context)) and not any(
         "extra_pip_requirements" in call.keywords for call in calls
     )
-    described = subject.mlflow.description if subject.mlflow else {}
+    described = context.mlflow.description if context.mlflow else {}
     with suppress(KeyError, TypeError, ValueError):
         found.base["mlflow"] = Installed(Version(str(described["mlflow_version"])))
     with suppress(KeyError, TypeError, ValueError):

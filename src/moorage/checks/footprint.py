@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.hosting import model_names
-from moorage.checks.subject import ModelFacts, Subject
 from moorage.planning.fit import Footprint, cached_values, context_of
 from moorage.planning.placement import PARAMETER_BYTES
 
@@ -13,12 +13,12 @@ _GGUF_BITS = re.compile(r"(?<![a-z])(?:i?q([1-8])_|b?f(16|32))")
 _QUANTISED = re.compile(r"gptq|awq|bnb|[48]-?bit|int[48]|fp[48]|exl2|w[48]a\d|gguf|lora|adapter")
 
 
-def footprint_of(subject: Subject) -> tuple[Footprint, str | None] | None:
+def footprint_of(context: CheckContext) -> tuple[Footprint, str | None] | None:
     """With the name that the size was guessed from, if it was."""
-    if subject.model:
-        measured = _measured(subject.model.whole)
+    if context.model:
+        measured = _measured(context.model.whole)
         return (measured, None) if measured else None
-    names = (name.rstrip("/").rpartition("/")[2] for name in model_names(subject))
+    names = (name.rstrip("/").rpartition("/")[2] for name in model_names(context))
     return next(((guess, name) for name in names if (guess := _guessed(name.lower()))), None)
 
 
@@ -27,10 +27,10 @@ def text_config(model: ModelFacts) -> dict[str, Any]:
     return inner if isinstance(inner, dict) else model.config
 
 
-def context_length(subject: Subject) -> int | None:
-    if not subject.model:
+def context_length(context: CheckContext) -> int | None:
+    if not context.model:
         return None
-    model = subject.model.whole
+    model = context.model.whole
     if model.gguf:
         return model.gguf.number("{}.context_length") or None
     return context_of(text_config(model))

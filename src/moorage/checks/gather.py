@@ -1,4 +1,4 @@
-"""From the paths that a user names to the `Subject` of the rules."""
+"""From the paths that a user names to the `CheckContext` of the rules."""
 
 import os
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from moorage.artifact.snapshot import Snapshot
 from moorage.artifact.snapshots import take_snapshot
 from moorage.catalog.problems.checking import MODEL_UNREACHABLE
 from moorage.catalog.problems.files import FILE_UNREADABLE
+from moorage.checks.context import CheckContext, Deployment, ModelFacts
 from moorage.checks.models import holds_model, read_model, recorded_base
 from moorage.checks.packages import open_package
 from moorage.checks.programs import (
@@ -23,7 +24,6 @@ from moorage.checks.programs import (
     with_written,
 )
 from moorage.checks.requirements import read_requirements
-from moorage.checks.subject import Deployment, ModelFacts, Subject
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import cause
@@ -33,34 +33,34 @@ _REQUIREMENTS = (".txt", ".in")
 _MOST_NAMED_MODELS = 3
 
 
-def gather(paths: Sequence[str], given: Deployment, options: ModelOptions) -> Subject:
+def gather(paths: Sequence[str], given: Deployment, options: ModelOptions) -> CheckContext:
     return _Gathering(given, options).of(paths)
 
 
 class _Gathering:
     def __init__(self, given: Deployment, options: ModelOptions) -> None:
-        self._subject = Subject(given, options)
+        self._context = CheckContext(given, options)
         self._read: set[str] = set()
 
-    def of(self, paths: Sequence[str]) -> Subject:
-        subject = self._subject
+    def of(self, paths: Sequence[str]) -> CheckContext:
+        context = self._context
         loose = [name for name in paths if _is_loose(name)]
         for name in loose:
             self._add_file(Path(name).expanduser())
         # Read early, since a script may say which program of the model runs.
-        self._merge(deployment_of(subject.programs))
+        self._merge(deployment_of(context.programs))
         for name in (name for name in paths if name not in loose):
             self._add_source(name, must_exist=True)
-        self._merge(deployment_of(subject.programs))
+        self._merge(deployment_of(context.programs))
         self._follow_script()
-        for option in subject.options.adapter:
+        for option in context.options.adapter:
             source = named_adapter(option, "", (), None)[1]
-            subject.adapters += filter(None, [self._model(source, must_exist=True)])
+            context.adapters += filter(None, [self._model(source, must_exist=True)])
         self._add_bases()
-        for program in subject.programs:
-            subject.requirements += requirements_in(program)
+        for program in context.programs:
+            context.requirements += requirements_in(program)
         self._settle()
-        return subject
+        return context
 
     def _add_file(self, path: Path) -> None:
         try:
@@ -75,34 +75,34 @@ class _Gathering:
         self._read.add(identity)
         try:
             if where.lower().endswith(_PROGRAMS):
-                self._subject.programs += with_written([read_program(content, where, role)])
+                self._context.programs += with_written([read_program(content, where, role)])
             else:
-                self._subject.requirements.append(read_requirements(content, where))
+                self._context.requirements.append(read_requirements(content, where))
         except MoorageError as error:
-            self._subject.findings.append(error.finding)
+            self._context.findings.append(error.finding)
 
     def _add_source(self, name: str, *, must_exist: bool) -> None:
-        subject = self._subject
-        revision = subject.options.revision or subject.deployment.env.get("HF_MODEL_REVISION")
+        context = self._context
+        revision = context.options.revision or context.deployment.env.get("HF_MODEL_REVISION")
         snapshot = self._snapshot(name, must_exist, revision if isinstance(revision, str) else None)
         if snapshot is None:
             return
         if MANIFEST in snapshot.files:
-            snapshot = open_package(snapshot, subject)
+            snapshot = open_package(snapshot, context)
         if mlflow := read_mlflow(snapshot):
-            subject.mlflow = mlflow
+            context.mlflow = mlflow
             self._add_texts(snapshot, "", "helper")
-            subject.models += [read_model(snapshot)] if holds_model(snapshot) else []
+            context.models += [read_model(snapshot)] if holds_model(snapshot) else []
         elif snapshot.kind == "folder" and not holds_model(snapshot) and _has_code(snapshot):
             self._add_texts(snapshot, "", None)
         else:
-            subject.models.append(model := read_model(snapshot))
+            context.models.append(model := read_model(snapshot))
             code = model.root + "code/"
             # A script in the wrong place is still one that the user means to run.
             self._add_texts(snapshot, code if _has_code(snapshot, code) else "code/", "helper")
 
     def _add_texts(self, snapshot: Snapshot, folder: str, role: str | None) -> None:
-        program = self._subject.deployment.env.get("SAGEMAKER_PROGRAM") or DEFAULT_PROGRAM
+        program = self._context.deployment.env.get("SAGEMAKER_PROGRAM") or DEFAULT_PROGRAM
         handler = f"code/{module_name(str(program)).replace('.', '/')}.py"
         for name, entry in snapshot.files.items():
             if name.startswith(folder) and entry.content is not None and _is_code(name):
@@ -113,8 +113,8 @@ class _Gathering:
 
     def _follow_script(self) -> None:
         """Read what a script names, unless the user has named it too."""
-        subject, deployment = self._subject, self._subject.deployment
-        homes = [Path(p.where).parent for p in subject.programs if p.role == "script"]
+        context, deployment = self._context, self._context.deployment
+        homes = [Path(p.where).parent for p in context.programs if p.role == "script"]
 
         def near(name: str) -> str:
             return next((str(home / name) for home in homes if (home / name).exists()), name)
@@ -122,7 +122,7 @@ class _Gathering:
         source_dir, entry_point = (
             deployment.settings.get(k) for k in ("source_dir", "entry_point")
         )
-        if isinstance(entry_point, str) and not subject.handler:
+        if isinstance(entry_point, str) and not context.handler:
             folder = source_dir if isinstance(source_dir, str) else ""
             if (script := Path(near(str(Path(folder, entry_point))))).is_file():
                 self._add_text(script.read_bytes(), str(script), "handler")
@@ -132,15 +132,15 @@ class _Gathering:
         names = dict.fromkeys(
             n for n in named if isinstance(n, str) and not n.startswith("/opt/ml")
         )
-        if not subject.models:
+        if not context.models:
             for name in list(names)[:_MOST_NAMED_MODELS]:
                 self._add_source(near(name), must_exist=False)
 
     def _add_bases(self) -> None:
-        for model in self._subject.models:
+        for model in self._context.models:
             if model.adapter_config is None:
                 continue
-            if base := self._subject.options.base:
+            if base := self._context.options.base:
                 model.base = self._model(base, must_exist=True)
             elif base := recorded_base(model):
                 model.base = self._model(base, must_exist=False)
@@ -158,12 +158,12 @@ class _Gathering:
                 raise
             if found.code == "path-not-found" or found.category in ("access", "dependencies"):
                 found = MODEL_UNREACHABLE.finding(name=name, reason=found.message, hint=found.fix)
-            self._subject.findings.append(found)
+            self._context.findings.append(found)
         return None
 
     def _merge(self, written: Deployment) -> None:
         """What is known already wins, and then has no place in the script."""
-        known = self._subject.deployment
+        known = self._context.deployment
         settled = {name for name in ("instance", "container") if getattr(known, name)} | {
             *known.env
         }
@@ -173,12 +173,12 @@ class _Gathering:
             setattr(known, name, theirs | ours if isinstance(ours, dict) else ours or theirs)
 
     def _settle(self) -> None:
-        subject, deployment = self._subject, self._subject.deployment
+        context, deployment = self._context, self._context.deployment
         if deployment.target is None:
             workload = (deployment.instance or "").upper().startswith(("CPU", "GPU", "MULTIGPU"))
             # A script that only runs a model here says nothing about any platform.
-            local = subject.programs and all(p.role == "script" for p in subject.programs)
-            if subject.mlflow or workload:
+            local = context.programs and all(p.role == "script" for p in context.programs)
+            if context.mlflow or workload:
                 deployment.target = "databricks"
             elif not local or deployment.instance or deployment.container:
                 deployment.target = "sagemaker"

@@ -4,15 +4,15 @@ import ast
 import re
 from collections.abc import Iterator
 
+from moorage.checks.context import Call, CheckContext, ModelFacts
 from moorage.checks.environment import container_of
-from moorage.checks.subject import Call, ModelFacts, Subject
 
 _CUT_SHORT = ("broken-archive", "lfs-pointer", "unsafe-archive")
 
 
-def whole_snapshots(subject: Subject) -> list[ModelFacts]:
+def whole_snapshots(context: CheckContext) -> list[ModelFacts]:
     """Models, bases and adapters. Of an archive that breaks off, nothing can be called missing."""
-    named = (*subject.models, *(model.base for model in subject.models), *subject.adapters)
+    named = (*context.models, *(model.base for model in context.models), *context.adapters)
     return [
         model
         for model in named
@@ -20,41 +20,41 @@ def whole_snapshots(subject: Subject) -> list[ModelFacts]:
     ]
 
 
-def served_models(subject: Subject) -> list[ModelFacts]:
-    return [m for m in whole_snapshots(subject) if any(m is each for each in subject.models)]
+def served_models(context: CheckContext) -> list[ModelFacts]:
+    return [m for m in whole_snapshots(context) if any(m is each for each in context.models)]
 
 
-def loaded_models(subject: Subject) -> list[ModelFacts]:
+def loaded_models(context: CheckContext) -> list[ModelFacts]:
     """Those whose own weights are loaded: for an adapter, its base."""
-    wholes = [model.whole for model in served_models(subject)]
-    return [model for model in whole_snapshots(subject) if any(model is each for each in wholes)]
+    wholes = [model.whole for model in served_models(context)]
+    return [model for model in whole_snapshots(context) if any(model is each for each in wholes)]
 
 
-def server_kind(subject: Subject) -> str:
+def server_kind(context: CheckContext) -> str:
     """moorage, a kind of container, or script where the user's own code runs the model."""
-    if subject.deployment.target is None or subject.mlflow:
+    if context.deployment.target is None or context.mlflow:
         return "script"
-    if not subject.is_stock:
+    if not context.is_stock:
         return "moorage"
-    container = container_of(subject)
+    container = container_of(context)
     return container.kind if container else "toolkit"
 
 
-def model_fn(subject: Subject) -> ast.FunctionDef | None:
-    if not subject.handler or server_kind(subject) not in ("moorage", "toolkit"):
+def model_fn(context: CheckContext) -> ast.FunctionDef | None:
+    if not context.handler or server_kind(context) not in ("moorage", "toolkit"):
         return None
-    functions = (node for node in subject.handler.tree.body if isinstance(node, ast.FunctionDef))
+    functions = (node for node in context.handler.tree.body if isinstance(node, ast.FunctionDef))
     return next((function for function in functions if function.name == "model_fn"), None)
 
 
-def loads_as_saved(subject: Subject, loader: str = "Model|Config|pipeline") -> bool:
+def loads_as_saved(context: CheckContext, loader: str = "Model|Config|pipeline") -> bool:
     """Whether the model's folder goes to transformers as it is. A `model_fn` may do anything.
 
     `loader` matches the names of the classes and functions that read the files in question.
     """
-    if subject.mlflow:
+    if context.mlflow:
         return False
-    if function := model_fn(subject):
+    if function := model_fn(context):
         folder = {argument.arg for argument in function.args.args[:1]}
         return any(
             re.fullmatch(r".*from_pretrained|(.*\.)?pipeline", name := ast.unparse(call.func))
@@ -63,16 +63,16 @@ def loads_as_saved(subject: Subject, loader: str = "Model|Config|pipeline") -> b
             for call in ast.walk(function)
             if isinstance(call, ast.Call)
         )
-    if server_kind(subject) == "script":
-        loads = calls_named(subject, "from_pretrained", "pipeline")
+    if server_kind(context) == "script":
+        loads = calls_named(context, "from_pretrained", "pipeline")
         return any(re.search(f"^transformers\\..*({loader})", call.name) for call in loads)
     # Then the archive need bring only code.
-    from_hub = subject.deployment.env.get("HF_MODEL_ID")
-    return not from_hub or str(from_hub).startswith("/") or _is_source(subject, from_hub)
+    from_hub = context.deployment.env.get("HF_MODEL_ID")
+    return not from_hub or str(from_hub).startswith("/") or _is_source(context, from_hub)
 
 
-def _is_source(subject: Subject, name: object) -> bool:
-    return any(model.snapshot.source == name for model in subject.models)
+def _is_source(context: CheckContext, name: object) -> bool:
+    return any(model.snapshot.source == name for model in context.models)
 
 
 def _is_given(call: ast.Call, names: set[str]) -> bool:
@@ -82,13 +82,13 @@ def _is_given(call: ast.Call, names: set[str]) -> bool:
     return any(isinstance(v, ast.Name) and v.id in names for v in (*call.args, *keywords.values()))
 
 
-def calls_named(subject: Subject, *names: str) -> Iterator[Call]:
-    calls = (call for program in subject.programs for call in program.calls)
+def calls_named(context: CheckContext, *names: str) -> Iterator[Call]:
+    calls = (call for program in context.programs for call in program.calls)
     return (call for call in calls if call.last_name in names)
 
 
-def trusts_code(subject: Subject) -> bool:
+def trusts_code(context: CheckContext) -> bool:
     names = ("HF_TRUST_REMOTE_CODE", "HF_MODEL_TRUST_REMOTE_CODE", "TRUST_REMOTE_CODE")
-    values = (str(subject.deployment.env.get(name) or "0").lower() for name in names)
+    values = (str(context.deployment.env.get(name) or "0").lower() for name in names)
     refusals = ("0", "n", "no", "f", "false", "off")
-    return subject.options.trust_remote_code or any(value not in refusals for value in values)
+    return context.options.trust_remote_code or any(value not in refusals for value in values)

@@ -8,11 +8,11 @@ from packaging.version import Version
 from moorage.catalog.instances import DATABRICKS_WORKERS
 from moorage.catalog.servers import TGI_QUANTIZE, WORKER_VARIABLES
 from moorage.catalog.variables import DTYPES, QUANTIZE, TRUTHS
+from moorage.checks.context import Call, CheckContext, Symbol
 from moorage.checks.environment import container_of, version_of
 from moorage.checks.footprint import footprint_of
 from moorage.checks.hosting import count_of, hooks_of, server_of, text_of
 from moorage.checks.programs.mlflow import served_calls
-from moorage.checks.subject import Call, Subject, Symbol
 from moorage.planning.fit import Load
 
 _SPELLINGS = DTYPES | {"auto": "saved", "half": "float16", "float": "float32"}
@@ -32,38 +32,38 @@ class Loading:
     remark: str = ""
 
 
-def loading_of(subject: Subject) -> Loading | None:
+def loading_of(context: CheckContext) -> Loading | None:
     """None where the user's code loads the model in a way that cannot be followed."""
-    server = server_of(subject)
-    call = next(filter(_loads_model, running_calls(subject)), None)
+    server = server_of(context)
+    call = next(filter(_loads_model, running_calls(context)), None)
     if call:
-        loading = _by_llama(call) if _is_llama(call) else _by_transformers(subject, call)
-        return loading and replace(loading, load=replace(loading.load, workers=_workers(subject)))
-    if server in (None, "mlflow") or "model_fn" in hooks_of(subject):
+        loading = _by_llama(call) if _is_llama(call) else _by_transformers(context, call)
+        return loading and replace(loading, load=replace(loading.load, workers=_workers(context)))
+    if server in (None, "mlflow") or "model_fn" in hooks_of(context):
         return None
     if server == "toolkit":
-        return toolkit_loading(subject)
-    return Loading(_by_moorage(subject) if server == "moorage" else _by_engine(subject, server))
+        return toolkit_loading(context)
+    return Loading(_by_moorage(context) if server == "moorage" else _by_engine(context, server))
 
 
-def running_calls(subject: Subject) -> list[Call]:
+def running_calls(context: CheckContext) -> list[Call]:
     """The calls of the code that loads the model on the instance."""
-    server = server_of(subject)
-    if subject.handler:
-        served = subject.served_programs if "model_fn" in hooks_of(subject) else []
+    server = server_of(context)
+    if context.handler:
+        served = context.served_programs if "model_fn" in hooks_of(context) else []
         return [call for program in served for call in program.calls]
-    calls = [call for program in subject.programs for call in program.calls]
+    calls = [call for program in context.programs for call in program.calls]
     if server == "mlflow":
         # A notebook also tries the model out, which the endpoint does not repeat.
-        return [call for program in subject.programs for call in served_calls(program)]
-    local = not subject.is_stock and not subject.served_programs
+        return [call for program in context.programs for call in served_calls(program)]
+    local = not context.is_stock and not context.served_programs
     return calls if local and not any(call.last_name == "deploy" for call in calls) else []
 
 
-def toolkit_loading(subject: Subject) -> Loading:
-    load = Load(_default_dtype(subject, "pipeline"), gpus=1, workers=_workers(subject))
-    trusts = TRUTHS.get((text_of(subject, "HF_TRUST_REMOTE_CODE") or "").lower())
-    if trusts and text_of(subject, "HF_MODEL_ID"):
+def toolkit_loading(context: CheckContext) -> Loading:
+    load = Load(_default_dtype(context, "pipeline"), gpus=1, workers=_workers(context))
+    trusts = TRUTHS.get((text_of(context, "HF_TRUST_REMOTE_CODE") or "").lower())
+    if trusts and text_of(context, "HF_MODEL_ID"):
         return Loading(replace(load, dtype="saved", gpus=None))
     remark = f" The toolkit loads in {load.dtype}, on one device." if load.dtype != "saved" else ""
     return Loading(load, remark=remark)
@@ -79,33 +79,33 @@ def dtype_named(value: Any) -> str | None:
     return _SPELLINGS.get(name.lower()) if isinstance(name, str) else None
 
 
-def engine_quantize(subject: Subject) -> str:
+def engine_quantize(context: CheckContext) -> str:
     names = ("HF_MODEL_QUANTIZE", "QUANTIZE", "OPTION_QUANTIZE", "SM_VLLM_QUANTIZATION")
-    return (text_of(subject, *names) or "").lower()
+    return (text_of(context, *names) or "").lower()
 
 
-def stays_on_cpu(subject: Subject) -> bool:
+def stays_on_cpu(context: CheckContext) -> bool:
     """Neither OpenVINO nor the llama.cpp that a package installs uses a GPU."""
-    if server_of(subject) != "moorage" or subject.handler or subject.options.llama_server:
+    if server_of(context) != "moorage" or context.handler or context.options.llama_server:
         return False
-    sized = footprint_of(subject)
-    return subject.options.engine == "openvino" or bool(sized and sized[0].is_gguf)
+    sized = footprint_of(context)
+    return context.options.engine == "openvino" or bool(sized and sized[0].is_gguf)
 
 
-def _workers(subject: Subject) -> int | None:
-    server = server_of(subject)
+def _workers(context: CheckContext) -> int | None:
+    server = server_of(context)
     if server == "mlflow":
         return DATABRICKS_WORKERS
-    given = subject.deployment.settings.get("model_server_workers")
-    count = count_of(subject, *WORKER_VARIABLES) or (given if isinstance(given, int) else None)
+    given = context.deployment.settings.get("model_server_workers")
+    count = count_of(context, *WORKER_VARIABLES) or (given if isinstance(given, int) else None)
     return count if server == "toolkit" else count or 1
 
 
-def _default_dtype(subject: Subject, function: str) -> str:
-    if version := version_of(subject, "transformers"):
+def _default_dtype(context: CheckContext, function: str) -> str:
+    if version := version_of(context, "transformers"):
         return "saved" if version >= _KEEPS_DTYPE[function] else "float32"
     # The released toolkit runs only on transformers 4.
-    return "float32" if server_of(subject) == "toolkit" and not container_of(subject) else "saved"
+    return "float32" if server_of(context) == "toolkit" and not container_of(context) else "saved"
 
 
 def _is_llama(call: Call) -> bool:
@@ -119,22 +119,22 @@ def _loads_model(call: Call) -> bool:
 
 
 def _by_llama(call: Call) -> Loading:
-    context = call.keywords.get("n_ctx", 512)
+    tokens = call.keywords.get("n_ctx", 512)
     gpus = None if call.keywords.get("n_gpu_layers") else 0
-    return Loading(Load(gpus=gpus, tokens=context if isinstance(context, int) else None), call)
+    return Loading(Load(gpus=gpus, tokens=tokens if isinstance(tokens, int) else None), call)
 
 
-def _by_transformers(subject: Subject, call: Call) -> Loading | None:
+def _by_transformers(context: CheckContext, call: Call) -> Loading | None:
     keywords = load_keywords(call)
     config = keywords.get("quantization_config")
     readable = isinstance(config, Call) and config.last_name == "BitsAndBytesConfig"
     if call.open_ended or (config is not None and (not readable or config.open_ended)):
         return None
     written = keywords.get("dtype", keywords.get("torch_dtype"))
-    dtype = _default_dtype(subject, call.last_name) if written is None else dtype_named(written)
+    dtype = _default_dtype(context, call.last_name) if written is None else dtype_named(written)
     flags = keywords | config.keywords if config else keywords
     quantize = "nf4" if flags.get("load_in_4bit") else "int8" if flags.get("load_in_8bit") else None
-    remark, version = "", version_of(subject, "transformers")
+    remark, version = "", version_of(context, "transformers")
     if quantize == "nf4" and version and version < _FOUR_BIT:
         quantize, remark = None, f" transformers {version} cannot load in 4 bits."
     spreads = keywords.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential")
@@ -142,26 +142,26 @@ def _by_transformers(subject: Subject, call: Call) -> Loading | None:
     return Loading(Load(dtype or "float16", quantize, None if spreads else 1), call, remark)
 
 
-def _by_moorage(subject: Subject) -> Load:
-    options = subject.options
-    dtype = DTYPES.get((text_of(subject, "DTYPE") or "").lower(), "auto")
-    method = (text_of(subject, "HF_MODEL_QUANTIZE", "QUANTIZE") or "").lower()
+def _by_moorage(context: CheckContext) -> Load:
+    options = context.options
+    dtype = DTYPES.get((text_of(context, "DTYPE") or "").lower(), "auto")
+    method = (text_of(context, "HF_MODEL_QUANTIZE", "QUANTIZE") or "").lower()
     return Load(
         dtype if options.dtype == "auto" else options.dtype,
         options.quantize or QUANTIZE.get(method),
-        0 if stays_on_cpu(subject) else count_of(subject, "SM_NUM_GPUS") or None,
-        _workers(subject) if subject.handler else 1,
-        options.max_context or count_of(subject, "MAX_TOTAL_TOKENS"),
+        0 if stays_on_cpu(context) else count_of(context, "SM_NUM_GPUS") or None,
+        _workers(context) if context.handler else 1,
+        options.max_context or count_of(context, "MAX_TOTAL_TOKENS"),
     )
 
 
-def _by_engine(subject: Subject, server: str | None) -> Load:
+def _by_engine(context: CheckContext, server: str | None) -> Load:
     shards = ("SM_NUM_GPUS", "NUM_SHARD", "TENSOR_PARALLEL_DEGREE", "OPTION_TENSOR_PARALLEL_DEGREE")
     if server == "vllm":
-        gpus: int | None = count_of(subject, "SM_VLLM_TENSOR_PARALLEL_SIZE") or 1
+        gpus: int | None = count_of(context, "SM_VLLM_TENSOR_PARALLEL_SIZE") or 1
     else:
-        gpus = count_of(subject, *shards) or None
-    dtype = dtype_named(text_of(subject, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE"))
-    tokens = count_of(subject, "MAX_TOTAL_TOKENS", "OPTION_MAX_MODEL_LEN", "SM_VLLM_MAX_MODEL_LEN")
-    quantize = TGI_QUANTIZE.get(engine_quantize(subject))
+        gpus = count_of(context, *shards) or None
+    dtype = dtype_named(text_of(context, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE"))
+    tokens = count_of(context, "MAX_TOTAL_TOKENS", "OPTION_MAX_MODEL_LEN", "SM_VLLM_MAX_MODEL_LEN")
+    quantize = TGI_QUANTIZE.get(engine_quantize(context))
     return Load(dtype if dtype and dtype != "saved" else "float16", quantize, gpus, 1, tokens)

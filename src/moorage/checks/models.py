@@ -13,7 +13,7 @@ from moorage.artifact.gguf_names import choose_gguf, is_gguf, parts_of
 from moorage.artifact.resolve import reachable_base
 from moorage.artifact.snapshot import Entry, Snapshot, Tensor
 from moorage.artifact.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, measure, shard_names
-from moorage.checks.subject import ModelFacts
+from moorage.checks.context import ModelFacts
 from moorage.core.findings import MoorageError
 from moorage.planning.task import infer_task
 

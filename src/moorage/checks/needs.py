@@ -9,8 +9,8 @@ from moorage.catalog.containers import TOOLKIT_IMAGES
 from moorage.catalog.features import ALTERNATIVES
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.versions import LIBRARY_ABSENT, LIBRARY_TOO_NEW, LIBRARY_TOO_OLD
+from moorage.checks.context import Upgrades
 from moorage.checks.environment import Environment
-from moorage.checks.subject import Upgrades
 from moorage.core.findings import Finding
 
 FIVE = Version("5")

@@ -7,21 +7,21 @@ from pathlib import Path
 from moorage.artifact.package import MANIFEST, MLFLOW_REWRITES, RUNTIME, parse_manifest
 from moorage.artifact.snapshot import Snapshot
 from moorage.catalog.problems.packages import DAMAGED_PACKAGE
-from moorage.checks.subject import Subject
+from moorage.checks.context import CheckContext
 from moorage.core.findings import MoorageError
 from moorage.core.wording import some
 
 
-def open_package(snapshot: Snapshot, subject: Subject) -> Snapshot:
-    """Without Moorage's own files. What the package settles becomes part of `subject`."""
+def open_package(snapshot: Snapshot, context: CheckContext) -> Snapshot:
+    """Without Moorage's own files. What the package settles becomes part of `context`."""
     where = snapshot.where(MANIFEST)
     try:
         manifest = parse_manifest(dict(json.loads(snapshot.files[MANIFEST].content or b"")), where)
     except (ValueError, TypeError):
-        subject.findings.append(DAMAGED_PACKAGE.finding(where, detail=f"{MANIFEST} is not JSON"))
+        context.findings.append(DAMAGED_PACKAGE.finding(where, detail=f"{MANIFEST} is not JSON"))
         return snapshot
     except MoorageError as error:
-        subject.findings.append(error.finding)
+        context.findings.append(error.finding)
         return snapshot
     data = "data/" if manifest.target == "databricks" else ""
     own = (f"{RUNTIME}/", "adapters/", *(() if manifest.has_script else ("code/",)))
@@ -35,12 +35,12 @@ def open_package(snapshot: Snapshot, subject: Subject) -> Snapshot:
     ]
     if wrong:
         detail = f"these are missing or changed: {some(wrong)}"
-        subject.findings.append(DAMAGED_PACKAGE.finding(where, detail=detail))
-    applied = manifest.applied(Path(), subject.options)
-    subject.options = replace(
-        applied, adapter=subject.options.adapter, mmproj=subject.options.mmproj
+        context.findings.append(DAMAGED_PACKAGE.finding(where, detail=detail))
+    applied = manifest.applied(Path(), context.options)
+    context.options = replace(
+        applied, adapter=context.options.adapter, mmproj=context.options.mmproj
     )
-    deployment = subject.deployment
+    deployment = context.deployment
     deployment.target = deployment.target or ("databricks" if data else "sagemaker")
     deployment.runtime = deployment.runtime or "moorage"
     inside = {n.removeprefix(data): e for n, e in snapshot.files.items() if n.startswith(data)}

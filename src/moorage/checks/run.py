@@ -1,11 +1,11 @@
-"""Run every rule on a subject."""
+"""Run every rule on a context."""
 
 import logging
 
 from moorage.catalog.problems.checking import RULE_FAILED
+from moorage.checks.context import CheckContext
 from moorage.checks.needs import with_one_way_up
 from moorage.checks.rules import all_rules
-from moorage.checks.subject import Subject
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause
 
@@ -14,18 +14,18 @@ _GRAVITY = ("error", "warning", "note")
 log = logging.getLogger(__name__)
 
 
-def run_rules(subject: Subject) -> list[Finding]:
+def run_rules(context: CheckContext) -> list[Finding]:
     """The gravest first. A rule that fails costs only itself."""
-    findings = list(subject.findings)
+    findings = list(context.findings)
     for rule in all_rules():
         try:
-            findings.extend(rule(subject))
+            findings.extend(rule(context))
         except MoorageError as error:
             findings.append(error.finding)
         except Exception as error:
             log.debug("A rule failed", exc_info=error)
             findings.append(RULE_FAILED.finding(rule=rule.__name__, cause=cause(error)))
-    return sorted(dict.fromkeys(with_one_way_up(findings, subject.upgrades)), key=_rank)
+    return sorted(dict.fromkeys(with_one_way_up(findings, context.upgrades)), key=_rank)
 
 
 def _rank(finding: Finding) -> tuple[int, bool]:

@@ -4,18 +4,18 @@ import ast
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+from moorage.checks.context import CheckContext, Import, Program
 from moorage.checks.environment import Environment, environment_of
-from moorage.checks.subject import Import, Program, Subject
 
 
-def running_programs(subject: Subject) -> list[Program]:
+def running_programs(context: CheckContext) -> list[Program]:
     """On the endpoint. A training script may lie beside the handler, and never be imported."""
-    if subject.handler is None:
-        return subject.served_programs
-    reached = [program for program in subject.programs if program.role == "handler"]
+    if context.handler is None:
+        return context.served_programs
+    reached = [program for program in context.programs if program.role == "handler"]
     for program in reached:
         words = {w for each in program.imports for w in (*each.module.split("."), each.name)}
-        for other in subject.served_programs:
+        for other in context.served_programs:
             path = PurePosixPath(other.where)
             name = path.parent.name if path.stem == "__init__" else path.stem
             if name in words and all(other is not each for each in reached):
@@ -23,17 +23,17 @@ def running_programs(subject: Subject) -> list[Program]:
     return reached
 
 
-def placed_programs(subject: Subject) -> Iterator[tuple[Program, Environment]]:
-    endpoint, local = environment_of(subject), environment_of(subject, local=True)
-    yield from ((program, endpoint) for program in running_programs(subject))
-    yield from ((program, local) for program in subject.programs if program.role == "script")
+def placed_programs(context: CheckContext) -> Iterator[tuple[Program, Environment]]:
+    endpoint, local = environment_of(context), environment_of(context, local=True)
+    yield from ((program, endpoint) for program in running_programs(context))
+    yield from ((program, local) for program in context.programs if program.role == "script")
 
 
-def endpoint_imports(subject: Subject) -> Iterator[tuple[Program, Import]]:
-    for program in running_programs(subject):
+def endpoint_imports(context: CheckContext) -> Iterator[tuple[Program, Import]]:
+    for program in running_programs(context):
         yield from ((program, each) for each in program.imports)
-    if subject.deployment.target == "databricks":
-        for program in (program for program in subject.programs if program.role == "script"):
+    if context.deployment.target == "databricks":
+        for program in (program for program in context.programs if program.role == "script"):
             used = _modules_of_wrappers(program.tree)
             yield from ((program, each) for each in program.imports if each.module in used)
 
@@ -57,17 +57,17 @@ def _modules_of_wrappers(tree: ast.Module) -> set[str]:
     }
 
 
-def has_loader(subject: Subject) -> bool:
+def has_loader(context: CheckContext) -> bool:
     """Whether the user's own code, and not the server, loads the model."""
-    if subject.deployment.target != "sagemaker":
-        return bool(subject.programs)
-    nodes = ast.walk(subject.handler.tree) if subject.handler else ()
+    if context.deployment.target != "sagemaker":
+        return bool(context.programs)
+    nodes = ast.walk(context.handler.tree) if context.handler else ()
     return any("model_fn" in (getattr(n, "name", None), getattr(n, "id", None)) for n in nodes)
 
 
-def files_brought(subject: Subject) -> list[str]:
+def files_brought(context: CheckContext) -> list[str]:
     """The location of every file that was seen."""
-    snapshots = [model.snapshot for model in subject.models]
-    snapshots += [subject.mlflow.snapshot] if subject.mlflow else []
+    snapshots = [model.snapshot for model in context.models]
+    snapshots += [context.mlflow.snapshot] if context.mlflow else []
     inside = [snapshot.where(name) for snapshot in snapshots for name in snapshot.files]
-    return inside + [program.where for program in subject.programs]
+    return inside + [program.where for program in context.programs]

@@ -8,8 +8,8 @@ from typing import Any
 
 from moorage.artifact.configs import parse_json
 from moorage.catalog.problems.files import INVALID_CONFIG
+from moorage.checks.context import ModelFacts
 from moorage.checks.models import EMBEDDING, adapter_tensors, file_of, json_of, names_in, where
-from moorage.checks.subject import ModelFacts
 from moorage.core.findings import MoorageError
 
 VOCABULARY = re.compile(r"tokenizer\.json|vocab\..*|.*\.(model|spm|tiktoken)(\.v\d+)?|tekken\.json")

@@ -43,7 +43,7 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
-class Need:
+class MemoryEstimate:
     # Of one copy, by name, with the weights first.
     parts: dict[str, int]
     copies: int
@@ -77,21 +77,21 @@ def dtype_on(model: Footprint, load: Load, instance: Instance) -> str:
     return choose_dtype(cast(DType, requested), model.saved_dtype, hardware)
 
 
-def memory_needed(model: Footprint, load: Load, instance: Instance) -> Need:
+def memory_needed(model: Footprint, load: Load, instance: Instance) -> MemoryEstimate:
     gpus = instance.gpus if load.gpus is None else min(load.gpus, instance.gpus)
     parts = _parts(model, load, dtype_on(model, load, instance))
     working = WORKING_BYTES if model.is_gguf else gpus * GPU_RESERVE or _PROCESS_BYTES
     parts["to run"] = working
     workers = load.workers or instance.gpus or instance.vcpus or 1
     if not (instance.gpu and gpus):
-        return Need(parts, workers, instance.ram, f"{size(instance.ram)} of RAM")
+        return MemoryEstimate(parts, workers, instance.ram, f"{size(instance.ram)} of RAM")
     memory, name = instance.gpu.memory, instance.gpu.name
     room = f"{size(gpus * memory)} on {gpus} {name}{'s' if gpus > 1 else ''}"
     if gpus < instance.gpus:
         room += f" (of {instance.gpus}, but this load uses no more)"
     # Workers take the GPUs in turn.
     copies = -(-workers // (instance.gpus // gpus))
-    return Need(parts, copies, gpus * memory, room)
+    return MemoryEstimate(parts, copies, gpus * memory, room)
 
 
 def cheapest_that_fits(

@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from moorage.checks.context import UNKNOWN, Call
 from moorage.checks.programs.values import sources
-from moorage.checks.subject import UNKNOWN, Call
 
 # A little over the largest body of a real-time endpoint.
 _LONGEST = 30_000_000

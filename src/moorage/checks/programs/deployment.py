@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from moorage.checks.context import Call, Deployment, Payload, Program
 from moorage.checks.programs.constants import as_json
 from moorage.checks.programs.images import container_of
 from moorage.checks.programs.mlflow import logged_models
@@ -17,7 +18,6 @@ from moorage.checks.programs.values import (
     named,
     sources,
 )
-from moorage.checks.subject import Call, Deployment, Payload, Program
 
 _MODELS = ("HuggingFaceModel", "PyTorchModel", "ModelBuilder", "DJLModel", "FrameworkModel")
 _MODES = {"ServerlessInferenceConfig": "serverless", "AsyncInferenceConfig": "async"}

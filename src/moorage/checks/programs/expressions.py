@@ -5,8 +5,8 @@ from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
+from moorage.checks.context import UNKNOWN, Call, Symbol
 from moorage.checks.programs import constants, values
-from moorage.checks.subject import UNKNOWN, Call, Symbol
 
 _PATH_JOINERS = ("os.path.join", "pathlib.Path", "Path")
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from moorage.checks.context import UNKNOWN, Call, Import, Symbol
 from moorage.checks.programs import values
 from moorage.checks.programs.expressions import Expressions
-from moorage.checks.subject import UNKNOWN, Call, Import, Symbol
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from moorage.checks.context import Call, ModelFacts, Program
 from moorage.checks.programs import values
 from moorage.checks.programs.values import argument, is_call, label, sources
-from moorage.checks.subject import Call, ModelFacts, Program
 
 
 def is_tokenizing(value: Any) -> bool:

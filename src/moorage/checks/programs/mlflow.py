@@ -6,10 +6,10 @@ from typing import Any
 
 from moorage.artifact.snapshot import Snapshot
 from moorage.catalog.problems.mlflow import INVALID_MLMODEL
+from moorage.checks.context import Call, MlflowModel, Program, RequirementLine, Requirements
 from moorage.checks.programs.reading import Source
 from moorage.checks.programs.values import argument, is_call, named
 from moorage.checks.requirements import requirement_line
-from moorage.checks.subject import Call, MlflowModel, Program, RequirementLine, Requirements
 from moorage.core.wording import cause
 
 # These bring a signature of their own.

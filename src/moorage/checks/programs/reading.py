@@ -12,9 +12,9 @@ from typing import Any, Literal
 from moorage.catalog.hooks import HOOKS
 from moorage.catalog.problems.code import CELL_SYNTAX
 from moorage.catalog.problems.handler import SCRIPT_SYNTAX
+from moorage.checks.context import Program
 from moorage.checks.programs.cells import Cell, cells_of
 from moorage.checks.programs.flow import Flow, Function
-from moorage.checks.subject import Program
 from moorage.core.findings import Finding
 
 _UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)

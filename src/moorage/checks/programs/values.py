@@ -7,7 +7,7 @@ so that every value can be traced to its sources. Those are not among a program'
 from collections.abc import Iterator
 from typing import Any
 
-from moorage.checks.subject import UNKNOWN, Call, Symbol
+from moorage.checks.context import UNKNOWN, Call, Symbol
 
 # Of the receiver; the argument is the name or the index.
 ATTRIBUTE, ITEM = "(attribute)", "(item)"

@@ -4,10 +4,10 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterable
 
-from moorage.checks.subject import Subject
+from moorage.checks.context import CheckContext
 from moorage.core.findings import Finding
 
-Rule = Callable[[Subject], Iterable[Finding]]
+Rule = Callable[[CheckContext], Iterable[Finding]]
 
 _RULES: list[Rule] = []
 

@@ -12,6 +12,7 @@ from moorage.artifact.weights import ADAPTER_WEIGHTS
 from moorage.catalog.problems import model_files as problems
 from moorage.catalog.problems.files import MISSING_ADAPTER_FILES, UNKNOWN_ADAPTER_BASE
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH, INVALID_OPTION, UNSUPPORTED_ADAPTER
+from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.environment import environment_of
 from moorage.checks.hosting import hooks_of
 from moorage.checks.loaders import (
@@ -32,7 +33,6 @@ from moorage.checks.models import (
 )
 from moorage.checks.rules import rule
 from moorage.checks.script import unused_by_model_fn
-from moorage.checks.subject import ModelFacts, Subject
 from moorage.checks.vocabulary import adapter_rows, tokenizer_home, vocabulary_of
 from moorage.core.findings import Finding
 from moorage.core.wording import size, some
@@ -45,12 +45,12 @@ _LORA = re.compile(r".*?\.(\d+\..+)\.lora_([AB])\.weight")
 _IN_LAYER = re.compile(r".*?\.(\d+\..+)\.q?weight")
 
 
-def _adapters(subject: Subject) -> Iterator[tuple[ModelFacts, ModelFacts | None]]:
+def _adapters(context: CheckContext) -> Iterator[tuple[ModelFacts, ModelFacts | None]]:
     """Each with the model that it goes on, if that is at hand."""
-    for model in whole_snapshots(subject):
-        if any(model is adapter for adapter in subject.adapters):
+    for model in whole_snapshots(context):
+        if any(model is adapter for adapter in context.adapters):
             if not model.gguf:
-                yield model, subject.model.whole if subject.model else None
+                yield model, context.model.whole if context.model else None
         elif model.adapter_config is not None or _weights_name(model):
             yield model, model.whole if model.base or has_own_base(model) else None
 
@@ -60,8 +60,8 @@ def _weights_name(model: ModelFacts) -> str | None:
 
 
 @rule
-def adapter_is_whole(subject: Subject) -> Iterator[Finding]:
-    for adapter, _ in _adapters(subject):
+def adapter_is_whole(context: CheckContext) -> Iterator[Finding]:
+    for adapter, _ in _adapters(context):
         name = _weights_name(adapter)
         entry = file_of(adapter, name) if name else None
         if adapter.adapter_config is None:
@@ -82,8 +82,8 @@ def adapter_is_whole(subject: Subject) -> Iterator[Finding]:
                 where(adapter, name), count=len(empty), names=some(empty)
             )
         elif (
-            server_kind(subject) == "moorage"
-            and not model_fn(subject)
+            server_kind(context) == "moorage"
+            and not model_fn(context)
             and (adapter.adapter_config.get("peft_type") in _THROUGH_THE_PROMPT)
         ):
             facts = {"reason": "works through the prompt, not the weights", "name": _name(adapter)}
@@ -95,9 +95,9 @@ def _name(adapter: ModelFacts) -> str:
 
 
 @rule
-def base_can_be_found(subject: Subject) -> Iterator[Finding]:
-    for model in served_models(subject):
-        if model.adapter_config is None and subject.options.base and model.config:
+def base_can_be_found(context: CheckContext) -> Iterator[Finding]:
+    for model in served_models(context):
+        if model.adapter_config is None and context.options.base and model.config:
             yield INVALID_OPTION.finding(
                 option="--base",
                 reason=f"{model.snapshot.source} is a whole model, not an adapter.",
@@ -105,11 +105,11 @@ def base_can_be_found(subject: Subject) -> Iterator[Finding]:
             )
         # A script that loads the base itself needs no record of it.
         explicit = any(
-            re.search(r"\.PeftModel", c.name) for c in calls_named(subject, "from_pretrained")
+            re.search(r"\.PeftModel", c.name) for c in calls_named(context, "from_pretrained")
         )
-        if not model.adapter_config or explicit or not loads_as_saved(subject):
+        if not model.adapter_config or explicit or not loads_as_saved(context):
             continue
-        if not (subject.options.base or has_own_base(model) or named_base(model)):
+        if not (context.options.base or has_own_base(model) or named_base(model)):
             written = model.adapter_config.get("base_model_name_or_path")
             yield UNKNOWN_ADAPTER_BASE.finding(
                 where(model, "adapter_config.json"),
@@ -119,34 +119,34 @@ def base_can_be_found(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def script_uses_the_options(subject: Subject) -> Iterator[Finding]:
-    if subject.handler and server_kind(subject) == "moorage" and "model_fn" in hooks_of(subject):
-        yield from unused_by_model_fn(subject.options, subject.handler.where)
+def script_uses_the_options(context: CheckContext) -> Iterator[Finding]:
+    if context.handler and server_kind(context) == "moorage" and "model_fn" in hooks_of(context):
+        yield from unused_by_model_fn(context.options, context.handler.where)
 
 
 @rule
-def stock_server_applies_the_adapter(subject: Subject) -> Iterator[Finding]:
-    kind = server_kind(subject)
-    imports = (each for program in subject.served_programs for each in program.imports)
+def stock_server_applies_the_adapter(context: CheckContext) -> Iterator[Finding]:
+    kind = server_kind(context)
+    imports = (each for program in context.served_programs for each in program.imports)
     by_script = any(each.module.partition(".")[0] == "peft" for each in imports)
-    if kind in ("moorage", "script") or by_script or any(calls_named(subject, "load_adapter")):
+    if kind in ("moorage", "script") or by_script or any(calls_named(context, "load_adapter")):
         return
-    for model in served_models(subject):
-        if model.adapter_config is None or not (reason := _why_not_applied(subject, kind)):
+    for model in served_models(context):
+        if model.adapter_config is None or not (reason := _why_not_applied(context, kind)):
             continue
         at = where(model, "adapter_config.json")
         if has_own_base(model):
             yield problems.ADAPTER_NOT_APPLIED.finding(at, reason=reason)
-        elif loads_as_saved(subject):
+        elif loads_as_saved(context):
             finding = problems.ADAPTER_WITHOUT_MODEL.finding(at, reason=reason)
             # Some versions of TGI merge an adapter at start, if they can write beside it.
             yield finding if kind != "tgi" else replace(finding, severity="warning")
 
 
-def _why_not_applied(subject: Subject, kind: str) -> str | None:
+def _why_not_applied(context: CheckContext, kind: str) -> str | None:
     if kind != "toolkit":
         return f"the {kind} container is made for whole models"
-    environment = environment_of(subject)
+    environment = environment_of(context)
     version = environment.version("transformers")
     if version and version < _FIRST_TO_LOAD_ADAPTERS:
         return f"transformers {version} cannot load adapters"
@@ -158,8 +158,8 @@ def _why_not_applied(subject: Subject, kind: str) -> str | None:
 
 
 @rule
-def adapter_fits_its_base(subject: Subject) -> Iterator[Finding]:
-    for adapter, base in _adapters(subject):
+def adapter_fits_its_base(context: CheckContext) -> Iterator[Finding]:
+    for adapter, base in _adapters(context):
         config = adapter.adapter_config or {}
         detail = _rank_misfit(adapter)
         if base and base.gguf:
@@ -225,13 +225,13 @@ def _misfit(adapter: ModelFacts, base: ModelFacts) -> str | None:
 
 
 @rule
-def resizing_keeps_the_adapters_rows(subject: Subject) -> Iterator[Finding]:
-    for call in calls_named(subject, "resize_token_embeddings"):
+def resizing_keeps_the_adapters_rows(context: CheckContext) -> Iterator[Finding]:
+    for call in calls_named(context, "resize_token_embeddings"):
         if [getattr(argument, "name", None) for argument in call.arguments] != [
             "len"
         ] or call.keywords:
             continue
-        for adapter, _ in _adapters(subject):
+        for adapter, _ in _adapters(context):
             vocabulary = vocabulary_of(tokenizer_home(adapter))
             tokens = max([vocabulary.highest, *vocabulary.added.values()]) + 1
             if vocabulary.highest and tokens < (rows := adapter_rows(adapter)):

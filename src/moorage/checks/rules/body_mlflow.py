@@ -7,9 +7,9 @@ from typing import Any
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.catalog.problems.platform import DROPPED_KEYS
 from moorage.checks.bodies import json_payloads
+from moorage.checks.context import CheckContext
 from moorage.checks.hosting import server_of
 from moorage.checks.rules import rule
-from moorage.checks.subject import Subject
 from moorage.core.findings import Finding
 from moorage.core.wording import some
 
@@ -18,26 +18,26 @@ _WRAPPED = ("dataframe_records", "dataframe_split", "inputs", "instances")
 
 
 @rule
-def mlflow_reads_body(subject: Subject) -> Iterator[Finding]:
-    for payload in json_payloads(subject) if server_of(subject) == "mlflow" else ():
+def mlflow_reads_body(context: CheckContext) -> Iterator[Finding]:
+    for payload in json_payloads(context) if server_of(context) == "mlflow" else ():
         body, at = payload.body, payload.location
         wrapped = [key for key in _WRAPPED if isinstance(body, dict) and key in body]
         if isinstance(body, dict) and body.keys() & _BARE:
-            params = {each.get("name") for each in _schema(subject, "params") or ()}
-            yield from _against_columns(subject, body.keys() - params, at)
+            params = {each.get("name") for each in _schema(context, "params") or ()}
+            yield from _against_columns(context, body.keys() - params, at)
         elif len(wrapped) != 1:
             reason = f"MLflow needs an object with exactly one of {', '.join(_WRAPPED)}."
             hint = 'Send {"dataframe_records": [{"column": value}]}.'
             yield INVALID_PAYLOAD.finding(at, reason=reason, hint=hint)
         else:
-            yield from _lost_keys(subject, body, wrapped[0], at)
+            yield from _lost_keys(context, body, wrapped[0], at)
             if (columns := _columns(wrapped[0], body[wrapped[0]])) is not None:
-                yield from _against_columns(subject, columns, at)
+                yield from _against_columns(context, columns, at)
 
 
-def _schema(subject: Subject, part: str) -> list[dict[str, Any]] | None:
+def _schema(context: CheckContext, part: str) -> list[dict[str, Any]] | None:
     """None where there is no signature to judge by."""
-    signature = subject.mlflow.description.get("signature") if subject.mlflow else None
+    signature = context.mlflow.description.get("signature") if context.mlflow else None
     try:
         fields = json.loads(signature[part] or "[]") if isinstance(signature, dict) else None
     except KeyError:
@@ -63,17 +63,19 @@ def _dropped(names: list[str], at: str, hint: str) -> Iterator[Finding]:
         yield DROPPED_KEYS.finding(at, who="MLflow", names=listed, detail="", hint=hint)
 
 
-def _lost_keys(subject: Subject, body: dict[str, Any], form: str, at: str) -> Iterator[Finding]:
+def _lost_keys(
+    context: CheckContext, body: dict[str, Any], form: str, at: str
+) -> Iterator[Finding]:
     lost = [key for key in body if key not in (form, "params")]
-    declared, given = _schema(subject, "params"), body.get("params")
+    declared, given = _schema(context, "params"), body.get("params")
     if declared is not None and isinstance(given, dict):
         names = {each.get("name") for each in declared}
         lost += [f"params.{name}" for name in given if name not in names]
     return _dropped(lost, at, "Send options under 'params', and declare them in the signature.")
 
 
-def _against_columns(subject: Subject, given: set[str], at: str) -> Iterator[Finding]:
-    columns = {each["name"]: each for each in _schema(subject, "inputs") or () if each.get("name")}
+def _against_columns(context: CheckContext, given: set[str], at: str) -> Iterator[Finding]:
+    columns = {each["name"]: each for each in _schema(context, "inputs") or () if each.get("name")}
     required = (name for name, each in columns.items() if each.get("required", True))
     if missing := [name for name in required if name not in given]:
         reason = f"The signature requires {some(map(repr, missing), 6)}, which the body lacks."

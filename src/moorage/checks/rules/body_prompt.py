@@ -9,11 +9,11 @@ from moorage.catalog.problems.payload import CONTEXT_EXCEEDED, INVALID_PAYLOAD
 from moorage.catalog.problems.platform import ANSWER_TOO_SLOW, FOREIGN_PROMPT, MISSING_IMAGE_TOKEN
 from moorage.catalog.servers import PROMPT_MARKERS
 from moorage.checks.bodies import QUESTION_KEYS, objects, parameters_of
+from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.footprint import context_length, footprint_of
 from moorage.checks.hosting import count_of, hooks_of, instance_of, server_of, task_of
 from moorage.checks.loads import loading_of
 from moorage.checks.rules import rule
-from moorage.checks.subject import ModelFacts, Subject
 from moorage.checks.vision_models import image_token, own_markers
 from moorage.core.findings import Finding
 from moorage.planning.fit import memory_needed
@@ -24,31 +24,31 @@ _BANDWIDTH = {"T4": 320e9, "L4": 300e9, "A10G": 600e9, "L40S": 864e9, "V100": 90
 
 
 @rule
-def prompt_places_image(subject: Subject) -> Iterator[Finding]:
-    token = image_token(subject) if server_of(subject) == "toolkit" else None
-    for body, at in objects(subject):
+def prompt_places_image(context: CheckContext) -> Iterator[Finding]:
+    token = image_token(context) if server_of(context) == "toolkit" else None
+    for body, at in objects(context):
         if token and body.get("inputs") and any(token not in text for text in _questions(body)):
             hint = f"Put {token} in the prompt, or use Moorage, which applies the model's template."
             yield MISSING_IMAGE_TOKEN.finding(at, token=token, hint=hint)
 
 
 @rule
-def prompt_has_mask(subject: Subject) -> Iterator[Finding]:
-    task, model = task_of(subject), subject.model
+def prompt_has_mask(context: CheckContext) -> Iterator[Finding]:
+    task, model = task_of(context), context.model
     token = _mask_token(model) if model else None
-    if not (task and task.name == "fill-mask" and isinstance(token, str)) or hooks_of(subject):
+    if not (task and task.name == "fill-mask" and isinstance(token, str)) or hooks_of(context):
         return
-    for body, at in objects(subject):
+    for body, at in objects(context):
         if any(token not in text for text in _texts(body.get("inputs"))):
             reason = f"The input lacks {token}, which marks what this model is to fill in."
             yield INVALID_PAYLOAD.finding(at, reason=reason, hint=f"Put {token} in the text.")
 
 
 @rule
-def prompt_is_in_own_format(subject: Subject) -> Iterator[Finding]:
+def prompt_is_in_own_format(context: CheckContext) -> Iterator[Finding]:
     # Moorage takes a question about a picture out of any family's markup.
-    own = [] if not subject.is_stock and image_token(subject) else own_markers(subject)
-    for body, at in objects(subject) if own else ():
+    own = [] if not context.is_stock and image_token(context) else own_markers(context)
+    for body, at in objects(context) if own else ():
         text = " ".join([*_questions(body), *_texts(body.get("inputs"))])
         used = [marker for marker in PROMPT_MARKERS if marker in text]
         if used and not set(used) & set(own):
@@ -58,39 +58,39 @@ def prompt_is_in_own_format(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def request_fits_context(subject: Subject) -> Iterator[Finding]:
-    server, task = server_of(subject), task_of(subject)
-    set_here = count_of(subject, "MAX_TOTAL_TOKENS") if server in ("tgi", "moorage") else None
-    context = subject.options.max_context or set_here or context_length(subject)
+def request_fits_context(context: CheckContext) -> Iterator[Finding]:
+    server, task = server_of(context), task_of(context)
+    set_here = count_of(context, "MAX_TOTAL_TOKENS") if server in ("tgi", "moorage") else None
+    limit = context.options.max_context or set_here or context_length(context)
     generates = server == "tgi" or bool(task and task.family == "decoder")
     # Moorage cuts an encoder's long input where it can.
     encodes = server == "toolkit" and task and task.name == "text-classification"
-    for body, at in objects(subject) if context and (generates or encodes) else ():
+    for body, at in objects(context) if limit and (generates or encodes) else ():
         given, new = parameters_of(body), _new_tokens(body) if generates else 0
         # Each word is a token at the least.
         words = max((len(text.split()) for text in _texts(body.get("inputs"))), default=0)
         words = 0 if given.get("truncation") or given.get("truncate") else words
-        if context and max(words, 1) + new > context:
+        if limit and max(words, 1) + new > limit:
             finding = CONTEXT_EXCEEDED.finding(
                 at,
                 tokens=f"at least {max(words, 1):,}",
                 answer=f", the answer may take {new:,} more" if new else "",
-                context=f"{context:,}",
-                hint="Ask for fewer new tokens." if words < context else "Shorten or truncate it.",
+                context=f"{limit:,}",
+                hint="Ask for fewer new tokens." if words < limit else "Shorten or truncate it.",
             )
-            certain = server == "tgi" or encodes or (server == "moorage" and words > context)
+            certain = server == "tgi" or encodes or (server == "moorage" and words > limit)
             yield finding if certain else replace(finding, severity="warning")
 
 
 @rule
-def answer_comes_in_time(subject: Subject) -> Iterator[Finding]:
-    instance, mode = instance_of(subject), subject.deployment.settings.get("mode")
-    asked = [(_new_tokens(body), at) for body, at in objects(subject) if not body.get("stream")]
+def answer_comes_in_time(context: CheckContext) -> Iterator[Finding]:
+    instance, mode = instance_of(context), context.deployment.settings.get("mode")
+    asked = [(_new_tokens(body), at) for body, at in objects(context) if not body.get("stream")]
     if not (asked and instance and instance.platform == "sagemaker") or mode in ("async", "batch"):
         return
-    sized, loading = footprint_of(subject), loading_of(subject)
+    sized, loading = footprint_of(context), loading_of(context)
     bandwidth = _BANDWIDTH.get(instance.gpu.name if instance.gpu else "CPU")
-    if not (sized and loading and bandwidth) or _has_experts(subject):
+    if not (sized and loading and bandwidth) or _has_experts(context):
         return
     need = memory_needed(sized[0], loading.load, instance)
     each = need.weights / (bandwidth * max(1, instance.gpus))
@@ -116,8 +116,8 @@ def _mask_token(model: ModelFacts) -> object:
     return model.tokenizer_config.get("mask_token", default)
 
 
-def _has_experts(subject: Subject) -> bool:
-    model = subject.model.whole if subject.model else None
+def _has_experts(context: CheckContext) -> bool:
+    model = context.model.whole if context.model else None
     keys = [*model.config, *(model.gguf.keys if model.gguf else ())] if model else []
     return any("expert" in key for key in keys)
 

@@ -10,9 +10,9 @@ from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.catalog.problems.platform import DROPPED_KEYS, REFUSED_PARAMETER
 from moorage.catalog.tasks import Task
 from moorage.checks.bodies import QUESTION_KEYS, json_payloads, objects, parameters_of
+from moorage.checks.context import CheckContext
 from moorage.checks.hosting import count_of, hooks_of, server_of, task_of
 from moorage.checks.rules import rule
-from moorage.checks.subject import Subject
 from moorage.core.findings import Finding
 from moorage.core.wording import some
 
@@ -37,9 +37,9 @@ _TGI_STOPS = 4
 
 
 @rule
-def body_has_inputs(subject: Subject) -> Iterator[Finding]:
-    server, task = server_of(subject), task_of(subject)
-    for payload in json_payloads(subject) if server in ("toolkit", "tgi", "moorage") else ():
+def body_has_inputs(context: CheckContext) -> Iterator[Finding]:
+    server, task = server_of(context), task_of(context)
+    for payload in json_payloads(context) if server in ("toolkit", "tgi", "moorage") else ():
         body, fault = payload.body, None
         if not isinstance(body, dict):
             fault = "The body is not a JSON object."
@@ -47,7 +47,7 @@ def body_has_inputs(subject: Subject) -> Iterator[Finding]:
             fault = "'parameters' is not an object."
         elif server == "tgi":
             fault = _tgi_fault(body)
-        elif task and "model_fn" not in hooks_of(subject):
+        elif task and "model_fn" not in hooks_of(context):
             fault = _input_fault(body, task, server == "toolkit")
         if fault:
             hint = f"Send {_example(task)}."
@@ -55,9 +55,9 @@ def body_has_inputs(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def keys_reach_model(subject: Subject) -> Iterator[Finding]:
-    server, task = server_of(subject), task_of(subject)
-    for body, at in objects(subject) if server in ("toolkit", "tgi") else ():
+def keys_reach_model(context: CheckContext) -> Iterator[Finding]:
+    server, task = server_of(context), task_of(context)
+    for body, at in objects(context) if server in ("toolkit", "tgi") else ():
         kept = ("inputs", "parameters", "stream") if server == "tgi" else ("inputs", "parameters")
         dropped = [key for key in body if key not in kept]
         if "inputs" in body and dropped:
@@ -73,13 +73,13 @@ def keys_reach_model(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def parameters_are_known(subject: Subject) -> Iterator[Finding]:
-    server, task = server_of(subject), task_of(subject)
+def parameters_are_known(context: CheckContext) -> Iterator[Finding]:
+    server, task = server_of(context), task_of(context)
     generates = task and task.family in ("decoder", "seq2seq")
-    if "model_fn" in hooks_of(subject) or not (server == "tgi" or generates):
+    if "model_fn" in hooks_of(context) or not (server == "tgi" or generates):
         return
     known = servers.TGI_PARAMETERS if server == "tgi" else servers.GENERATE_PARAMETERS
-    for body, at in objects(subject):
+    for body, at in objects(context):
         if not (unknown := [name for name in parameters_of(body) if _is_unknown(name, server)]):
             continue
         meant = _INSTEAD.get(unknown[0]) or _close(unknown[0], known)
@@ -94,9 +94,9 @@ def parameters_are_known(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def parameters_are_in_range(subject: Subject) -> Iterator[Finding]:
-    server = server_of(subject)
-    for body, at in objects(subject):
+def parameters_are_in_range(context: CheckContext) -> Iterator[Finding]:
+    server = server_of(context)
+    for body, at in objects(context):
         given = parameters_of(body)
         if server == "toolkit" and given.get("do_sample") is True and given.get("temperature") == 0:
             reason, hint = "transformers cannot sample at temperature 0.", "Set do_sample to false."
@@ -107,7 +107,7 @@ def parameters_are_in_range(subject: Subject) -> Iterator[Finding]:
             if isinstance(value := given.get(name), int | float) and not low < value < high:
                 hint = f"Leave it out, or keep it above {low}{' and below 1' * (high == 1)}."
                 yield INVALID_PAYLOAD.finding(at, reason=f"TGI refuses {name}={value}.", hint=hint)
-        most = count_of(subject, "MAX_STOP_SEQUENCES") or _TGI_STOPS
+        most = count_of(context, "MAX_STOP_SEQUENCES") or _TGI_STOPS
         if isinstance(stops := given.get("stop"), list) and len(stops) > most:
             reason = f"TGI takes {most} stop strings, and there are {len(stops)}."
             yield INVALID_PAYLOAD.finding(at, reason=reason, hint="Raise MAX_STOP_SEQUENCES.")

@@ -8,9 +8,9 @@ from moorage.catalog import limits
 from moorage.catalog.problems.payload import INVALID_PAYLOAD, UNSUPPORTED_CONTENT_TYPE
 from moorage.catalog.problems.platform import BODY_OVER_LIMIT
 from moorage.catalog.servers import TOOLKIT_CONTENT_TYPES
+from moorage.checks.context import CheckContext
 from moorage.checks.hosting import count_of, hooks_of, is_serverless, server_of
 from moorage.checks.rules import rule
-from moorage.checks.subject import Subject
 from moorage.core.findings import Finding, Severity
 from moorage.core.wording import choices, shorten, size
 
@@ -20,9 +20,9 @@ _MOORAGE_TYPES = ("json", "csv", "text/plain", "x-text", "npy", "image", "audio"
 
 
 @rule
-def body_is_small_enough(subject: Subject) -> Iterator[Finding]:
-    for payload in subject.deployment.payloads:
-        for who, limit, severity, hint in _size_limits(subject):
+def body_is_small_enough(context: CheckContext) -> Iterator[Finding]:
+    for payload in context.deployment.payloads:
+        for who, limit, severity, hint in _size_limits(context):
             if payload.size and payload.size > limit:
                 finding = BODY_OVER_LIMIT.finding(
                     payload.location, size=size(payload.size), who=who, limit=size(limit), hint=hint
@@ -32,11 +32,11 @@ def body_is_small_enough(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def body_can_be_decoded(subject: Subject) -> Iterator[Finding]:
-    server = server_of(subject)
-    if hooks_of(subject) & {"input_fn", "transform_fn"}:
+def body_can_be_decoded(context: CheckContext) -> Iterator[Finding]:
+    server = server_of(context)
+    if hooks_of(context) & {"input_fn", "transform_fn"}:
         return
-    for payload in subject.deployment.payloads:
+    for payload in context.deployment.payloads:
         kind, body, at = payload.content_type, payload.body, payload.location
         # A body that was too large to be read is empty, and its type is not known.
         if not kind or (body == b"" and payload.size):
@@ -75,15 +75,15 @@ def _refusal(server: str | None, kind: str) -> str | None:
     return None
 
 
-def _size_limits(subject: Subject) -> Iterator[tuple[str, int, Severity, str]]:
+def _size_limits(context: CheckContext) -> Iterator[tuple[str, int, Severity, str]]:
     """Those that are sure to refuse come first."""
-    deployment, server = subject.deployment, server_of(subject)
+    deployment, server = context.deployment, server_of(context)
     mode = deployment.settings.get("mode")
     if deployment.target == "databricks":
         yield "Databricks", limits.DATABRICKS_BODY, "error", "Send less at a time."
     if deployment.target != "sagemaker":
         return
-    if is_serverless(subject):
+    if is_serverless(context):
         yield "a serverless endpoint", limits.SERVERLESS_BODY, "error", _SEND_LESS
     elif mode == "async":
         yield "an asynchronous endpoint", limits.ASYNC_BODY, "error", "Send less at a time."
@@ -92,11 +92,11 @@ def _size_limits(subject: Subject) -> Iterator[tuple[str, int, Severity, str]]:
     else:
         yield "a real-time endpoint", limits.REALTIME_BODY, "error", _SEND_LESS
     if server == "toolkit":
-        megabytes = count_of(subject, "SAGEMAKER_MAX_PAYLOAD_IN_MB") or 0
-        own = count_of(subject, "MMS_MAX_REQUEST_SIZE") or megabytes * 2**20 or limits.TOOLKIT_BODY
+        megabytes = count_of(context, "SAGEMAKER_MAX_PAYLOAD_IN_MB") or 0
+        own = count_of(context, "MMS_MAX_REQUEST_SIZE") or megabytes * 2**20 or limits.TOOLKIT_BODY
         yield "the stock toolkit", own, "error", "Raise MMS_MAX_REQUEST_SIZE, or send less."
     if server == "tgi":
-        own = count_of(subject, "PAYLOAD_LIMIT") or limits.TGI_BODY
+        own = count_of(context, "PAYLOAD_LIMIT") or limits.TGI_BODY
         yield "TGI", own, "error", "Raise PAYLOAD_LIMIT, or send less."
     if mode != "async":
         yield (

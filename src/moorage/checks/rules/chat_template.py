@@ -9,11 +9,11 @@ from moorage.catalog.problems.model_files import (
     INVALID_CHAT_TEMPLATE,
     NO_CHAT_TEMPLATE,
 )
+from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.environment import container_of
 from moorage.checks.loaders import calls_named, served_models, server_kind
 from moorage.checks.models import chat_templates, where
 from moorage.checks.rules import rule
-from moorage.checks.subject import ModelFacts, Subject
 from moorage.checks.vocabulary import tokenizer_home, vocabulary_of
 from moorage.core.findings import Finding
 
@@ -24,8 +24,8 @@ _ENDS_OF_TURN = re.compile(
 _GENERATION_TAG = re.compile(r"{%[-+]?\s*(end)?generation\s*[-+]?%}")
 
 
-def _sends_chat(subject: Subject) -> bool:
-    bodies = (payload.body for payload in subject.deployment.payloads)
+def _sends_chat(context: CheckContext) -> bool:
+    bodies = (payload.body for payload in context.deployment.payloads)
     return any(isinstance(body, dict) and "messages" in body for body in bodies)
 
 
@@ -34,8 +34,8 @@ def _template_at(model: ModelFacts) -> str:
 
 
 @rule
-def template_parses(subject: Subject) -> Iterator[Finding]:
-    for model in map(tokenizer_home, served_models(subject)):
+def template_parses(context: CheckContext) -> Iterator[Finding]:
+    for model in map(tokenizer_home, served_models(context)):
         # llama.cpp has a Jinja of its own.
         if not model.chat_template or model.gguf:
             continue
@@ -51,12 +51,12 @@ def template_parses(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def chats_have_a_template(subject: Subject) -> Iterator[Finding]:
-    kind = server_kind(subject)
+def chats_have_a_template(context: CheckContext) -> Iterator[Finding]:
+    kind = server_kind(context)
     # A script may give the chat a form of its own.
-    if not _sends_chat(subject) or subject.served_programs or kind == "script":
+    if not _sends_chat(context) or context.served_programs or kind == "script":
         return
-    for model in served_models(subject):
+    for model in served_models(context):
         home = tokenizer_home(model)
         if model.whole.task != "text-generation" or not (home.tokenizer_config or home.gguf):
             continue
@@ -75,9 +75,9 @@ def chats_have_a_template(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def tgi_finds_the_template(subject: Subject) -> Iterator[Finding]:
-    plain = subject.deployment.payloads and not _sends_chat(subject)
-    for model in served_models(subject) if server_kind(subject) == "tgi" and not plain else ():
+def tgi_finds_the_template(context: CheckContext) -> Iterator[Finding]:
+    plain = context.deployment.payloads and not _sends_chat(context)
+    for model in served_models(context) if server_kind(context) == "tgi" and not plain else ():
         if [name for name, _ in chat_templates(model)] == ["chat_template.jinja"]:
             finding = NO_CHAT_TEMPLATE.finding(
                 _template_at(model),
@@ -85,21 +85,21 @@ def tgi_finds_the_template(subject: Subject) -> Iterator[Finding]:
                 hint='Copy it into tokenizer_config.json, as "chat_template".',
             )
             message = (
-                f"The chat template is only in chat_template.jinja, and {container_of(subject)} "
+                f"The chat template is only in chat_template.jinja, and {container_of(context)} "
                 "may look only in tokenizer_config.json: chat requests would fail."
             )
             yield replace(finding, message=message, severity="warning")
 
 
 @rule
-def turns_end_in_a_stop_token(subject: Subject) -> Iterator[Finding]:
+def turns_end_in_a_stop_token(context: CheckContext) -> Iterator[Finding]:
     """Moorage stops at the template's own token, and so does a script that names its stops."""
-    kind = server_kind(subject)
-    calls = (call for program in subject.programs for call in program.calls)
+    kind = server_kind(context)
+    calls = (call for program in context.programs for call in program.calls)
     if kind == "moorage" or any({"eos_token_id", "stop_strings"} & {*c.keywords} for c in calls):
         return
-    chats = _sends_chat(subject) or any(calls_named(subject, "apply_chat_template"))
-    for model in served_models(subject):
+    chats = _sends_chat(context) or any(calls_named(context, "apply_chat_template"))
+    for model in served_models(context):
         # Some base models are published with the template of their tuned sibling.
         if chats or (model.snapshot.kind != "hub" and kind != "script"):
             yield from _unstopped(model, by_tokenizer=kind in ("tgi", "lmi", "vllm"))

@@ -9,12 +9,12 @@ from moorage.catalog import features
 from moorage.catalog.problems.versions import TASK_NOT_IN_VERSION, UNKNOWN_NAME
 from moorage.catalog.releases import members, releases, span_of
 from moorage.catalog.tasks import get_task
+from moorage.checks.context import Call, CheckContext, Program
 from moorage.checks.environment import Environment, environment_of
 from moorage.checks.needs import FIVE, outlived, require, unmet, warning, way_up
 from moorage.checks.programs.mlflow import served_calls
 from moorage.checks.rules import rule
 from moorage.checks.served_code import has_loader, placed_programs
-from moorage.checks.subject import Call, Program, Subject
 from moorage.core.findings import Finding
 
 _CLASS = re.compile(r"[A-Z][A-Za-z0-9]*[a-z]\w*")
@@ -24,8 +24,8 @@ _PIPELINE = ("transformers.pipeline", "transformers.pipelines.pipeline")
 
 
 @rule
-def transformers_has_the_names(subject: Subject) -> Iterator[Finding]:
-    for program, environment in placed_programs(subject):
+def transformers_has_the_names(context: CheckContext) -> Iterator[Finding]:
+    for program, environment in placed_programs(context):
         for name, at in _names_used(program).items():
             if (span := span_of("names", name)) is None:
                 # A name that is close to none may be newer than the table.
@@ -55,11 +55,11 @@ def _names_used(program: Program) -> dict[str, str]:
 
 
 @rule
-def libraries_take_the_calls(subject: Subject) -> Iterator[Finding]:
-    endpoint = environment_of(subject)
-    for program, home in placed_programs(subject):
+def libraries_take_the_calls(context: CheckContext) -> Iterator[Finding]:
+    endpoint = environment_of(context)
+    for program, home in placed_programs(context):
         # A notebook's model class runs with the logged requirements, not with the notebook's.
-        served = served_calls(program) if subject.deployment.target == "databricks" else []
+        served = served_calls(program) if context.deployment.target == "databricks" else []
         for call in program.calls:
             environment = endpoint if call in served else home
             least = features.METHODS.get(call.name) or features.METHODS.get(call.last_name, {})
@@ -112,20 +112,20 @@ def _loading(call: Call, environment: Environment) -> Iterator[Finding]:
 
 
 @rule
-def transformers_has_the_pipeline(subject: Subject) -> Iterator[Finding]:
-    for program, environment in placed_programs(subject):
+def transformers_has_the_pipeline(context: CheckContext) -> Iterator[Finding]:
+    for program, environment in placed_programs(context):
         for call in (call for call in program.calls if call.name in _PIPELINE):
             task = call.keywords.get("task", next(iter(call.arguments), None))
             yield from _pipeline(task, environment, call.location)
-    environment, deployment = environment_of(subject), subject.deployment
+    environment, deployment = environment_of(context), context.deployment
     image = environment.container
-    if not image or image.kind != "toolkit" or has_loader(subject):
+    if not image or image.kind != "toolkit" or has_loader(context):
         return
-    if task := deployment.env.get("HF_TASK") or subject.options.task:
+    if task := deployment.env.get("HF_TASK") or context.options.task:
         yield from _pipeline(task, environment, deployment.locations.get("HF_TASK"))
-    elif subject.model and (environment.version("transformers") or releases()[0]) >= FIVE:
-        at = subject.model.snapshot.source
-        yield from map(warning, _pipeline(subject.model.task, environment, at))
+    elif context.model and (environment.version("transformers") or releases()[0]) >= FIVE:
+        at = context.model.snapshot.source
+        yield from map(warning, _pipeline(context.model.task, environment, at))
 
 
 def _pipeline(task: object, environment: Environment, at: str | None) -> Iterator[Finding]:

@@ -9,17 +9,17 @@ from moorage.catalog import containers
 from moorage.catalog.containers import TOOLKIT_IMAGES, Container, is_spelling
 from moorage.catalog.problems.checking import NOT_CHECKED
 from moorage.catalog.problems.versions import UNKNOWN_CONTAINER
+from moorage.checks.context import CheckContext, Deployment
 from moorage.checks.needs import warning
 from moorage.checks.rules import rule
-from moorage.checks.subject import Deployment, Subject
 from moorage.core.findings import Finding
 
 
 @rule
-def container_exists(subject: Subject) -> Iterator[Finding]:
-    deployment = subject.deployment
+def container_exists(context: CheckContext) -> Iterator[Finding]:
+    deployment = context.deployment
     text, at = deployment.container, deployment.locations.get("container")
-    if not subject.is_stock:
+    if not context.is_stock:
         return
     image = containers.find_container(text or "")
     numbered = text and re.fullmatch(r"\d+(\.\d+)*", text)

@@ -6,6 +6,7 @@ from typing import Any
 
 from moorage.catalog.instances import find_instance
 from moorage.catalog.problems import code
+from moorage.checks.context import Call, CheckContext, ModelFacts, Program
 from moorage.checks.environment import environment_of
 from moorage.checks.programs import values, with_written
 from moorage.checks.programs.deployment import model_name
@@ -20,7 +21,6 @@ from moorage.checks.programs.generation import (
 )
 from moorage.checks.programs.values import argument, is_call, label, sources
 from moorage.checks.rules import rule
-from moorage.checks.subject import Call, ModelFacts, Program, Subject
 from moorage.core.findings import Finding
 
 _TEMPLATE = "apply_chat_template"
@@ -29,19 +29,19 @@ _TRIMS = ("split", "rsplit", "partition", "rpartition", "replace", "removeprefix
 _FILLS = ("fillna", "dropna", "isna", "notna", "isnull", "notnull", "isinstance")
 
 
-def _model(subject: Subject) -> ModelFacts | None:
+def _model(context: CheckContext) -> ModelFacts | None:
     """With several, nothing says which one a call is about."""
-    return subject.model if len(subject.models) == 1 else None
+    return context.model if len(context.models) == 1 else None
 
 
-def _generations(subject: Subject) -> Iterator[tuple[Program, Call]]:
-    for program in with_written(subject.programs):
+def _generations(context: CheckContext) -> Iterator[tuple[Program, Call]]:
+    for program in with_written(context.programs):
         yield from ((program, call) for call in generations(program))
 
 
 @rule
-def padding_without_token(subject: Subject) -> Iterator[Finding]:
-    model, programs = _model(subject), with_written(subject.programs)
+def padding_without_token(context: CheckContext) -> Iterator[Finding]:
+    model, programs = _model(context), with_written(context.programs)
     if model is None or model.has_pad_token is not False:
         return
     if any("'pad_token" in ast.dump(_without_generation(each)) for each in programs):
@@ -62,10 +62,10 @@ def _without_generation(program: Program) -> ast.AST:
 
 
 @rule
-def right_padding(subject: Subject) -> Iterator[Finding]:
-    model = _model(subject)
+def right_padding(context: CheckContext) -> Iterator[Finding]:
+    model = _model(context)
     saved = model and model.tokenizer_config and model.tokenizer_config.get("padding_side", "right")
-    for program, generation in _generations(subject):
+    for program, generation in _generations(context):
         sides = settings_of(program, "padding_side") or [saved or "right"]
         if is_decoder(generation, model) and all(side == "right" for side in sides):
             for call in filter(pads, prompt_of(generation)):
@@ -77,8 +77,8 @@ def right_padding(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def missing_mask(subject: Subject) -> Iterator[Finding]:
-    for program, generation in _generations(subject):
+def missing_mask(context: CheckContext) -> Iterator[Finding]:
+    for program, generation in _generations(context):
         if generation.open_ended or "attention_mask" in generation.keywords:
             continue
         made = [c for c in prompt_of(generation) if is_tokenizing(c) or c.name == _TEMPLATE]
@@ -89,18 +89,18 @@ def missing_mask(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def forced_float16(subject: Subject) -> Iterator[Finding]:
-    model = _model(subject)
+def forced_float16(context: CheckContext) -> Iterator[Finding]:
+    model = _model(context)
     if model is None or model.whole.dtype != "bfloat16":
         return
-    name, deployment = model.whole.snapshot.source, subject.deployment
-    if subject.options.dtype == "float16":
+    name, deployment = model.whole.snapshot.source, context.deployment
+    if context.options.dtype == "float16":
         yield code.FORCED_FLOAT16.finding(model=name, how="--dtype")
     elif deployment.env.get("DTYPE") == "float16":
         yield code.FORCED_FLOAT16.finding(
             deployment.locations.get("DTYPE"), model=name, how="DTYPE"
         )
-    for call in (call for program in with_written(subject.programs) for call in program.calls):
+    for call in (call for program in with_written(context.programs) for call in program.calls):
         if call.name == "half" and is_call(values.unmoved(call), "from_pretrained"):
             yield code.FORCED_FLOAT16.finding(call.location, model=name, how="half()")
         elif is_call(call, "from_pretrained", "pipeline"):
@@ -115,19 +115,19 @@ def _is_float16(value: Any) -> bool:
 
 
 @rule
-def spread_over_gpus(subject: Subject) -> Iterator[Finding]:
-    instance = find_instance(subject.deployment.instance or "")
-    for call in (call for program in with_written(subject.programs) for call in program.calls):
+def spread_over_gpus(context: CheckContext) -> Iterator[Finding]:
+    instance = find_instance(context.deployment.instance or "")
+    for call in (call for program in with_written(context.programs) for call in program.calls):
         several = instance.gpus > 1 if instance else bool(model_name(call))
         if (value := call.keywords.get("device_map")) in ("auto", "balanced") and several:
             yield code.SPREAD_OVER_GPUS.finding(call.location, value=value)
 
 
 @rule
-def template_use(subject: Subject) -> Iterator[Finding]:
-    model = _model(subject)
+def template_use(context: CheckContext) -> Iterator[Finding]:
+    model = _model(context)
     template = model and (model.chat_template or model.whole.chat_template)
-    for _, generation in _generations(subject):
+    for _, generation in _generations(context):
         for call in prompt_of(generation):
             if call.name == _TEMPLATE and not call.open_ended:
                 opened = argument(call, None, "add_generation_prompt", "continue_final_message")
@@ -141,9 +141,9 @@ def template_use(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def template_result(subject: Subject) -> Iterator[Finding]:
-    for program, generation in _generations(subject):
-        version = environment_of(subject, local=program.role == "script").version("transformers")
+def template_result(context: CheckContext) -> Iterator[Finding]:
+    for program, generation in _generations(context):
+        version = environment_of(context, local=program.role == "script").version("transformers")
         # A dict is the default since transformers 5.
         default = version and version.major >= 5
         unpacked = [values.unmoved(each) for each in generation.keywords.get("**", ())]
@@ -157,11 +157,11 @@ def template_result(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def echoed_prompt(subject: Subject) -> Iterator[Finding]:
-    for program, generation in _generations(subject):
+def echoed_prompt(context: CheckContext) -> Iterator[Finding]:
+    for program, generation in _generations(context):
         # The continuation of plain text is often meant to be shown whole.
         is_chat = any(call.name == _TEMPLATE for call in prompt_of(generation))
-        if not is_chat or not is_decoder(generation, _model(subject)):
+        if not is_chat or not is_decoder(generation, _model(context)):
             continue
         for call in program.calls:
             whole = is_call(call, "decode", "batch_decode") and _whole(argument(call, 0))
@@ -185,10 +185,10 @@ def _is_trimmed(program: Program, decoding: Call) -> bool:
 
 
 @rule
-def generation_settings(subject: Subject) -> Iterator[Finding]:
-    model = _model(subject)
+def generation_settings(context: CheckContext) -> Iterator[Finding]:
+    model = _model(context)
     saved = model.whole.generation_config if model else {}
-    for _, call in _generations(subject):
+    for _, call in _generations(context):
         samples = call.keywords.get("do_sample", not call.open_ended and saved.get("do_sample"))
         if samples is True and call.keywords.get("temperature") == 0:
             yield code.ZERO_TEMPERATURE.finding(call.location)
@@ -203,8 +203,8 @@ def _owner(value: Any) -> str:
 
 
 @rule
-def documents_from_tables(subject: Subject) -> Iterator[Finding]:
-    for program, generation in _generations(subject):
+def documents_from_tables(context: CheckContext) -> Iterator[Finding]:
+    for program, generation in _generations(context):
         tables = [call for call in program.calls if is_call(call, "read_csv", "read_excel")]
         prompt = prompt_of(generation)
         # A function that is handed to `apply` gets its text where no call shows it.

@@ -7,28 +7,28 @@ from moorage.artifact.gguf_names import is_gguf
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN, MISSING_GGUF_PART
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH
 from moorage.catalog.problems.model_files import WRONG_WEIGHT_FORMAT
+from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.loaders import calls_named, loads_as_saved, model_fn, served_models, server_kind
 from moorage.checks.models import gguf_parts, weights_entry
 from moorage.checks.rules import rule
-from moorage.checks.subject import ModelFacts, Subject
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import some
 
 _SERVERS = {"toolkit": "the stock toolkit", "tgi": "TGI"}
 
 
-def _gguf_models(subject: Subject) -> Iterator[ModelFacts]:
-    for model in served_models(subject):
+def _gguf_models(context: CheckContext) -> Iterator[ModelFacts]:
+    for model in served_models(context):
         has_gguf = model.snapshot.kind == "file" or any(map(is_gguf, model.snapshot.files))
         if has_gguf and not weights_entry(model) and model.adapter_config is None:
             yield model
 
 
 @rule
-def gguf_is_whole(subject: Subject) -> Iterator[Finding]:
+def gguf_is_whole(context: CheckContext) -> Iterator[Finding]:
     # A script picks among the files by itself, and may want an adapter or a projector.
-    picked = server_kind(subject) == "script" or model_fn(subject)
-    for model in _gguf_models(subject):
+    picked = server_kind(context) == "script" or model_fn(context)
+    for model in _gguf_models(context):
         snapshot = model.snapshot
         try:
             parts = gguf_parts(model)
@@ -37,7 +37,7 @@ def gguf_is_whole(subject: Subject) -> Iterator[Finding]:
             if missing := [name for name, entry in entries.items() if entry is None]:
                 facts = {"total": len(parts), "count": len(missing), "names": some(missing)}
                 yield MISSING_GGUF_PART.finding(snapshot.source, **facts)
-            elif model.gguf and not subject.options.base:
+            elif model.gguf and not context.options.base:
                 require_whole(model.gguf, len(parts), snapshot.where(parts[0]))
         except MoorageError as error:
             if not picked or error.finding.code == MISSING_GGUF_PART.code:
@@ -45,9 +45,9 @@ def gguf_is_whole(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def gguf_adapters_fit(subject: Subject) -> Iterator[Finding]:
-    base = subject.model.gguf if subject.model else None
-    for adapter in subject.adapters:
+def gguf_adapters_fit(context: CheckContext) -> Iterator[Finding]:
+    base = context.model.gguf if context.model else None
+    for adapter in context.adapters:
         source = adapter.snapshot.source
         if adapter.snapshot.kind == "file":
             yield from (entry.fault for entry in adapter.snapshot.files.values() if entry.fault)
@@ -60,17 +60,17 @@ def gguf_adapters_fit(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def server_reads_gguf(subject: Subject) -> Iterator[Finding]:
-    kind = server_kind(subject)
-    for model in _gguf_models(subject):
+def server_reads_gguf(context: CheckContext) -> Iterator[Finding]:
+    kind = server_kind(context)
+    for model in _gguf_models(context):
         source = model.snapshot.source
         facts = {"name": source, "form": "in GGUF format"}
-        loads = calls_named(subject, "from_pretrained", "pipeline")
+        loads = calls_named(context, "from_pretrained", "pipeline")
         named = any(call.open_ended or "gguf_file" in call.keywords for call in loads)
-        if kind in _SERVERS and loads_as_saved(subject):
+        if kind in _SERVERS and loads_as_saved(context):
             hint = "Use --runtime moorage, which serves it with llama.cpp, or the original weights."
             yield WRONG_WEIGHT_FORMAT.finding(source, server=_SERVERS[kind], hint=hint, **facts)
-        elif loads_as_saved(subject, "Model|pipeline") and (kind == "script" or model_fn(subject)):
+        elif loads_as_saved(context, "Model|pipeline") and (kind == "script" or model_fn(context)):
             if not named:
                 hint = f"Pass gguf_file=, which expands the weights, or: moorage serve {source}"
                 yield WRONG_WEIGHT_FORMAT.finding(
@@ -78,8 +78,8 @@ def server_reads_gguf(subject: Subject) -> Iterator[Finding]:
                 )
         elif (
             kind == "moorage"
-            and subject.handler
-            and not model_fn(subject)
-            and (subject.handler.where.startswith(source))
+            and context.handler
+            and not model_fn(context)
+            and (context.handler.where.startswith(source))
         ):
-            yield GGUF_WITHOUT_MODEL_FN.finding(subject.handler.where)
+            yield GGUF_WITHOUT_MODEL_FN.finding(context.handler.where)

@@ -8,13 +8,13 @@ from typing import Any
 from moorage.catalog.hooks import HOOKS, REPLACED_BY_TRANSFORM, signature
 from moorage.catalog.problems import code
 from moorage.catalog.problems.handler import CONFLICTING_HOOKS, NO_HOOKS
+from moorage.checks.context import Call, CheckContext
 from moorage.checks.programs import values, with_written
 from moorage.checks.programs.generation import is_tokenizing
 from moorage.checks.programs.reading import Source
 from moorage.checks.programs.values import argument, is_call
 from moorage.checks.rules import rule
 from moorage.checks.script import check_hooks
-from moorage.checks.subject import Call, Subject
 from moorage.core.findings import Finding
 
 _NOTEBOOK_NAMES = ("spark", "sc", "sqlContext", "sql", "table", "udf", "dbutils", "display")
@@ -38,22 +38,22 @@ _EFFECTS = {
 _WRITERS = ("save_pretrained", "makedirs", "to_csv", "extractall", "dump")
 
 
-def _handlers(subject: Subject) -> Iterator[tuple[Source, dict[str, ast.FunctionDef]]]:
-    for program in with_written(subject.programs):
-        if program.role == "handler" and not subject.mlflow:
+def _handlers(context: CheckContext) -> Iterator[tuple[Source, dict[str, ast.FunctionDef]]]:
+    for program in with_written(context.programs):
+        if program.role == "handler" and not context.mlflow:
             functions = (node for node in program.tree.body if isinstance(node, ast.FunctionDef))
             yield program, {node.name: node for node in functions if node.name in HOOKS}
 
 
 @rule
-def unreadable_cells(subject: Subject) -> Iterator[Finding]:
-    for program in with_written(subject.programs):
+def unreadable_cells(context: CheckContext) -> Iterator[Finding]:
+    for program in with_written(context.programs):
         yield from program.faults
 
 
 @rule
-def uncallable_hooks(subject: Subject) -> Iterator[Finding]:
-    for program, hooks in _handlers(subject):
+def uncallable_hooks(context: CheckContext) -> Iterator[Finding]:
+    for program, hooks in _handlers(context):
         yield from (found := check_hooks(program.tree, program.locate))
         others = [name for name in REPLACED_BY_TRANSFORM if name in hooks]
         if others and "transform_fn" in hooks:
@@ -66,8 +66,8 @@ def uncallable_hooks(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def swapped_arguments(subject: Subject) -> Iterator[Finding]:
-    for program, hooks in _handlers(subject):
+def swapped_arguments(context: CheckContext) -> Iterator[Finding]:
+    for program, hooks in _handlers(context):
         for hook, node in hooks.items():
             names, expected = [each.arg for each in node.args.args], HOOKS[hook]
             telling = {"model", "content_type", "accept"} & {*names} & {*expected}
@@ -78,9 +78,9 @@ def swapped_arguments(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def hook_results(subject: Subject) -> Iterator[Finding]:
-    unpacks = subject.deployment.settings.get("model_class") == "PyTorchModel"
-    for program, hooks in _handlers(subject):
+def hook_results(context: CheckContext) -> Iterator[Finding]:
+    unpacks = context.deployment.settings.get("model_class") == "PyTorchModel"
+    for program, hooks in _handlers(context):
         for hook, node in hooks.items():
             where, result = program.locate(node.lineno), program.results.get(hook)
             ends = (ast.Return, ast.Yield, ast.YieldFrom, ast.Global)
@@ -95,8 +95,8 @@ def hook_results(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def writes_to_model_folder(subject: Subject) -> Iterator[Finding]:
-    for program, _ in _handlers(subject):
+def writes_to_model_folder(context: CheckContext) -> Iterator[Finding]:
+    for program, _ in _handlers(context):
         for call in program.calls:
             if _is_model_folder(values.start_of(_written_path(call))):
                 yield code.READ_ONLY_MODEL.finding(call.location, call=call.last_name)
@@ -121,11 +121,11 @@ def _is_model_folder(value: Any) -> bool:
 
 
 @rule
-def tokenized_body(subject: Subject) -> Iterator[Finding]:
-    bodies = [payload.body for payload in subject.deployment.payloads]
+def tokenized_body(context: CheckContext) -> Iterator[Finding]:
+    bodies = [payload.body for payload in context.deployment.payloads]
     if bodies and not any(isinstance(body, dict) for body in bodies):
         return
-    for program, hooks in _handlers(subject):
+    for program, hooks in _handlers(context):
         node = hooks.get("predict_fn")
         # Code that asks for the type of its data knows what it has.
         if not node or not node.args.args or "'isinstance'" in ast.dump(node):
@@ -145,8 +145,8 @@ def _is_body(value: Any, is_decoded: bool, is_object: bool) -> bool:
 
 
 @rule
-def undefined_names(subject: Subject) -> Iterator[Finding]:
-    for program in with_written(subject.programs):
+def undefined_names(context: CheckContext) -> Iterator[Finding]:
+    for program in with_written(context.programs):
         if not program.is_partial:
             yield from _undefined(program)
 

@@ -7,22 +7,22 @@ from pathlib import Path
 from moorage.catalog import packages
 from moorage.catalog.problems.checking import NOT_CHECKED
 from moorage.catalog.problems.versions import IMPORT_UNSUPPLIED, NO_FRAMEWORK, RELATIVE_IMPORT
+from moorage.checks.context import CheckContext, Program
 from moorage.checks.environment import Environment, environment_of, installed_files, supplies
 from moorage.checks.needs import warning
 from moorage.checks.rules import rule
 from moorage.checks.served_code import endpoint_imports, files_brought
-from moorage.checks.subject import Program, Subject
 from moorage.core.findings import Finding
 
 
 @rule
-def imports_are_supplied(subject: Subject) -> Iterator[Finding]:
-    environment = environment_of(subject)
+def imports_are_supplied(context: CheckContext) -> Iterator[Finding]:
+    environment = environment_of(context)
     if not environment.listed:
         return
-    own = {part.partition(".")[0] for name in files_brought(subject) for part in _parts(name)}
+    own = {part.partition(".")[0] for name in files_brought(context) for part in _parts(name)}
     seen = {"", "distutils", *sys.stdlib_module_names, *own}
-    for program, imported in endpoint_imports(subject):
+    for program, imported in endpoint_imports(context):
         module = imported.module.partition(".")[0]
         if imported.guarded or module in seen or _lies_beside(program, module):
             continue
@@ -31,23 +31,23 @@ def imports_are_supplied(subject: Subject) -> Iterator[Finding]:
         if all(map(environment.lacks, packages.providers(module))) and not any(
             supplies(name, module) for name in asked
         ):
-            yield _unsupplied(subject, environment, program, module, imported.location)
+            yield _unsupplied(context, environment, program, module, imported.location)
 
 
 @rule
-def handler_imports_are_absolute(subject: Subject) -> Iterator[Finding]:
-    for imported in subject.handler.imports if subject.handler else ():
+def handler_imports_are_absolute(context: CheckContext) -> Iterator[Finding]:
+    for imported in context.handler.imports if context.handler else ():
         if imported.module.startswith(".") and not imported.guarded:
             yield RELATIVE_IMPORT.finding(imported.location, module=imported.module)
             return
 
 
 @rule
-def transformers_has_a_framework(subject: Subject) -> Iterator[Finding]:
-    environment = environment_of(subject)
+def transformers_has_a_framework(context: CheckContext) -> Iterator[Finding]:
+    environment = environment_of(context)
     if environment.open_ended or not environment.lacks("torch"):
         return
-    for _, imported in endpoint_imports(subject):
+    for _, imported in endpoint_imports(context):
         name = imported.name or ""
         if imported.module == "transformers" and name.startswith(("pipeline", "AutoModel")):
             facts = {"name": name, "base": environment.name, "file": environment.file}
@@ -69,12 +69,12 @@ def _lies_beside(program: Program, module: str) -> bool:
 
 
 def _unsupplied(
-    subject: Subject, environment: Environment, program: Program, module: str, at: str
+    context: CheckContext, environment: Environment, program: Program, module: str, at: str
 ) -> Finding:
     package = packages.providers(module)[0]
     known = package in (*packages.BRINGS, *packages.SELDOM_BROUGHT) or module in packages.PROVIDERS
     what = f"The import of {module}"
-    if not installed_files(subject) and _lies_beside(program, "requirements.txt"):
+    if not installed_files(context) and _lies_beside(program, "requirements.txt"):
         reason = "the requirements.txt beside the script was not among the paths."
         return NOT_CHECKED.finding(at, what=what, reason=reason, hint="Name the whole folder.")
     if environment.open_ended and (not known or package in packages.OFTEN_BROUGHT):

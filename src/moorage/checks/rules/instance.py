@@ -9,6 +9,7 @@ from moorage.catalog.instances import AMI_CUDA, DEFAULT_CUDA, INSTANCES, ami_for
 from moorage.catalog.problems import fit
 from moorage.catalog.problems.checking import NOT_CHECKED
 from moorage.catalog.servers import QUANTIZE_CAPABILITY, SERVER_NAMES, TGI_NEEDS_AMPERE
+from moorage.checks.context import Call, CheckContext
 from moorage.checks.environment import container_of
 from moorage.checks.footprint import footprint_of
 from moorage.checks.hosting import instance_of, place_of, server_of, text_of
@@ -20,7 +21,6 @@ from moorage.checks.loads import (
     stays_on_cpu,
 )
 from moorage.checks.rules import rule
-from moorage.checks.subject import Call, Subject
 from moorage.core.findings import Finding, Severity
 from moorage.planning.fit import cheapest_that_fits
 
@@ -37,12 +37,12 @@ Demand = tuple[str, float, Severity, str | None]
 
 
 @rule
-def instance_exists(subject: Subject) -> Iterator[Finding]:
-    name, target = subject.deployment.instance, subject.deployment.target
+def instance_exists(context: CheckContext) -> Iterator[Finding]:
+    name, target = context.deployment.instance, context.deployment.target
     known = find_instance(name or "")
     if not name or (known and known.platform == target):
         return
-    at, formed = place_of(subject, "instance"), _WELL_FORMED.fullmatch(name)
+    at, formed = place_of(context, "instance"), _WELL_FORMED.fullmatch(name)
     if not known and formed and formed[1] not in (*_COMPLETE_FAMILIES, "g4"):
         reason, hint = "Moorage has no figures for it.", "Compare its memory with the model's."
         yield NOT_CHECKED.finding(at, what=f"The instance {name}", reason=reason, hint=hint)
@@ -54,12 +54,12 @@ def instance_exists(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def image_suits_processor(subject: Subject) -> Iterator[Finding]:
-    name, image = subject.deployment.instance or "", subject.deployment.container or ""
-    by_default = not image and server_of(subject) == "moorage"
-    if not ((by_default or container_of(subject)) and name.startswith("ml.")):
+def image_suits_processor(context: CheckContext) -> Iterator[Finding]:
+    name, image = context.deployment.instance or "", context.deployment.container or ""
+    by_default = not image and server_of(context) == "moorage"
+    if not ((by_default or container_of(context)) and name.startswith("ml.")):
         return
-    at, instance = place_of(subject, "instance"), instance_of(subject)
+    at, instance = place_of(context, "instance"), instance_of(context)
     is_arm = bool(re.match(r"ml\.[cmr]\d+g", name))
     if is_arm != ("arm64" in image or "graviton" in image):
         actual, wanted = ("arm64", "x86-64") if is_arm else ("x86-64", "arm64")
@@ -77,11 +77,11 @@ def image_suits_processor(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def engine_uses_the_gpu(subject: Subject) -> Iterator[Finding]:
-    instance = instance_of(subject)
-    if instance and instance.gpu and stays_on_cpu(subject):
+def engine_uses_the_gpu(context: CheckContext) -> Iterator[Finding]:
+    instance = instance_of(context)
+    if instance and instance.gpu and stays_on_cpu(context):
         yield fit.GPU_UNUSED.finding(
-            place_of(subject, "instance"),
+            place_of(context, "instance"),
             what="The engine that a package has for this model",
             gpu=instance.gpu.name,
             instance=instance.name,
@@ -90,59 +90,59 @@ def engine_uses_the_gpu(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def gpu_is_present(subject: Subject) -> Iterator[Finding]:
-    instance, server = instance_of(subject), server_of(subject)
+def gpu_is_present(context: CheckContext) -> Iterator[Finding]:
+    instance, server = instance_of(context), server_of(context)
     if not instance or instance.gpu:
         return
     hint = f"Use {'GPU_SMALL' if instance.platform == 'databricks' else 'ml.g5.xlarge'} or larger."
-    if server in ("tgi", "vllm") and "cpu" not in (subject.deployment.container or ""):
-        at = place_of(subject, "instance")
+    if server in ("tgi", "vllm") and "cpu" not in (context.deployment.container or ""):
+        at = place_of(context, "instance")
         yield fit.NO_GPU.finding(at, what=SERVER_NAMES[server], where=instance.name, hint=hint)
-    calls = running_calls(subject)
+    calls = running_calls(context)
     if any(call.last_name in ("is_available", "device_count") for call in calls):
         return
     if call := next(filter(_names_gpu, calls), None):
         hint += " Or choose the device by torch.cuda.is_available()."
         what = f"This call of {call.last_name}"
         yield fit.NO_GPU.finding(call.location, what=what, where=instance.name, hint=hint)
-    elif (loading := loading_of(subject)) and loading.call and loading.load.quantize:
+    elif (loading := loading_of(context)) and loading.call and loading.load.quantize:
         what = "Before version 0.48, bitsandbytes"
         found = fit.NO_GPU.finding(loading.call.location, what=what, where=instance.name, hint=hint)
         yield replace(found, severity="warning")
 
 
 @rule
-def gpu_is_recent_enough(subject: Subject) -> Iterator[Finding]:
-    instance = instance_of(subject)
+def gpu_is_recent_enough(context: CheckContext) -> Iterator[Finding]:
+    instance = instance_of(context)
     if not (instance and (gpu := instance.gpu)):
         return
-    for what, needed, severity, at in _demands(subject):
+    for what, needed, severity, at in _demands(context):
         if gpu.capability < needed:
             finding = fit.GPU_TOO_OLD.finding(
-                at or place_of(subject, "instance"),
+                at or place_of(context, "instance"),
                 what=what,
                 needed=needed,
                 gpu=gpu.name,
                 instance=instance.name,
                 found=gpu.capability,
                 detail="" if severity == "error" else " It may fail, or be slow.",
-                hint=f"Use {_newer(subject, instance.platform == 'databricks')}.",
+                hint=f"Use {_newer(context, instance.platform == 'databricks')}.",
             )
             yield replace(finding, severity=severity)
             return
 
 
 @rule
-def cuda_suits_host(subject: Subject) -> Iterator[Finding]:
-    instance, cuda = instance_of(subject), _cuda(subject)
+def cuda_suits_host(context: CheckContext) -> Iterator[Finding]:
+    instance, cuda = instance_of(context), _cuda(context)
     if not (instance and instance.gpu and cuda):
         return
-    at = place_of(subject, "inference_ami_version", "instance")
+    at = place_of(context, "inference_ami_version", "instance")
     if instance.gpu.capability >= _BLACKWELL and cuda < _BLACKWELL_CUDA:
         yield fit.GPU_TOO_NEW.finding(
             at, gpu=instance.gpu.name, instance=instance.name, needed=_BLACKWELL_CUDA, found=cuda
         )
-    ami = subject.deployment.settings.get("inference_ami_version")
+    ami = context.deployment.settings.get("inference_ami_version")
     found = AMI_CUDA.get(str(ami)) if ami else DEFAULT_CUDA.get(instance.family)
     # AWS's CUDA 12 images are in wide use on the default hosts.
     if found and cuda >= 13 > found:
@@ -150,8 +150,8 @@ def cuda_suits_host(subject: Subject) -> Iterator[Finding]:
         yield fit.DRIVER_TOO_OLD.finding(at, cuda=cuda, host=host, found=found, ami=ami_for(cuda))
 
 
-def _cuda(subject: Subject) -> float | None:
-    container = container_of(subject)
+def _cuda(context: CheckContext) -> float | None:
+    container = container_of(context)
     return float(container.cuda) if container and container.cuda else None
 
 
@@ -164,18 +164,18 @@ def _names_gpu(call: Call) -> bool:
     return any(isinstance(place, str) and place.startswith("cuda") for place in places)
 
 
-def _demands(subject: Subject) -> Iterator[Demand]:
+def _demands(context: CheckContext) -> Iterator[Demand]:
     """Those that are sure to fail come first."""
-    server, cuda, loading = server_of(subject), _cuda(subject), loading_of(subject)
+    server, cuda, loading = server_of(context), _cuda(context), loading_of(context)
     if not cuda or cuda >= 12:
         yield "Every current CUDA build", 5.0, "error", None
-    for call in running_calls(subject):
+    for call in running_calls(context):
         keywords = load_keywords(call)
         flash = keywords.get("attn_implementation") == "flash_attention_2"
         if flash or keywords.get("use_flash_attention_2") is True:
             yield "Flash Attention 2", 8.0, "error", call.location
     if server in _ENGINES:
-        yield from _engine_demands(subject, server)
+        yield from _engine_demands(context, server)
     yield "Every current CUDA build", 5.0, "warning", None
     if loading and loading.call and loading.load.quantize == "int8":
         yield "bitsandbytes' int8", 7.5, "warning", loading.call.location
@@ -183,13 +183,13 @@ def _demands(subject: Subject) -> Iterator[Demand]:
         yield "Native bfloat16", 8.0, "warning", loading.call.location if loading.call else None
 
 
-def _engine_demands(subject: Subject, server: str) -> Iterator[Demand]:
-    config = subject.model.whole.config if subject.model else {}
+def _engine_demands(context: CheckContext, server: str) -> Iterator[Demand]:
+    config = context.model.whole.config if context.model else {}
     saved = config.get("quantization_config")
-    method = engine_quantize(subject) or (isinstance(saved, dict) and saved.get("quant_method"))
+    method = engine_quantize(context) or (isinstance(saved, dict) and saved.get("quant_method"))
     if needed := QUANTIZE_CAPABILITY.get(str(method)):
         yield f"The quantisation {method}", needed, "error", None
-    if text_of(subject, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE") in ("bfloat16", "bf16"):
+    if text_of(context, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE") in ("bfloat16", "bf16"):
         yield f"bfloat16 in {SERVER_NAMES[server]}", 8.0, "error", None
     if server == "tgi" and (kind := config.get("model_type")) in TGI_NEEDS_AMPERE:
         severity: Severity = "error" if kind.startswith("gemma") else "warning"
@@ -198,8 +198,8 @@ def _engine_demands(subject: Subject, server: str) -> Iterator[Demand]:
         yield "TGI's attention", 7.5, "warning", None
 
 
-def _newer(subject: Subject, on_databricks: bool) -> str:
-    sized, loading = footprint_of(subject), loading_of(subject)
+def _newer(context: CheckContext, on_databricks: bool) -> str:
+    sized, loading = footprint_of(context), loading_of(context)
     if sized and loading:
         whole, half = (
             cheapest_that_fits(

@@ -7,14 +7,14 @@ from moorage.catalog import limits
 from moorage.catalog.instances import INSTANCES, Instance
 from moorage.catalog.problems import fit
 from moorage.catalog.problems.checking import NOT_CHECKED
+from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of
 from moorage.checks.hosting import hooks_of, instance_of, is_serverless, place_of, server_of
 from moorage.checks.loads import Loading, loading_of, toolkit_loading
 from moorage.checks.rules import rule
-from moorage.checks.subject import Subject
 from moorage.core.findings import Finding
 from moorage.core.wording import size
-from moorage.planning.fit import Footprint, Load, Need, cheapest_that_fits, memory_needed
+from moorage.planning.fit import Footprint, Load, MemoryEstimate, cheapest_that_fits, memory_needed
 
 # A size that is read from a name may be off by this much.
 _GUESS_MARGIN = 1.25
@@ -28,12 +28,12 @@ _HOW_TO_QUANTIZE = {"moorage": "--quantize nf4", "tgi": "HF_MODEL_QUANTIZE=bitsa
 
 
 @rule
-def model_fits(subject: Subject) -> Iterator[Finding]:
-    instance, sized, loading = instance_of(subject), footprint_of(subject), loading_of(subject)
-    if not instance and server_of(subject) == "mlflow" and loading and loading.load.gpus == 0:
-        instance = None if subject.deployment.instance else INSTANCES["CPU"]
+def model_fits(context: CheckContext) -> Iterator[Finding]:
+    instance, sized, loading = instance_of(context), footprint_of(context), loading_of(context)
+    if not instance and server_of(context) == "mlflow" and loading and loading.load.gpus == 0:
+        instance = None if context.deployment.instance else INSTANCES["CPU"]
     if instance and sized and loading:
-        yield _verdict(subject, instance, *sized, loading)
+        yield _verdict(context, instance, *sized, loading)
     elif instance:
         reason = (
             "the code that loads it could not be followed." if sized else "its size is unknown."
@@ -46,21 +46,21 @@ def model_fits(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def default_load_fits(subject: Subject) -> Iterator[Finding]:
-    instance, sized = instance_of(subject), footprint_of(subject)
-    if instance and sized and server_of(subject) == "toolkit" and "model_fn" in hooks_of(subject):
-        need = memory_needed(sized[0], toolkit_loading(subject).load, instance)
+def default_load_fits(context: CheckContext) -> Iterator[Finding]:
+    instance, sized = instance_of(context), footprint_of(context)
+    if instance and sized and server_of(context) == "toolkit" and "model_fn" in hooks_of(context):
+        need = memory_needed(sized[0], toolkit_loading(context).load, instance)
         if need.weights > need.available and not sized[0].is_gguf:
             yield fit.DEFAULT_LOAD_TOO_LARGE.finding(
-                place_of(subject, "instance"),
+                place_of(context, "instance"),
                 instance=instance.name,
                 account=_account(need, sized[1]),
             )
 
 
 @rule
-def threads_fit(subject: Subject) -> Iterator[Finding]:
-    loading, instance = loading_of(subject), instance_of(subject)
+def threads_fit(context: CheckContext) -> Iterator[Finding]:
+    loading, instance = loading_of(context), instance_of(context)
     if not (loading and loading.call and loading.load.gpus == 0):
         return
     threads, vcpus = loading.call.keywords.get("n_threads"), instance and instance.vcpus
@@ -78,12 +78,12 @@ def threads_fit(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def weights_fit_disk(subject: Subject) -> Iterator[Finding]:
-    instance, stored = instance_of(subject), subject.model and subject.model.stored_bytes
+def weights_fit_disk(context: CheckContext) -> Iterator[Finding]:
+    instance, stored = instance_of(context), context.model and context.model.stored_bytes
     if not (instance and stored) or instance.platform != "sagemaker" or instance.has_local_disk:
         return
-    volume = subject.deployment.settings.get("volume_size", limits.DEFAULT_VOLUME_GB)
-    if is_serverless(subject):
+    volume = context.deployment.settings.get("volume_size", limits.DEFAULT_VOLUME_GB)
+    if is_serverless(context):
         free, hint = limits.SERVERLESS_DISK, "Use a real-time endpoint, or a smaller model."
     elif isinstance(volume, int):
         free, hint = volume * 2**30, f"Deploy with volume_size={min(512, 2 * stored // 10**9 + 1)}."
@@ -91,21 +91,21 @@ def weights_fit_disk(subject: Subject) -> Iterator[Finding]:
         return
     if stored > free:
         finding = fit.DISK_TOO_SMALL.finding(
-            place_of(subject, "volume_size", "instance"),
+            place_of(context, "volume_size", "instance"),
             needed=size(stored),
             disk=f"the disk of {instance.name}",
             free=size(free),
             hint=hint,
         )
-        certain = is_serverless(subject) or "volume_size" in subject.deployment.settings
+        certain = is_serverless(context) or "volume_size" in context.deployment.settings
         yield finding if certain else replace(finding, severity="warning")
 
 
 def _verdict(
-    subject: Subject, instance: Instance, model: Footprint, name: str | None, loading: Loading
+    context: CheckContext, instance: Instance, model: Footprint, name: str | None, loading: Loading
 ) -> Finding:
     load, need = loading.load, memory_needed(model, loading.load, instance)
-    at = place_of(subject, "instance", "memory_size_in_mb") or (
+    at = place_of(context, "instance", "memory_size_in_mb") or (
         loading.call and loading.call.location
     )
     facts = {"instance": instance.name, "account": _account(need, name) + loading.remark}
@@ -115,8 +115,8 @@ def _verdict(
         room = need.available + (instance.ram if spills else 0)
         certain = need.weights > room * (_GUESS_MARGIN if name else 1)
         problem = fit.DOES_NOT_FIT if certain else fit.MAY_NOT_FIT
-        return problem.finding(at, **facts, hint=_ways_out(subject, model, loading, instance))
-    if is_serverless(subject) and load.workers is None and need.weights > _SERVERLESS_WEIGHTS:
+        return problem.finding(at, **facts, hint=_ways_out(context, model, loading, instance))
+    if is_serverless(context) and load.workers is None and need.weights > _SERVERLESS_WEIGHTS:
         facts["account"] += " The toolkit starts a worker for each core."
         return fit.TOO_MANY_WORKERS.finding(at, **facts, hint=_ONE_WORKER)
     if not need.fits:
@@ -128,7 +128,7 @@ def _verdict(
     return fit.FITS.finding(at, **facts, hint=hint)
 
 
-def _account(need: Need, name: str | None) -> str:
+def _account(need: MemoryEstimate, name: str | None) -> str:
     guess = f" The size is estimated from the name {name}." if name else ""
     return f"{need}, against {need.room}.{guess}"
 
@@ -146,12 +146,12 @@ def _cheapest(model: Footprint, load: Load, like: Instance) -> Instance | None:
     return cheapest_that_fits(model, alone, like.platform, suits)
 
 
-def _ways_out(subject: Subject, model: Footprint, loading: Loading, instance: Instance) -> str:
-    load, server, ways = loading.load, server_of(subject), []
+def _ways_out(context: CheckContext, model: Footprint, loading: Loading, instance: Instance) -> str:
+    load, server, ways = loading.load, server_of(context), []
     if cheapest := _cheapest(model, load, instance):
         crowded = not memory_needed(model, load, cheapest).fits
         ways.append(f"use {cheapest.offer}{' with one worker' if crowded else ''}")
-    if model.fixed_bytes is None and not load.quantize and subject.options.engine != "openvino":
+    if model.fixed_bytes is None and not load.quantize and context.options.engine != "openvino":
         in_code = "{} in the code that loads it"
         half = "bfloat16" if model.saved_dtype == "bfloat16" else "float16"
         how = _HOW_TO_QUANTIZE.get("" if loading.call else server or "")

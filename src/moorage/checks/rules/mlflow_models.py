@@ -9,12 +9,12 @@ from typing import Any
 from moorage.catalog.problems import mlflow
 from moorage.catalog.problems.checking import NOT_CHECKED
 from moorage.catalog.problems.code import UNDEFINED_NAME
+from moorage.checks.context import CheckContext, Program
 from moorage.checks.needs import warning
 from moorage.checks.programs import values, with_written
 from moorage.checks.programs.mlflow import CHAT_BASES, logged_models, methods_of, served_calls
 from moorage.checks.programs.values import argument, is_call, label, named, sources
 from moorage.checks.rules import rule
-from moorage.checks.subject import Program, Subject
 from moorage.core.findings import Finding
 
 _WORKSPACE = ("/Volumes/", "/dbfs/", "dbfs:/", "/Workspace/", "/local_disk0/")
@@ -29,8 +29,8 @@ _SPLIT = {
 
 
 @rule
-def workspace_paths(subject: Subject) -> Iterator[Finding]:
-    for call in (c for program in with_written(subject.programs) for c in served_calls(program)):
+def workspace_paths(context: CheckContext) -> Iterator[Finding]:
+    for call in (c for program in with_written(context.programs) for c in served_calls(program)):
         if call.last_name in (values.ASSIGNED, "print", "exists", "isfile", "info", "get", "join"):
             continue
         for path in map(values.start_of, (*call.arguments, *call.keywords.values())):
@@ -39,8 +39,8 @@ def workspace_paths(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def notebook_names(subject: Subject) -> Iterator[Finding]:
-    for program in with_written(subject.programs):
+def notebook_names(context: CheckContext) -> Iterator[Finding]:
+    for program in with_written(context.programs):
         bound = {
             node.id if isinstance(node, ast.Name) else getattr(node, "arg", None)
             for node in ast.walk(program.tree)
@@ -55,12 +55,12 @@ def notebook_names(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def unlogged_artifacts(subject: Subject) -> Iterator[Finding]:
-    for program in with_written(subject.programs):
+def unlogged_artifacts(context: CheckContext) -> Iterator[Finding]:
+    for program in with_written(context.programs):
         logged = [call for call in logged_models(program)[-1:] if not call.open_ended]
         given = logged[0].keywords.get("artifacts", {}) if logged else None
-        if subject.mlflow:
-            given = named(_pyfunc(subject).get("artifacts"))
+        if context.mlflow:
+            given = named(_pyfunc(context).get("artifacts"))
         if given is None or not values.is_closed(given):
             continue
         for value in sources(served_calls(program)):
@@ -71,8 +71,8 @@ def unlogged_artifacts(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def logged_signature(subject: Subject) -> Iterator[Finding]:
-    for program in with_written(subject.programs):
+def logged_signature(context: CheckContext) -> Iterator[Finding]:
+    for program in with_written(context.programs):
         made = [c for c in program.calls if is_call(c, "infer_signature", "ModelSignature")]
         hinted = any(map(_input_hint, methods_of(program, "PythonModel")))
         if (
@@ -117,8 +117,8 @@ def _input_hint(method: ast.FunctionDef) -> str | None:
 
 
 @rule
-def pyfunc_methods(subject: Subject) -> Iterator[Finding]:
-    for program in with_written(subject.programs):
+def pyfunc_methods(context: CheckContext) -> Iterator[Finding]:
+    for program in with_written(context.programs):
         signed = any(call.keywords.get("signature") for call in logged_models(program))
         for method in methods_of(program, "PythonModel"):
             names, where = [each.arg for each in method.args.args], program.locate(method.lineno)
@@ -134,17 +134,17 @@ def pyfunc_methods(subject: Subject) -> Iterator[Finding]:
                 yield mlflow.SIGNATURE_TRAP.finding(call.location, **_SPLIT)
 
 
-def _pyfunc(subject: Subject) -> dict[str, Any]:
-    flavors = subject.mlflow.description.get("flavors") if subject.mlflow else None
+def _pyfunc(context: CheckContext) -> dict[str, Any]:
+    flavors = context.mlflow.description.get("flavors") if context.mlflow else None
     return named(named(flavors).get("python_function"))
 
 
 @rule
-def folder_signature(subject: Subject) -> Iterator[Finding]:
-    if not subject.mlflow or not _pyfunc(subject):
+def folder_signature(context: CheckContext) -> Iterator[Finding]:
+    if not context.mlflow or not _pyfunc(context):
         return
-    where = subject.mlflow.snapshot.where("MLmodel")
-    signature = named(subject.mlflow.description.get("signature"))
+    where = context.mlflow.snapshot.where("MLmodel")
+    signature = named(context.mlflow.description.get("signature"))
     if absent := [side for side in ("inputs", "outputs") if not signature.get(side)]:
         yield mlflow.NO_SIGNATURE.finding(where, what=f"MLmodel declares no {' or '.join(absent)}")
     with suppress(ValueError, TypeError):
@@ -154,10 +154,10 @@ def folder_signature(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def folder_files(subject: Subject) -> Iterator[Finding]:
-    if not subject.mlflow:
+def folder_files(context: CheckContext) -> Iterator[Finding]:
+    if not context.mlflow:
         return
-    snapshot, flavor = subject.mlflow.snapshot, _pyfunc(subject)
+    snapshot, flavor = context.mlflow.snapshot, _pyfunc(context)
     yield from snapshot.faults
     paths = {name: named(each).get("path") for name, each in named(flavor.get("artifacts")).items()}
     paths |= {key: flavor.get(key) for key in ("data", "python_model")}
@@ -166,7 +166,7 @@ def folder_files(subject: Subject) -> Iterator[Finding]:
         if path and not any(f"{file}/".startswith(folder) for file in snapshot.files):
             reason = f"and {path} is not in its folder"
             yield mlflow.NO_ARTIFACT.finding(snapshot.where("MLmodel"), name=name, reason=reason)
-    if str(flavor.get("python_model")).endswith(".pkl") and not subject.programs:
+    if str(flavor.get("python_model")).endswith(".pkl") and not context.programs:
         facts = {
             "reason": "it is a pickle.",
             "hint": "Add the notebook that logged it to the paths.",

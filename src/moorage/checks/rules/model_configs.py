@@ -11,6 +11,7 @@ from moorage.catalog.problems.files import INVALID_CONFIG
 from moorage.catalog.problems.loading import REMOTE_CODE_NEEDED
 from moorage.catalog.problems.model_files import INVALID_GENERATION_CONFIG, MISSING_MODEL_CODE
 from moorage.catalog.releases import span_of
+from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.environment import version_of
 from moorage.checks.loaders import (
     loaded_models,
@@ -22,7 +23,6 @@ from moorage.checks.loaders import (
 )
 from moorage.checks.models import file_of, names_in, weights_entry, where
 from moorage.checks.rules import rule
-from moorage.checks.subject import ModelFacts, Subject
 from moorage.core.findings import Finding, MoorageError
 
 _LOADED = re.compile(
@@ -43,17 +43,17 @@ _SAMPLING: _Limits = {
 
 
 @rule
-def configs_can_be_read(subject: Subject) -> Iterator[Finding]:
-    for model in whole_snapshots(subject):
+def configs_can_be_read(context: CheckContext) -> Iterator[Finding]:
+    for model in whole_snapshots(context):
         if model.gguf:
             continue
         for name in names_in(model):
             used = _LOADED.fullmatch(name) or (name == weights_entry(model) and "index" in name)
-            if used and (finding := _unreadable(subject, model, name)):
+            if used and (finding := _unreadable(context, model, name)):
                 yield finding
 
 
-def _unreadable(subject: Subject, model: ModelFacts, name: str) -> Finding | None:
+def _unreadable(context: CheckContext, model: ModelFacts, name: str) -> Finding | None:
     entry = file_of(model, name)
     if entry is None or entry.content is None or not name.endswith(".json"):
         return entry.fault if entry else None
@@ -61,15 +61,15 @@ def _unreadable(subject: Subject, model: ModelFacts, name: str) -> Finding | Non
         parse_json(entry.content, where(model, name))
     except MoorageError as error:
         return error.finding
-    if entry.content.startswith(_MARKS) and server_kind(subject) != "moorage":
+    if entry.content.startswith(_MARKS) and server_kind(context) != "moorage":
         cause = "it starts with a byte order mark. Save it as plain UTF-8."
         return INVALID_CONFIG.finding(where(model, name), name=name, cause=cause)
     return None
 
 
 @rule
-def config_names_the_model_type(subject: Subject) -> Iterator[Finding]:
-    for model in loaded_models(subject) if loads_as_saved(subject, "Auto|pipeline") else ():
+def config_names_the_model_type(context: CheckContext) -> Iterator[Finding]:
+    for model in loaded_models(context) if loads_as_saved(context, "Auto|pipeline") else ():
         known_otherwise = {"model_type", "auto_map", "pretrained_cfg"} & model.config.keys()
         if model.config and not model.gguf and not known_otherwise:
             finding = INVALID_CONFIG.finding(
@@ -78,37 +78,37 @@ def config_names_the_model_type(subject: Subject) -> Iterator[Finding]:
             # Version 4 guesses the type from the folder's name.
             yield (
                 replace(finding, severity="warning")
-                if server_kind(subject) == "script"
+                if server_kind(context) == "script"
                 else finding
             )
 
 
 @rule
-def own_code_is_present_and_allowed(subject: Subject) -> Iterator[Finding]:
-    for model in loaded_models(subject):
+def own_code_is_present_and_allowed(context: CheckContext) -> Iterator[Finding]:
+    for model in loaded_models(context):
         classes = model.config.get("auto_map")
-        if not isinstance(classes, dict) or _is_built_in(subject, model):
+        if not isinstance(classes, dict) or _is_built_in(context, model):
             continue
         at = where(model, "config.json")
         # A reference with -- is to another repository.
         local = {f"{c.partition('.')[0]}.py" for c in classes.values() if isinstance(c, str)}
         if absent := sorted(n for n in local if "--" not in n and not file_of(model, n)):
             yield MISSING_MODEL_CODE.finding(at, names=", ".join(absent))
-        kind = server_kind(subject)
-        if kind == "moorage" and not model_fn(subject) and not trusts_code(subject):
+        kind = server_kind(context)
+        if kind == "moorage" and not model_fn(context) and not trusts_code(context):
             yield REMOTE_CODE_NEEDED.finding(at)
-        elif kind == "toolkit" and not model_fn(subject) and not trusts_code(subject):
+        elif kind == "toolkit" and not model_fn(context) and not trusts_code(context):
             yield _untrusted(at, "set HF_TRUST_REMOTE_CODE=true, with a container that reads it")
-        elif (kind == "script" or model_fn(subject)) and loads_as_saved(subject, "Auto|pipeline"):
-            calls = [call for program in subject.programs for call in program.calls]
+        elif (kind == "script" or model_fn(context)) and loads_as_saved(context, "Auto|pipeline"):
+            calls = [call for program in context.programs for call in program.calls]
             if not any(c.open_ended or c.keywords.get("trust_remote_code") for c in calls):
                 yield _untrusted(at, "pass trust_remote_code=True to from_pretrained")
 
 
-def _is_built_in(subject: Subject, model: ModelFacts) -> bool:
+def _is_built_in(context: CheckContext, model: ModelFacts) -> bool:
     """Then transformers uses its own classes, and the model's are not needed."""
     span = span_of("model_types", str(model.config.get("model_type")))
-    version = version_of(subject, "transformers")
+    version = version_of(context, "transformers")
     return span is not None and (version is None or version >= span.added)
 
 
@@ -121,13 +121,13 @@ def _untrusted(at: str, how: str) -> Finding:
 
 
 @rule
-def generation_defaults_are_valid(subject: Subject) -> Iterator[Finding]:
-    for model in loaded_models(subject):
+def generation_defaults_are_valid(context: CheckContext) -> Iterator[Finding]:
+    for model in loaded_models(context):
         config = model.generation_config
         limits = _ALWAYS | (_SAMPLING if config.get("do_sample") else {})
         for name, (is_valid, wanted) in limits.items():
             value = config.get(name)
-            greedy = name == "temperature" and value == 0 and server_kind(subject) == "moorage"
+            greedy = name == "temperature" and value == 0 and server_kind(context) == "moorage"
             if value is not None and not greedy and not is_valid(value):
                 at = where(model, "generation_config.json")
                 yield INVALID_GENERATION_CONFIG.finding(

@@ -14,10 +14,10 @@ from moorage.catalog.hooks import HOOKS
 from moorage.catalog.problems import model_files as problems
 from moorage.catalog.problems.files import NOT_A_MODEL
 from moorage.catalog.problems.handler import MISPLACED_SCRIPT, MISSING_SCRIPT, SCRIPT_NOT_RUN
+from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.loaders import loads_as_saved, model_fn, served_models, server_kind, trusts_code
 from moorage.checks.models import WEIGHT_SUFFIXES, file_of, where
 from moorage.checks.rules import rule
-from moorage.checks.subject import ModelFacts, Subject
 from moorage.core.findings import Finding
 from moorage.core.wording import size, some
 
@@ -29,34 +29,34 @@ _PACK = "tar -czhf model.tar.gz -C {} ."
 
 
 @rule
-def archive_is_sound(subject: Subject) -> Iterator[Finding]:
-    bases = [model.base for model in subject.models if model.base]
-    for snapshot in (model.snapshot for model in (*subject.models, *bases, *subject.adapters)):
+def archive_is_sound(context: CheckContext) -> Iterator[Finding]:
+    bases = [model.base for model in context.models if model.base]
+    for snapshot in (model.snapshot for model in (*context.models, *bases, *context.adapters)):
         for fault in snapshot.faults:
-            if fault.code != problems.NOT_GZIP.code or subject.is_stock:
+            if fault.code != problems.NOT_GZIP.code or context.is_stock:
                 yield fault
             elif not snapshot.source.endswith(".tar"):
                 yield replace(fault, severity="warning")
         links = {name: entry for name, entry in snapshot.files.items() if entry.link}
         if broken := [entry.fault for entry in links.values() if entry.fault]:
             yield broken[0]
-        elif links and subject.is_stock:
+        elif links and context.is_stock:
             yield problems.LINK_IN_ARCHIVE.finding(snapshot.source, names=some(links))
 
 
 @rule
-def no_macos_files(subject: Subject) -> Iterator[Finding]:
+def no_macos_files(context: CheckContext) -> Iterator[Finding]:
     """These servers collect weights by their suffix; transformers opens them by name."""
-    if server_kind(subject) in ("tgi", "lmi", "vllm", "llama.cpp"):
-        for model in served_models(subject):
+    if server_kind(context) in ("tgi", "lmi", "vllm", "llama.cpp"):
+        for model in served_models(context):
             hidden = (name for name in model.snapshot.files if "/._" in f"/{name}")
             if names := [name for name in hidden if name.endswith(WEIGHT_SUFFIXES)]:
                 yield problems.MACOS_FILES.finding(model.snapshot.source, names=some(names))
 
 
 @rule
-def model_is_at_the_top(subject: Subject) -> Iterator[Finding]:
-    for model in served_models(subject):
+def model_is_at_the_top(context: CheckContext) -> Iterator[Finding]:
+    for model in served_models(context):
         files, source = model.snapshot.files, model.snapshot.source
         homes = {
             name.rpartition("/")[0]
@@ -64,8 +64,8 @@ def model_is_at_the_top(subject: Subject) -> Iterator[Finding]:
             if name.rpartition("/")[2] in MARKERS and name.count("/") == model.root.count("/")
         }
         # Moorage looks into a single wrapping folder.
-        found = server_kind(subject) == "moorage" and model.root.count("/") == len(homes) == 1
-        if model.root and not found and not model.gguf and _is_sought_at_top(subject, model):
+        found = server_kind(context) == "moorage" and model.root.count("/") == len(homes) == 1
+        if model.root and not found and not model.gguf and _is_sought_at_top(context, model):
             wraps = all(name.startswith((model.root, ".")) for name in files)
             folder = model.root.rstrip("/") if wraps else "MODEL_FOLDER"
             hint = f"Pack the folder's contents, not the folder: {_PACK.format(folder)}"
@@ -77,19 +77,19 @@ def model_is_at_the_top(subject: Subject) -> Iterator[Finding]:
             )
 
 
-def _is_sought_at_top(subject: Subject, model: ModelFacts) -> bool:
-    if server_kind(subject) == "script":
+def _is_sought_at_top(context: CheckContext, model: ModelFacts) -> bool:
+    if server_kind(context) == "script":
         # The script may name any folder below the one that was given.
         return False
-    wrapped_script = model_fn(subject) and subject.handler
+    wrapped_script = model_fn(context) and context.handler
     if wrapped_script and wrapped_script.where.startswith(where(model, "code/")):
         return True
-    return loads_as_saved(subject)
+    return loads_as_saved(context)
 
 
 @rule
-def there_is_a_config(subject: Subject) -> Iterator[Finding]:
-    for model in served_models(subject) if loads_as_saved(subject) else ():
+def there_is_a_config(context: CheckContext) -> Iterator[Finding]:
+    for model in served_models(context) if loads_as_saved(context) else ():
         snapshot = model.snapshot
         is_gguf_model = snapshot.kind == "file" or any(map(is_gguf, snapshot.files))
         if is_gguf_model or any(file_of(model, marker) for marker in MARKERS):
@@ -107,26 +107,26 @@ def there_is_a_config(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def script_is_where_it_is_sought(subject: Subject) -> Iterator[Finding]:
+def script_is_where_it_is_sought(context: CheckContext) -> Iterator[Finding]:
     # The SDK puts an entry_point into the archive itself.
-    if server_kind(subject) not in ("moorage", "toolkit") or (
-        "entry_point" in subject.deployment.settings
+    if server_kind(context) not in ("moorage", "toolkit") or (
+        "entry_point" in context.deployment.settings
     ):
         return
-    program = str(subject.deployment.env.get("SAGEMAKER_PROGRAM") or DEFAULT_PROGRAM)
+    program = str(context.deployment.env.get("SAGEMAKER_PROGRAM") or DEFAULT_PROGRAM)
     stem = f"code/{module_name(program).replace('.', '/')}"
-    for model in served_models(subject):
+    for model in served_models(context):
         places = (home + stem + end for home in ("", model.root) for end in (".py", "/__init__.py"))
         present = any(place in model.snapshot.files for place in places)
         if model.snapshot.kind == "hub":
-            if present and not subject.is_stock and not trusts_code(subject):
+            if present and not context.is_stock and not trusts_code(context):
                 facts = {"reason": "it comes from the Hub", "script": f"{stem}.py"}
                 hint = "To run it, add --trust-remote-code."
                 yield SCRIPT_NOT_RUN.finding(model.snapshot.source, hint=hint, **facts)
         elif not present and model.snapshot.kind != "file":
             if finding := _misplaced(model, f"{stem}.py"):
                 yield finding
-            elif stem != "code/inference" and not subject.handler:
+            elif stem != "code/inference" and not context.handler:
                 yield MISSING_SCRIPT.finding(model.snapshot.source, expected=f"{stem}.py")
 
 
@@ -154,11 +154,11 @@ def _hooks_in(content: bytes) -> list[str]:
 
 
 @rule
-def no_training_leftovers(subject: Subject) -> Iterator[Finding]:
-    for model in served_models(subject):
+def no_training_leftovers(context: CheckContext) -> Iterator[Finding]:
+    for model in served_models(context):
         # Of a folder or a prefix, Moorage takes only what it needs.
         if model.snapshot.kind != "archive" and not (
-            subject.is_stock and model.snapshot.kind != "hub"
+            context.is_stock and model.snapshot.kind != "hub"
         ):
             continue
         sizes: dict[str, int] = {}

@@ -10,11 +10,11 @@ from packaging.version import Version
 from moorage.catalog import features
 from moorage.catalog.problems import versions as problems
 from moorage.catalog.releases import members, releases, span_of
+from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.environment import Environment, environment_of
 from moorage.checks.needs import outlived, unmet, warning
 from moorage.checks.rules import rule
 from moorage.checks.served_code import has_loader, running_programs
-from moorage.checks.subject import ModelFacts, Subject
 from moorage.core.findings import Finding
 from moorage.core.wording import some
 
@@ -22,9 +22,9 @@ _PAIRS = re.compile(rb'"merges":\s*\[\s*\[')
 _METASPACE = re.compile(rb'"type":\s*"Metaspace"[^{}]*')
 
 
-def _loaded(subject: Subject) -> Iterator[tuple[ModelFacts, Environment]]:
-    environment = environment_of(subject)
-    for model in subject.models:
+def _loaded(context: CheckContext) -> Iterator[tuple[ModelFacts, Environment]]:
+    environment = environment_of(context)
+    for model in context.models:
         if model.gguf is None:
             yield model.whole, environment
 
@@ -42,8 +42,8 @@ def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 @rule
-def model_type_is_known(subject: Subject) -> Iterator[Finding]:
-    for model, environment in _loaded(subject):
+def model_type_is_known(context: CheckContext) -> Iterator[Finding]:
+    for model, environment in _loaded(context):
         kind = model.config.get("model_type")
         if not isinstance(kind, str) or model.config.get("auto_map"):
             continue
@@ -53,7 +53,7 @@ def model_type_is_known(subject: Subject) -> Iterator[Finding]:
             yield from unmet(environment, what, least, _at(model), problems.ARCHITECTURE_TOO_NEW)
             if span.removed:
                 yield from outlived(environment, what, span.removed, _at(model))
-        elif not has_loader(subject) and _is_covered(environment):
+        elif not has_loader(context) and _is_covered(environment):
             close = get_close_matches(kind[:100], members("model_types"), 1, 0.8)
             hint = f"Did you mean '{close[0]}'?" if close else "A newer release may have it."
             yield problems.ARCHITECTURE_NEVER_RELEASED.finding(
@@ -62,15 +62,15 @@ def model_type_is_known(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def gguf_architecture_is_known(subject: Subject) -> Iterator[Finding]:
-    environment = environment_of(subject)
-    for model in subject.models if environment.version("llama-cpp-python") else ():
+def gguf_architecture_is_known(context: CheckContext) -> Iterator[Finding]:
+    environment = environment_of(context)
+    for model in context.models if environment.version("llama-cpp-python") else ():
         kind = str(model.gguf and model.gguf.architecture)
         least = {"llama-cpp-python": features.LLAMA_CPP_PYTHON.get(kind, "")}
         what, at = f"The GGUF architecture '{kind}'", model.snapshot.source
         found = unmet(environment, what, least, at, problems.ARCHITECTURE_TOO_NEW)
         # Without code that uses the pin, the file may go to another llama.cpp.
-        yield from found if has_loader(subject) else map(warning, found)
+        yield from found if has_loader(context) else map(warning, found)
 
 
 def _is_covered(environment: Environment) -> bool:
@@ -79,8 +79,8 @@ def _is_covered(environment: Environment) -> bool:
 
 
 @rule
-def config_is_understood(subject: Subject) -> Iterator[Finding]:
-    for model, environment in _loaded(subject):
+def config_is_understood(context: CheckContext) -> Iterator[Finding]:
+    for model, environment in _loaded(context):
         if model.config.get("auto_map"):
             continue
         config, at = _section(model.config, "text_config") or model.config, _at(model)
@@ -99,8 +99,8 @@ def config_is_understood(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def model_has_its_libraries(subject: Subject) -> Iterator[Finding]:
-    for model, environment in _loaded(subject):
+def model_has_its_libraries(context: CheckContext) -> Iterator[Finding]:
+    for model, environment in _loaded(context):
         at, config = _at(model), model.config
         quantization = _section(config, "quantization_config")
         method = str(quantization.get("quant_method", "")).lower()
@@ -112,7 +112,7 @@ def model_has_its_libraries(subject: Subject) -> Iterator[Finding]:
             method, least = "8-bit", features.EIGHT_BIT
         found = unmet(environment, f"A model saved with {method} quantization", least, at)
         # A script may load it with the quantizer's own classes.
-        yield from map(warning, found) if has_loader(subject) else found
+        yield from map(warning, found) if has_loader(context) else found
         if config.get("model_type") in features.NEED_TIMM or config.get("use_timm_backbone"):
             yield from unmet(environment, "The model's backbone", {"timm": ""}, at)
         if _has(model, *features.SENTENCEPIECE_FILES) and not _has(model, "tokenizer.json"):
@@ -125,9 +125,9 @@ def model_has_its_libraries(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def tokenizer_format_is_understood(subject: Subject) -> Iterator[Finding]:
-    environment = environment_of(subject)
-    for model in subject.models:
+def tokenizer_format_is_understood(context: CheckContext) -> Iterator[Finding]:
+    environment = environment_of(context)
+    for model in context.models:
         entry = model.snapshot.files.get(model.root + "tokenizer.json")
         content, at = (entry and entry.content) or b"", _at(model, "tokenizer.json")
         if _PAIRS.search(content):
@@ -139,11 +139,11 @@ def tokenizer_format_is_understood(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def adapter_can_be_loaded(subject: Subject) -> Iterator[Finding]:
-    environment = environment_of(subject)
-    programs = subject.programs if environment.is_local else running_programs(subject)
+def adapter_can_be_loaded(context: CheckContext) -> Iterator[Finding]:
+    environment = environment_of(context)
+    programs = context.programs if environment.is_local else running_programs(context)
     uses_peft = any(each.module.startswith("peft") for p in programs for each in p.imports)
-    for model in (*subject.models, *subject.adapters):
+    for model in (*context.models, *context.adapters):
         if model.adapter_config is None:
             continue
         at = _at(model, "adapter_config.json")

@@ -10,10 +10,10 @@ from packaging.version import Version
 from moorage.catalog.features import CLASHES, MLFLOW_FOR_TRANSFORMERS_5
 from moorage.catalog.problems.versions import CONFLICTING_REQUIREMENTS, DOWNGRADE
 from moorage.catalog.releases import needs_of
+from moorage.checks.context import CheckContext
 from moorage.checks.environment import Environment, environment_of, floor_of, wanted_in
 from moorage.checks.needs import FIVE, outlived, require, warning
 from moorage.checks.rules import rule
-from moorage.checks.subject import Subject
 from moorage.core.findings import Finding
 
 _TOOLKIT = "sagemaker-huggingface-inference-toolkit"
@@ -45,8 +45,8 @@ def _changed(environment: Environment, *packages: str) -> bool:
 
 
 @rule
-def container_is_not_downgraded(subject: Subject) -> Iterator[Finding]:
-    environment = environment_of(subject)
+def container_is_not_downgraded(context: CheckContext) -> Iterator[Finding]:
+    environment = environment_of(context)
     for package, base in environment.base.items() if environment.container else ():
         now = environment.installed[package]
         before, after = base.version, now.version
@@ -62,10 +62,10 @@ def container_is_not_downgraded(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def lines_agree(subject: Subject) -> Iterator[Finding]:
-    python = environment_of(subject).python
+def lines_agree(context: CheckContext) -> Iterator[Finding]:
+    python = environment_of(context).python
     # A notebook may well install one version after another.
-    for file in (file for file in subject.requirements if file.scope == "endpoint"):
+    for file in (file for file in context.requirements if file.scope == "endpoint"):
         wanted = list(wanted_in([file], python))
         for name in dict.fromkeys(each.name for each in wanted):
             for one, other in combinations((each for each in wanted if each.name == name), 2):
@@ -83,8 +83,8 @@ def lines_agree(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def transformers_accepts_its_libraries(subject: Subject) -> Iterator[Finding]:
-    environment = environment_of(subject)
+def transformers_accepts_its_libraries(context: CheckContext) -> Iterator[Finding]:
+    environment = environment_of(context)
     if (version := environment.version("transformers")) is None:
         return
     needs, torch = needs_of(version), environment.version("torch")
@@ -107,8 +107,8 @@ def transformers_accepts_its_libraries(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def libraries_work_together(subject: Subject) -> Iterator[Finding]:
-    environment = environment_of(subject)
+def libraries_work_together(context: CheckContext) -> Iterator[Finding]:
+    environment = environment_of(context)
     for clash in CLASHES:
         one, other = Requirement(clash.one), Requirement(clash.other)
         if not _changed(environment, one.name, other.name) or not _meets(environment, one):
@@ -116,7 +116,7 @@ def libraries_work_together(subject: Subject) -> Iterator[Finding]:
         found = (environment, one.name, other.name, clash.reason, clash.remedy)
         if _meets(environment, other):
             yield _clash(*found)
-        elif _comes_newest(subject, environment, other):
+        elif _comes_newest(context, environment, other):
             yield warning(_clash(*found))
 
 
@@ -128,17 +128,19 @@ def _meets(environment: Environment, requirement: Requirement) -> bool:
     return bool(version and requirement.specifier.contains(version, prereleases=True))
 
 
-def _comes_newest(subject: Subject, environment: Environment, requirement: Requirement) -> bool:
+def _comes_newest(
+    context: CheckContext, environment: Environment, requirement: Requirement
+) -> bool:
     """Databricks starts from nothing, so what no line names comes in its latest release."""
     name = requirement.name
     free = name in environment.installed and not _changed(environment, name)
     unbounded = floor_of(requirement.specifier) is not None
-    return subject.deployment.target == "databricks" and free and unbounded
+    return context.deployment.target == "databricks" and free and unbounded
 
 
 @rule
-def torchvision_matches_torch(subject: Subject) -> Iterator[Finding]:
-    environment = environment_of(subject)
+def torchvision_matches_torch(context: CheckContext) -> Iterator[Finding]:
+    environment = environment_of(context)
     torch, vision = environment.version("torch"), environment.version("torchvision")
     if not torch or torch.major != 2 or not _changed(environment, "torch"):
         return
@@ -154,8 +156,8 @@ def torchvision_matches_torch(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def server_runs_on_this_transformers(subject: Subject) -> Iterator[Finding]:
-    environment = environment_of(subject)
+def server_runs_on_this_transformers(context: CheckContext) -> Iterator[Finding]:
+    environment = environment_of(context)
     image, installed = environment.container, environment.installed.get("transformers")
     at = installed.by.line.location if installed and installed.by else None
     toolkit = image and image.kind == "toolkit" and Version(image.version) < FIVE
@@ -163,12 +165,12 @@ def server_runs_on_this_transformers(subject: Subject) -> Iterator[Finding]:
         what = "The container's inference toolkit, which imports is_tf_available,"
         yield from outlived(environment, what, FIVE, at)
     mlflow = environment.version("mlflow")
-    if mlflow and mlflow < Version(MLFLOW_FOR_TRANSFORMERS_5) and _has_flavor(subject):
+    if mlflow and mlflow < Version(MLFLOW_FOR_TRANSFORMERS_5) and _has_flavor(context):
         yield from outlived(environment, f"The transformers flavor of MLflow {mlflow}", FIVE, at)
 
 
-def _has_flavor(subject: Subject) -> bool:
-    flavors = subject.mlflow.description.get("flavors") if subject.mlflow else None
-    calls = (call.name for program in subject.programs for call in program.calls)
+def _has_flavor(context: CheckContext) -> bool:
+    flavors = context.mlflow.description.get("flavors") if context.mlflow else None
+    calls = (call.name for program in context.programs for call in program.calls)
     logged = any(name.startswith("mlflow.transformers.") for name in calls)
     return logged or (isinstance(flavors, dict) and "transformers" in flavors)

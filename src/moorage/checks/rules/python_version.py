@@ -8,11 +8,11 @@ from packaging.version import Version
 from moorage.catalog.features import FIRST_WHEELS, LEAST_PYTHON
 from moorage.catalog.problems.versions import CONFLICTING_REQUIREMENTS, PYTHON_TOO_OLD
 from moorage.catalog.releases import needs_of
+from moorage.checks.context import CheckContext, Program
 from moorage.checks.environment import environment_of, floor_of
 from moorage.checks.needs import warning
 from moorage.checks.rules import rule
 from moorage.checks.served_code import running_programs
-from moorage.checks.subject import Program, Subject
 from moorage.core.findings import Finding
 
 _SYNTAX = {
@@ -32,12 +32,12 @@ _LIBRARY = {
 
 
 @rule
-def python_runs_the_code(subject: Subject) -> Iterator[Finding]:
-    environment = environment_of(subject)
+def python_runs_the_code(context: CheckContext) -> Iterator[Finding]:
+    environment = environment_of(context)
     if (python := environment.python) is None:
         return
     hint = "Write it in the older way, or use a newer container."
-    for program in running_programs(subject):
+    for program in running_programs(context):
         for (what, needed), at in dict(reversed(list(_newer_python(program)))).items():
             if python < Version(needed):
                 yield PYTHON_TOO_OLD.finding(
@@ -66,8 +66,8 @@ def _newer_python(program: Program) -> Iterator[tuple[tuple[str, str], str]]:
 
 
 @rule
-def python_suits_the_pins(subject: Subject) -> Iterator[Finding]:
-    environment = environment_of(subject)
+def python_suits_the_pins(context: CheckContext) -> Iterator[Finding]:
+    environment = environment_of(context)
     if (python := environment.python) is None:
         return
     for wanted in environment.wanted:

@@ -14,12 +14,12 @@ from moorage.catalog.problems.versions import (
     LOCAL_REQUIREMENT,
     PASSWORD_IN_REQUIREMENTS,
 )
+from moorage.checks.context import CheckContext, RequirementLine, Requirements
 from moorage.checks.environment import Wanted, environment_of, installed_files, wanted_in
 from moorage.checks.needs import warning
 from moorage.checks.requirements import holds_password, is_archive
 from moorage.checks.rules import rule
 from moorage.checks.served_code import files_brought
-from moorage.checks.subject import RequirementLine, Requirements, Subject
 from moorage.core.findings import Finding
 from moorage.core.wording import shorten
 
@@ -39,8 +39,8 @@ def _invalid(line: RequirementLine, reason: str, hint: str) -> Finding:
 
 
 @rule
-def pip_takes_each_line(subject: Subject) -> Iterator[Finding]:
-    for file in installed_files(subject):
+def pip_takes_each_line(context: CheckContext) -> Iterator[Finding]:
+    for file in installed_files(context):
         # pip fills in ${VARIABLES}, whose values are not known here.
         for line in (line for line in file.lines if "${" not in line.text):
             url = line.requirement.url if line.requirement else None
@@ -50,7 +50,7 @@ def pip_takes_each_line(subject: Subject) -> Iterator[Finding]:
             elif line.requirement and not url:
                 continue
             elif _PATH.match(target) or (_is_relative(target) and not _URL.match(target)):
-                yield from _path(subject, file, line, target)
+                yield from _path(context, file, line, target)
             elif not _URL.match(target):
                 yield _invalid(line, "it is not a requirement", _correction(line.shown))
 
@@ -68,7 +68,7 @@ def _option(line: RequirementLine) -> Iterator[Finding]:
 
 
 def _path(
-    subject: Subject, file: Requirements, line: RequirementLine, target: str
+    context: CheckContext, file: Requirements, line: RequirementLine, target: str
 ) -> Iterator[Finding]:
     path = re.sub(r"^file:(//)?", "", target)
     if path.startswith("/opt/ml/"):
@@ -80,7 +80,7 @@ def _path(
         yield found
     elif file.where.endswith(".txt"):
         beside = posixpath.normpath(posixpath.join(posixpath.dirname(file.where), path))
-        shipped = (posixpath.normpath(name) + "/" for name in files_brought(subject))
+        shipped = (posixpath.normpath(name) + "/" for name in files_brought(context))
         if not exists(beside) and not any(name.startswith(beside + "/") for name in shipped):  # noqa: PTH110
             yield found
 
@@ -94,17 +94,17 @@ def _correction(text: str) -> str:
 
 
 @rule
-def no_password_is_shipped(subject: Subject) -> Iterator[Finding]:
-    for file in installed_files(subject):
+def no_password_is_shipped(context: CheckContext) -> Iterator[Finding]:
+    for file in installed_files(context):
         for line in file.lines:
             if holds_password(line.text):
                 yield PASSWORD_IN_REQUIREMENTS.finding(line.location)
 
 
 @rule
-def packages_exist(subject: Subject) -> Iterator[Finding]:
-    python = environment_of(subject).python
-    for file in installed_files(subject):
+def packages_exist(context: CheckContext) -> Iterator[Finding]:
+    python = environment_of(context).python
+    for file in installed_files(context):
         other_index = any(_OTHER_INDEX.match(line.text) for line in file.lines)
         for wanted in wanted_in([file], python):
             if wanted.line.requirement and not wanted.requirement.url:
@@ -128,8 +128,8 @@ def _unpublished(wanted: Wanted, other_index: bool) -> Iterator[Finding]:
 
 
 @rule
-def conda_has_the_builds(subject: Subject) -> Iterator[Finding]:
-    if subject.mlflow and (entry := subject.mlflow.snapshot.files.get("conda.yaml")):
-        at = subject.mlflow.snapshot.where("conda.yaml")
+def conda_has_the_builds(context: CheckContext) -> Iterator[Finding]:
+    if context.mlflow and (entry := context.mlflow.snapshot.files.get("conda.yaml")):
+        at = context.mlflow.snapshot.where("conda.yaml")
         for pin, build in _CONDA_BUILD.findall((entry.content or b"").decode(errors="replace")):
             yield CONDA_BUILD_ABSENT.finding(at, pin=pin, build=build)

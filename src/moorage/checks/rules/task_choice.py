@@ -11,9 +11,9 @@ from moorage.catalog.problems.platform import (
 )
 from moorage.catalog.servers import STOCK_TASKS, TASK_BY_ENDING
 from moorage.catalog.tasks import TASKS, Task, find_task
+from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.hosting import asked_task, hooks_of, place_of, server_of, task_of
 from moorage.checks.rules import rule
-from moorage.checks.subject import ModelFacts, Subject
 from moorage.checks.vision_models import image_token
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import choices, shorten
@@ -24,11 +24,11 @@ _HEADS = ("text-classification", "token-classification", "question-answering")
 
 
 @rule
-def task_is_known(subject: Subject) -> Iterator[Finding]:
-    name, at = asked_task(subject), place_of(subject, "HF_TASK")
-    if not name or not _server_loads(subject):
+def task_is_known(context: CheckContext) -> Iterator[Finding]:
+    name, at = asked_task(context), place_of(context, "HF_TASK")
+    if not name or not _server_loads(context):
         return
-    if server_of(subject) == "moorage":
+    if server_of(context) == "moorage":
         try:
             find_task(name)
         except MoorageError as error:
@@ -40,13 +40,13 @@ def task_is_known(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def task_can_be_inferred(subject: Subject) -> Iterator[Finding]:
-    model = subject.model.whole if subject.model else None
-    named = subject.options.task or subject.deployment.env.get("HF_TASK")
-    if named or not (model and model.config and _server_loads(subject)) or model.gguf:
+def task_can_be_inferred(context: CheckContext) -> Iterator[Finding]:
+    model = context.model.whole if context.model else None
+    named = context.options.task or context.deployment.env.get("HF_TASK")
+    if named or not (model and model.config and _server_loads(context)) or model.gguf:
         return
     at, architecture = model.snapshot.where(model.root + "config.json"), _architecture(model)
-    if server_of(subject) == "moorage":
+    if server_of(context) == "moorage":
         try:
             _ = model.task or infer_task(model.config)
         except MoorageError as error:
@@ -72,18 +72,18 @@ def task_can_be_inferred(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def task_suits_model(subject: Subject) -> Iterator[Finding]:
-    task, model = task_of(subject), subject.model
-    if not (task and model and asked_task(subject) and _server_loads(subject)):
+def task_suits_model(context: CheckContext) -> Iterator[Finding]:
+    task, model = task_of(context), context.model
+    if not (task and model and asked_task(context) and _server_loads(context)):
         return
-    if model.gguf and not subject.is_stock:
+    if model.gguf and not context.is_stock:
         gguf_task(model.gguf, True, task.name)
     # An adapter or the model's own code may bring another head.
-    plain = not (model.adapter_config or subject.adapters or "auto_map" in model.config)
+    plain = not (model.adapter_config or context.adapters or "auto_map" in model.config)
     actual = TASKS.get(model.task or "")
     if plain and actual and not model.gguf and not _suits(task, actual):
         finding = WRONG_TASK.finding(
-            place_of(subject, "HF_TASK"),
+            place_of(context, "HF_TASK"),
             source="The task is",
             task=task.name,
             model=_architecture(model),
@@ -91,16 +91,16 @@ def task_suits_model(subject: Subject) -> Iterator[Finding]:
             detail=" It will fail, or answer from weights that were never trained.",
             hint=f"Set HF_TASK={actual.name}, or use a model that was trained for {task.name}.",
         )
-        certain = task.medium != actual.medium or not subject.is_stock
+        certain = task.medium != actual.medium or not context.is_stock
         yield finding if certain and task.family != "seq2seq" else _warning(finding)
 
 
 @rule
-def chat_vision_task(subject: Subject) -> Iterator[Finding]:
-    captions = asked_task(subject) == "image-to-text" and server_of(subject) == "toolkit"
-    if captions and _server_loads(subject) and image_token(subject):
+def chat_vision_task(context: CheckContext) -> Iterator[Finding]:
+    captions = asked_task(context) == "image-to-text" and server_of(context) == "toolkit"
+    if captions and _server_loads(context) and image_token(context):
         finding = WRONG_TASK.finding(
-            place_of(subject, "HF_TASK"),
+            place_of(context, "HF_TASK"),
             source="The task is",
             task="image-to-text",
             model="this",
@@ -113,8 +113,8 @@ def chat_vision_task(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def mlflow_chat_task(subject: Subject) -> Iterator[Finding]:
-    calls = [call for program in subject.programs for call in program.calls]
+def mlflow_chat_task(context: CheckContext) -> Iterator[Finding]:
+    calls = [call for program in context.programs for call in program.calls]
     sees = any(
         "image-text-to-text" in (*call.arguments[:1], call.keywords.get("task"))
         or "ForImageTextToText" in call.name
@@ -134,8 +134,8 @@ def mlflow_chat_task(subject: Subject) -> Iterator[Finding]:
             )
 
 
-def _server_loads(subject: Subject) -> bool:
-    return server_of(subject) in ("moorage", "toolkit") and "model_fn" not in hooks_of(subject)
+def _server_loads(context: CheckContext) -> bool:
+    return server_of(context) in ("moorage", "toolkit") and "model_fn" not in hooks_of(context)
 
 
 def _architecture(model: ModelFacts) -> str:

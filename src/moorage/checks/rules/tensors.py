@@ -11,10 +11,10 @@ from moorage.catalog.problems.loading import (
     WEIGHT_SHAPE_MISMATCH,
 )
 from moorage.catalog.problems.model_files import EMPTY_TENSORS
+from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.loaders import loaded_models, loads_as_saved, server_kind
 from moorage.checks.models import EMBEDDING, has_all_tensors, where
 from moorage.checks.rules import rule
-from moorage.checks.subject import ModelFacts, Subject
 from moorage.core.findings import Finding
 from moorage.core.wording import some
 
@@ -41,18 +41,18 @@ _WHOLE = "Use a checkpoint that was saved whole and trained for this task."
 
 
 @rule
-def tensors_match_the_config(subject: Subject) -> Iterator[Finding]:
-    for model in loaded_models(subject):
+def tensors_match_the_config(context: CheckContext) -> Iterator[Finding]:
+    for model in loaded_models(context):
         # A model's own code may name and shape its tensors as it likes.
         if not has_all_tensors(model) or not model.config or "auto_map" in model.config:
             continue
-        is_base = any(model is each.base for each in subject.models)
+        is_base = any(model is each.base for each in context.models)
         checks: list[Callable[[ModelFacts], Finding | None]] = [_empty, _wrapped, _shapes, _layers]
         checks += [] if is_base or model.adapter_config else [_head]
         # Each of these would set off the ones after it.
         if finding := next(filter(None, (check(model) for check in checks)), None):
-            tolerated = finding.code == UNUSED_WEIGHTS.code and server_kind(subject) != "moorage"
-            certain = (loads_as_saved(subject) or subject.mlflow) and not tolerated
+            tolerated = finding.code == UNUSED_WEIGHTS.code and server_kind(context) != "moorage"
+            certain = (loads_as_saved(context) or context.mlflow) and not tolerated
             yield finding if certain else replace(finding, severity="warning")
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from moorage.catalog.problems.loading import MISSING_TOKENIZER
 from moorage.catalog.problems.model_files import MODEL_IN_SUBFOLDER, TOKENIZER_TOO_LARGE
 from moorage.catalog.tasks import TASKS
+from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.loaders import calls_named, loads_as_saved, served_models, server_kind
 from moorage.checks.models import file_of, names_in, weights_entry, where
 from moorage.checks.rules import rule
-from moorage.checks.subject import ModelFacts, Subject
 from moorage.checks.vocabulary import VOCABULARY, embedding_rows, tokenizer_home, vocabulary_of
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import some
@@ -21,18 +21,18 @@ _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
 
 @rule
-def tokenizer_is_present(subject: Subject) -> Iterator[Finding]:
+def tokenizer_is_present(context: CheckContext) -> Iterator[Finding]:
     for model in (
-        served_models(subject) if loads_as_saved(subject, "Tokenizer|Processor|pipeline") else ()
+        served_models(context) if loads_as_saved(context, "Tokenizer|Processor|pipeline") else ()
     ):
         task = TASKS.get(model.whole.task or "")
-        if not task or not weights_entry(model.whole) or _is_elsewhere(subject, model):
+        if not task or not weights_entry(model.whole) or _is_elsewhere(context, model):
             continue
         spoken = task.name == "automatic-speech-recognition"
         # Audio encoders declare a vocabulary that they do not use.
         hears = task.family == "embedding" and any(file_of(model, name) for name in _PROCESSORS)
         if (task.medium == "text" and not hears) or task.family == "vision" or spoken:
-            yield from _absent_tokenizer(subject, tokenizer_home(model))
+            yield from _absent_tokenizer(context, tokenizer_home(model))
         described = any(file_of(model.whole, name) for name in _PROCESSORS)
         # A timm model's own config tells how to prepare its pictures.
         if task.medium != "text" and not described and "pretrained_cfg" not in model.whole.config:
@@ -41,16 +41,16 @@ def tokenizer_is_present(subject: Subject) -> Iterator[Finding]:
             yield MISSING_TOKENIZER.finding(where(model.whole), part=part, cause=cause)
 
 
-def _is_elsewhere(subject: Subject, model: ModelFacts) -> bool:
+def _is_elsewhere(context: CheckContext, model: ModelFacts) -> bool:
     """Whether the user's script takes the tokenizer from another model."""
-    if server_kind(subject) != "script" and not subject.handler:
+    if server_kind(context) != "script" and not context.handler:
         return False
-    loads = list(calls_named(subject, "from_pretrained"))
+    loads = list(calls_named(context, "from_pretrained"))
     sources = {c.arguments[0] for c in loads if c.arguments and isinstance(c.arguments[0], str)}
     return len(sources) > 1 and model.snapshot.kind != "archive"
 
 
-def _absent_tokenizer(subject: Subject, model: ModelFacts) -> Iterator[Finding]:
+def _absent_tokenizer(context: CheckContext, model: ModelFacts) -> Iterator[Finding]:
     def lacking(cause: str) -> Finding:
         return MISSING_TOKENIZER.finding(where(model), part="tokenizer", cause=cause)
 
@@ -74,14 +74,14 @@ def _absent_tokenizer(subject: Subject, model: ModelFacts) -> Iterator[Finding]:
     ):
         if not file_of(model, "merges.txt"):
             yield lacking("vocab.json needs its merges.txt, and there is no tokenizer.json.")
-    elif "tokenizer.json" not in present and server_kind(subject) == "tgi":
+    elif "tokenizer.json" not in present and server_kind(context) == "tgi":
         cause = "TGI reads tokenizer.json, and not every version can make one."
         yield replace(lacking(cause), severity="warning")
 
 
 @rule
-def tokenizer_is_whole(subject: Subject) -> Iterator[Finding]:
-    for model in map(tokenizer_home, served_models(subject)):
+def tokenizer_is_whole(context: CheckContext) -> Iterator[Finding]:
+    for model in map(tokenizer_home, served_models(context)):
         present = list(filter(VOCABULARY.fullmatch, names_in(model)))
         # Beside tokenizer.json, the older files are not opened.
         for name in ["tokenizer.json"] if "tokenizer.json" in present else present:
@@ -97,10 +97,10 @@ def tokenizer_is_whole(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def every_token_has_an_embedding(subject: Subject) -> Iterator[Finding]:
-    if any(calls_named(subject, "resize_token_embeddings")):
+def every_token_has_an_embedding(context: CheckContext) -> Iterator[Finding]:
+    if any(calls_named(context, "resize_token_embeddings")):
         return
-    for model in served_models(subject):
+    for model in served_models(context):
         home, rows = tokenizer_home(model), embedding_rows(model)
         if not rows:
             continue

@@ -10,6 +10,7 @@ from moorage.catalog import limits, servers
 from moorage.catalog.problems import platform
 from moorage.catalog.problems.handler import INVALID_VARIABLE, MULTI_MODEL, SCRIPT_NOT_RUN
 from moorage.catalog.variables import DTYPES, NO_EFFECT, QUANTIZE, TRUTHS
+from moorage.checks.context import Call, CheckContext, Symbol
 from moorage.checks.footprint import context_length
 from moorage.checks.hosting import (
     count_of,
@@ -20,7 +21,6 @@ from moorage.checks.hosting import (
     written_strings,
 )
 from moorage.checks.rules import rule
-from moorage.checks.subject import Call, Subject, Symbol
 from moorage.core.findings import Finding
 from moorage.core.wording import choices, shorten
 
@@ -41,11 +41,11 @@ _PLACEHOLDER = re.compile(r"<.*>|replace|your|token.?here|x{5}|\.{3}|\*{3}", re.
 
 
 @rule
-def values_are_valid(subject: Subject) -> Iterator[Finding]:
-    server = server_of(subject) or ""
+def values_are_valid(context: CheckContext) -> Iterator[Finding]:
+    server = server_of(context) or ""
     # A method that exists nowhere is worth naming even where the variable is ignored.
     for name in sorted(_READ[server] | {"HF_MODEL_QUANTIZE"} if server in _READ else ()):
-        value, valid = text_of(subject, name), _valid_values(server, name)
+        value, valid = text_of(context, name), _valid_values(server, name)
         if not value:
             continue
         if valid and value.lower() not in valid:
@@ -54,24 +54,24 @@ def values_are_valid(subject: Subject) -> Iterator[Finding]:
             hint = "Accepted: a whole number."
         else:
             continue
-        at = place_of(subject, name)
+        at = place_of(context, name)
         finding = INVALID_VARIABLE.finding(at, name=name, value=shorten(value, 100), hint=hint)
         yield finding if name in _READ[server] else replace(finding, severity="warning")
-    if server == "moorage" and TRUTHS.get(str(text_of(subject, "SAGEMAKER_MULTI_MODEL")).lower()):
-        yield MULTI_MODEL.finding(place_of(subject, "SAGEMAKER_MULTI_MODEL"))
+    if server == "moorage" and TRUTHS.get(str(text_of(context, "SAGEMAKER_MULTI_MODEL")).lower()):
+        yield MULTI_MODEL.finding(place_of(context, "SAGEMAKER_MULTI_MODEL"))
 
 
 @rule
-def names_are_read(subject: Subject) -> Iterator[Finding]:
-    server = server_of(subject) or ""
+def names_are_read(context: CheckContext) -> Iterator[Finding]:
+    server = server_of(context) or ""
     if server not in _READ:
         return
     # The user's own code may read any variable.
-    mentioned = set(written_strings(subject.served_programs))
-    for name, value in subject.deployment.env.items():
+    mentioned = set(written_strings(context.served_programs))
+    for name, value in context.deployment.env.items():
         if value == "" or name in mentioned:
             continue
-        at = place_of(subject, name)
+        at = place_of(context, name)
         if server == "moorage" and name in NO_EFFECT:
             reason = NO_EFFECT[name]
             yield platform.UNREAD_VARIABLE.finding(at, name=name, reason=reason, hint="Remove it.")
@@ -82,79 +82,79 @@ def names_are_read(subject: Subject) -> Iterator[Finding]:
             )
             # TGI only generates, so a task loses nothing by being ignored.
             yield replace(finding, severity="note") if name == "HF_TASK" else finding
-        elif (meant := _meant(name, _READ[server])) and meant not in subject.deployment.env:
+        elif (meant := _meant(name, _READ[server])) and meant not in context.deployment.env:
             yield platform.MISSPELT_VARIABLE.finding(at, name=name, meant=meant)
 
 
 @rule
-def platform_accepts(subject: Subject) -> Iterator[Finding]:
-    target = subject.deployment.target
-    for name, what, hint in _refusals(subject, target) if target else ():
+def platform_accepts(context: CheckContext) -> Iterator[Finding]:
+    target = context.deployment.target
+    for name, what, hint in _refusals(context, target) if target else ():
         who = "SageMaker" if target == "sagemaker" else "Databricks"
         yield platform.PLATFORM_LIMIT.finding(
-            place_of(subject, name), platform=who, what=what, hint=hint
+            place_of(context, name), platform=who, what=what, hint=hint
         )
 
 
 @rule
-def tokens_are_real(subject: Subject) -> Iterator[Finding]:
+def tokens_are_real(context: CheckContext) -> Iterator[Finding]:
     for name in servers.TOKEN_VARIABLES:
-        value = text_of(subject, name) or ""
+        value = text_of(context, name) or ""
         if _PLACEHOLDER.search(value) and not value.startswith("{{secrets/"):
-            yield platform.PLACEHOLDER_TOKEN.finding(place_of(subject, name), name=name)
+            yield platform.PLACEHOLDER_TOKEN.finding(place_of(context, name), name=name)
 
 
 @rule
-def model_is_the_one_meant(subject: Subject) -> Iterator[Finding]:
-    name, server = text_of(subject, "HF_MODEL_ID"), server_of(subject)
-    data = next((each for each in subject.deployment.model_names if each.startswith("s3:")), None)
+def model_is_the_one_meant(context: CheckContext) -> Iterator[Finding]:
+    name, server = text_of(context, "HF_MODEL_ID"), server_of(context)
+    data = next((each for each in context.deployment.model_names if each.startswith("s3:")), None)
     # An artifact that is seen to hold only code goes well with a model from the Hub.
-    local = next((m for m in subject.models if m.snapshot.kind != "hub" and m.stored_bytes), None)
+    local = next((m for m in context.models if m.snapshot.kind != "hub" and m.stored_bytes), None)
     if local and (data or local.snapshot.kind == "archive"):
         data = local.snapshot.source
-    elif subject.handler or subject.deployment.settings.get("entry_point"):
+    elif context.handler or context.deployment.settings.get("entry_point"):
         data = None
     if name and data and is_hub_id(name) and server in _READ:
         hint = "Set HF_MODEL_ID=/opt/ml/model." if server == "tgi" else "Remove HF_MODEL_ID."
-        at = place_of(subject, "HF_MODEL_ID")
+        at = place_of(context, "HF_MODEL_ID")
         yield platform.MODEL_DATA_UNUSED.finding(at, name=name, data=data, hint=hint)
-    env = subject.deployment.env
+    env = context.deployment.env
     if server == "tgi" and env and not env.keys() & {"HF_MODEL_ID", "MODEL_ID"}:
         hint = "Set it to the Hub id, or to /opt/ml/model for weights that come from S3."
-        at = place_of(subject, "container")
+        at = place_of(context, "container")
         yield platform.MISSING_VARIABLE.finding(at, server="TGI", name="HF_MODEL_ID", hint=hint)
 
 
 @rule
-def script_is_run(subject: Subject) -> Iterator[Finding]:
-    server = server_of(subject)
-    if subject.handler and server in ("tgi", "lmi", "vllm", "llama.cpp"):
+def script_is_run(context: CheckContext) -> Iterator[Finding]:
+    server = server_of(context)
+    if context.handler and server in ("tgi", "lmi", "vllm", "llama.cpp"):
         yield SCRIPT_NOT_RUN.finding(
-            subject.handler.where,
-            script=subject.handler.where.rpartition("/")[2],
+            context.handler.where,
+            script=context.handler.where.rpartition("/")[2],
             reason=f"{servers.SERVER_NAMES[server]} never looks for the toolkit's hooks",
             hint="Use Moorage or the huggingface-pytorch-inference image, or remove the script.",
         )
 
 
 @rule
-def token_limits_agree(subject: Subject) -> Iterator[Finding]:
-    server = server_of(subject)
+def token_limits_agree(context: CheckContext) -> Iterator[Finding]:
+    server = server_of(context)
     if server not in ("tgi", "moorage"):
         return
-    prompt = "MAX_INPUT_TOKENS" if text_of(subject, "MAX_INPUT_TOKENS") else "MAX_INPUT_LENGTH"
-    total, context = "MAX_TOTAL_TOKENS", "the model's context"
+    prompt = "MAX_INPUT_TOKENS" if text_of(context, "MAX_INPUT_TOKENS") else "MAX_INPUT_LENGTH"
+    total, window = "MAX_TOTAL_TOKENS", "the model's context"
     # Each name with what bounds it, and the room that must be left between them.
-    bounds = [(total, context, 0)]
+    bounds = [(total, window, 0)]
     if server == "tgi":
         bounds += [(prompt, total, 1), (total, "MAX_BATCH_TOTAL_TOKENS", 0)]
         bounds += [(prompt, "MAX_BATCH_PREFILL_TOKENS", 0)]
     for name, other, gap in bounds:
-        value = count_of(subject, name)
-        limit = context_length(subject) if other == context else count_of(subject, other)
+        value = count_of(context, name)
+        limit = context_length(context) if other == window else count_of(context, other)
         if value and limit and value > limit - gap:
             finding = platform.TOKEN_LIMITS.finding(
-                place_of(subject, name),
+                place_of(context, name),
                 name=name,
                 value=value,
                 relation="below" if gap else "at most",
@@ -163,28 +163,28 @@ def token_limits_agree(subject: Subject) -> Iterator[Finding]:
                 most=limit - gap,
             )
             # TGI runs past the context, and since 3.0 reads long prompts in chunks.
-            tolerated = server == "tgi" and other in (context, "MAX_BATCH_PREFILL_TOKENS")
+            tolerated = server == "tgi" and other in (window, "MAX_BATCH_PREFILL_TOKENS")
             yield replace(finding, severity="warning") if tolerated else finding
 
 
 @rule
-def gpu_count_is_possible(subject: Subject) -> Iterator[Finding]:
-    instance, count = instance_of(subject), count_of(subject, "SM_NUM_GPUS", "NUM_SHARD")
-    if server_of(subject) != "tgi" or not (instance and instance.gpus and count):
+def gpu_count_is_possible(context: CheckContext) -> Iterator[Finding]:
+    instance, count = instance_of(context), count_of(context, "SM_NUM_GPUS", "NUM_SHARD")
+    if server_of(context) != "tgi" or not (instance and instance.gpus and count):
         return
-    heads = subject.model.whole.config.get("num_attention_heads") if subject.model else None
+    heads = context.model.whole.config.get("num_attention_heads") if context.model else None
     if count > instance.gpus:
         reason = f"{instance.name} has only {instance.gpus}"
     elif isinstance(heads, int) and heads % count:
         reason = f"that does not divide the model's {heads} attention heads"
     else:
         return
-    name = "SM_NUM_GPUS" if text_of(subject, "SM_NUM_GPUS") else "NUM_SHARD"
+    name = "SM_NUM_GPUS" if text_of(context, "SM_NUM_GPUS") else "NUM_SHARD"
     right = max(
         n for n in range(1, instance.gpus + 1) if not isinstance(heads, int) or not heads % n
     )
     yield platform.GPU_COUNT_IMPOSSIBLE.finding(
-        place_of(subject, name), name=name, count=count, reason=reason, right=right
+        place_of(context, name), name=name, count=count, reason=reason, right=right
     )
 
 
@@ -203,9 +203,9 @@ def _meant(name: str, known: Collection[str]) -> str | None:
     return _MEANT.get(name) or next(iter(close), None)
 
 
-def _refusals(subject: Subject, target: str) -> Iterator[tuple[str, str, str]]:
+def _refusals(context: CheckContext, target: str) -> Iterator[tuple[str, str, str]]:
     """Values are never shown, since any may be a secret."""
-    env, most = subject.deployment.env, limits.MOST_VARIABLES[target]
+    env, most = context.deployment.env, limits.MOST_VARIABLES[target]
     if len(env) > most:
         yield "", f"{len(env)} variables, where {most} is the most", "Put the rest in a file."
     for name, value in env.items():
@@ -214,14 +214,14 @@ def _refusals(subject: Subject, target: str) -> Iterator[tuple[str, str, str]]:
             yield name, what, "Put the value in quotes."
         elif target == "sagemaker" and not re.fullmatch(r"[a-zA-Z_]\w{0,1023}", name, re.ASCII):
             yield name, f"the name {shorten(name, 60)!r}", "Use letters, digits and underscores."
-        elif target == "sagemaker" and len(text_of(subject, name) or "") > limits.VARIABLE_BYTES:
+        elif target == "sagemaker" and len(text_of(context, name) or "") > limits.VARIABLE_BYTES:
             what = f"{name}, whose value is longer than {limits.VARIABLE_BYTES:,} bytes"
             yield name, what, "Put it in a file of the model."
     if target != "sagemaker":
         return
-    if sum(len(name + (text_of(subject, name) or "")) for name in env) > limits.ALL_VARIABLES_BYTES:
+    if sum(len(name + (text_of(context, name) or "")) for name in env) > limits.ALL_VARIABLES_BYTES:
         yield "", "variables of more than 32 KB in all", "Put the long ones in a file."
     for name, valid in limits.SETTING_RANGES.items():
-        if isinstance(value := subject.deployment.settings.get(name), int) and value not in valid:
+        if isinstance(value := context.deployment.settings.get(name), int) and value not in valid:
             steps = f", in steps of {valid.step}" if valid.step > 1 else ""
             yield name, f"{name}={value}", f"Use {valid[0]} to {valid[-1]}{steps}."

@@ -9,6 +9,7 @@ from moorage.artifact.weights import MODEL_WEIGHTS
 from moorage.catalog.problems import model_files as problems
 from moorage.catalog.problems.checking import NOT_CHECKED
 from moorage.catalog.problems.files import MISSING_SHARD, MISSING_WEIGHTS
+from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.environment import version_of
 from moorage.checks.loaders import loaded_models, loads_as_saved, model_fn, server_kind
 from moorage.checks.models import (
@@ -22,7 +23,6 @@ from moorage.checks.models import (
     where,
 )
 from moorage.checks.rules import rule
-from moorage.checks.subject import ModelFacts, Subject
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import some
 
@@ -48,20 +48,20 @@ _SHARD = re.compile(r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)")
 
 
 @rule
-def weights_are_present(subject: Subject) -> Iterator[Finding]:
-    for model in loaded_models(subject) if loads_as_saved(subject, "Model|pipeline") else ():
+def weights_are_present(context: CheckContext) -> Iterator[Finding]:
+    for model in loaded_models(context) if loads_as_saved(context, "Model|pipeline") else ():
         elsewhere = model.adapter_config is not None or any(map(is_gguf, model.snapshot.files))
         if file_of(model, "config.json") and not weights_entry(model) and not elsewhere:
-            yield from _in_place_of_weights(subject, model)
+            yield from _in_place_of_weights(context, model)
 
 
-def _in_place_of_weights(subject: Subject, model: ModelFacts) -> Iterator[Finding]:
-    names, kind = names_in(model), server_kind(subject)
+def _in_place_of_weights(context: CheckContext, model: ModelFacts) -> Iterator[Finding]:
+    names, kind = names_in(model), server_kind(context)
     if kind in ("tgi", "lmi", "vllm") and any(name.endswith(".safetensors") for name in names):
         return  # These take whatever has the suffix.
     for pattern, form, hint in _OTHER_FORMATS:
         if name := next((name for name in names if re.fullmatch(pattern, name)), None):
-            version = version_of(subject, "transformers")
+            version = version_of(context, "transformers")
             server = "Moorage" if kind == "moorage" else "transformers with PyTorch"
             finding = problems.WRONG_WEIGHT_FORMAT.finding(
                 where(model, name), name=name, form=form, server=server, hint=hint
@@ -70,7 +70,7 @@ def _in_place_of_weights(subject: Subject, model: ModelFacts) -> Iterator[Findin
             maybe = (
                 pattern == _TENSORFLOW and kind != "moorage" and (not version or version.major < 5)
             )
-            if not (maybe and _has_tensorflow(subject)):
+            if not (maybe and _has_tensorflow(context)):
                 yield replace(finding, severity="warning") if maybe else finding
             return
     below = (name for name in model.snapshot.files if name.rpartition("/")[2] in MODEL_WEIGHTS)
@@ -88,17 +88,17 @@ def _in_place_of_weights(subject: Subject, model: ModelFacts) -> Iterator[Findin
     yield MISSING_WEIGHTS.finding(where(model), expected=expected, found=found)
 
 
-def _has_tensorflow(subject: Subject) -> bool:
-    deployment = subject.deployment
+def _has_tensorflow(context: CheckContext) -> bool:
+    deployment = context.deployment
     return "tensorflow_version" in deployment.settings or "tensorflow" in str(deployment.container)
 
 
 @rule
-def weights_are_whole(subject: Subject) -> Iterator[Finding]:
-    for model in loaded_models(subject):
+def weights_are_whole(context: CheckContext) -> Iterator[Finding]:
+    for model in loaded_models(context):
         for finding in _damage(model):
             if model.adapter_config is not None:
-                finding = replace(finding, fix=f"{finding.fix} {_other_base(subject, model)}")
+                finding = replace(finding, fix=f"{finding.fix} {_other_base(context, model)}")
             yield finding
 
 
@@ -121,15 +121,15 @@ def _damage(model: ModelFacts) -> Iterator[Finding]:
         yield replace(first, message=first.message + more) if rest else first
 
 
-def _other_base(subject: Subject, model: ModelFacts) -> str:
+def _other_base(context: CheckContext, model: ModelFacts) -> str:
     command = f"moorage serve {model.snapshot.source} --base {named_base(model) or 'BASE_MODEL'}"
-    first = "remove code/, whose model_fn reads these files, and " if model_fn(subject) else ""
+    first = "remove code/, whose model_fn reads these files, and " if model_fn(context) else ""
     return f"Or {first}take the adapter's base from elsewhere: {command}"
 
 
 @rule
-def index_describes_the_shards(subject: Subject) -> Iterator[Finding]:
-    for model in loaded_models(subject):
+def index_describes_the_shards(context: CheckContext) -> Iterator[Finding]:
+    for model in loaded_models(context):
         name = weights_entry(model) or ""
         index = json_of(model, f"{name}.index.json").get("weight_map")
         shards = {*map(str, index.values())} - {name} if isinstance(index, dict) else set()
@@ -146,12 +146,12 @@ def index_describes_the_shards(subject: Subject) -> Iterator[Finding]:
 
 
 @rule
-def pickles_suit_the_server(subject: Subject) -> Iterator[Finding]:
-    for model in loaded_models(subject):
+def pickles_suit_the_server(context: CheckContext) -> Iterator[Finding]:
+    for model in loaded_models(context):
         name = weights_entry(model) or ""
         if not name.startswith("pytorch_model"):
             continue
-        if server_kind(subject) == "tgi" and model.snapshot.kind != "hub":
+        if server_kind(context) == "tgi" and model.snapshot.kind != "hub":
             yield problems.WRONG_WEIGHT_FORMAT.finding(
                 where(model, name),
                 name=name,

@@ -12,7 +12,7 @@ from typing import Any
 
 from moorage.artifact.package import Manifest
 from moorage.catalog.tasks import Task, find_task
-from moorage.checks.subject import Deployment, Subject
+from moorage.checks.context import CheckContext, Deployment
 from moorage.core.findings import MoorageError
 from moorage.targets.rehearsal.stage import Body, Scene
 
@@ -28,7 +28,7 @@ _NEW_TOKENS = 16
 class Described:
     """What a request is made from, where nothing is being rehearsed."""
 
-    subject: Subject
+    context: CheckContext
     manifest: Manifest | None
 
 
@@ -43,9 +43,9 @@ def given_body(given: Deployment) -> Body | None:
 
 
 def task_of(scene: Scene | Described) -> Task | None:
-    model = scene.subject.model
+    model = scene.context.model
     names = (
-        scene.subject.deployment.env.get("HF_TASK"),
+        scene.context.deployment.env.get("HF_TASK"),
         scene.manifest and scene.manifest.task,
         model and model.whole.task,
     )
@@ -74,7 +74,7 @@ def toolkit_body(scene: Scene | Described) -> dict[str, Any]:
 
 def chat_body(scene: Scene | Described) -> dict[str, Any]:
     """OpenAI's form, for a model that generates."""
-    task, model = task_of(scene), scene.subject.model
+    task, model = task_of(scene), scene.context.model
     content: Any = "Name three large harbours."
     if task and task.medium == "image":
         picture = {"url": f"data:image/png;base64,{_picture()}"}
@@ -87,7 +87,7 @@ def chat_body(scene: Scene | Described) -> dict[str, Any]:
 
 def adapter_bodies(scene: Scene | Described) -> dict[str, dict[str, Any]]:
     """By adapter, after "base": bodies whose answers differ if the weights differ at all."""
-    task, model = task_of(scene), scene.subject.model
+    task, model = task_of(scene), scene.context.model
     beside = ["the adapter"] if model and model.adapter_config is not None else []
     names = list(scene.manifest.adapters) if scene.manifest else beside
     if not names or not task:
@@ -112,7 +112,7 @@ def _inputs(task: Task, scene: Scene | Described) -> Any:
     if task.medium != "text":
         return _picture() if task.medium == "image" else _tone()
     if task.name == "fill-mask":
-        config = scene.subject.model.tokenizer_config if scene.subject.model else {}
+        config = scene.context.model.tokenizer_config if scene.context.model else {}
         mask = config.get("mask_token") or "[MASK]"
         return f"The boat left the {mask['content'] if isinstance(mask, dict) else mask} at dawn."
     return {

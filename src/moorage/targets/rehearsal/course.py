@@ -31,7 +31,7 @@ def run_course(
     scene: Scene, given: Body | None, checked: Sequence[Finding], instance: Instance | None
 ) -> Course:
     """`checked` is what `check` finds in the same package."""
-    target = scene.subject.deployment.target or "sagemaker"
+    target = scene.context.deployment.target or "sagemaker"
     launch = (databricks if target == "databricks" else sagemaker).launch_of(scene)
     body, guessed = (given, False) if given else _made_body(scene, launch, target)
     probes = bodies.adapter_bodies(scene) if launch.is_moorage else {}
@@ -60,7 +60,7 @@ def _made_body(scene: Scene, launch: Launch, target: str) -> tuple[Body, bool]:
     """And whether it is only a guess at what the package's own code takes."""
     task = bodies.task_of(scene)
     if target == "sagemaker":
-        guessed = not launch.is_moorage and (scene.subject.handler is not None or task is None)
+        guessed = not launch.is_moorage and (scene.context.handler is not None or task is None)
         return bodies.as_body(bodies.toolkit_body(scene)), guessed
     if example := databricks.logged_example(scene):
         return example, False

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from moorage.artifact.package import Manifest
 from moorage.catalog.problems.running import INTERNAL_ERROR
-from moorage.checks.subject import Subject
+from moorage.checks.context import CheckContext
 from moorage.core.findings import Finding
 from moorage.core.wording import shorten
 from moorage.targets.rehearsal.environment import Environment
@@ -44,7 +44,7 @@ class Scene:
     top: Path
     # None for a user's own model.
     manifest: Manifest | None
-    subject: Subject
+    context: CheckContext
     sandbox: Sandbox
     port: int
     # What stands before the engine's command for --cpu; otherwise empty.
@@ -141,7 +141,7 @@ def _variables(scene: Scene, launch: Launch) -> dict[str, str]:
     if scene.emulator:
         # OpenBLAS would pick its kernels by the real CPU, and kill NumPy on any older one.
         variables |= {EMULATOR: shlex.join(scene.emulator), "OPENBLAS_CORETYPE": "Nehalem"}
-    given = {name: str(value) for name, value in scene.subject.deployment.env.items()}
+    given = {name: str(value) for name, value in scene.context.deployment.env.items()}
     return variables | given | launch.variables
 
 

@@ -32,8 +32,8 @@ os.execve(command[0], [*command, "--host", "127.0.0.1"], environment)
 
 def launch_of(scene: Scene) -> Launch:
     named = _container(scene)
-    obstacle = stock.obstacle(scene, named) if scene.subject.is_stock else None
-    if scene.subject.is_stock and not obstacle:
+    obstacle = stock.obstacle(scene, named) if scene.context.is_stock else None
+    if scene.context.is_stock and not obstacle:
         launch = stock.launch_of(scene, named)
     else:
         suits = named and named.kind == "toolkit" and not obstacle
@@ -56,7 +56,7 @@ def launch_of(scene: Scene) -> Launch:
 
 
 def _container(scene: Scene) -> Container | None:
-    name = scene.subject.deployment.container
+    name = scene.context.deployment.container
     found = find_container(name) if name else None
     if name and not found:
         reason, hint = f"AWS has no inference image '{name}'.", f"Name one such as {CONTAINER}."
@@ -86,7 +86,7 @@ def _route_a(scene: Scene, image: Container) -> Launch:
 
 
 def _drop_in(scene: Scene, image: Container) -> Launch:
-    model, variables = scene.subject.model, scene.subject.deployment.env
+    model, variables = scene.context.model, scene.context.deployment.env
     is_gguf = bool(model and model.gguf)
     quantises = any("QUANTIZE" in name for name in variables) or bool(
         model and "quantization_config" in model.config

@@ -71,7 +71,7 @@ def launch_of(scene: Scene, named: Container | None) -> Launch:
 
 
 def _count_workers(scene: Scene, launch: Launch) -> None:
-    given = str(scene.subject.deployment.env.get(_WORKERS, ""))
+    given = str(scene.context.deployment.env.get(_WORKERS, ""))
     if given.isdecimal():
         launch.workers = int(given)
     elif not given:

@@ -167,7 +167,7 @@ class MlflowModel:
 
 
 @dataclass(slots=True)
-class Subject:
+class CheckContext:
     deployment: Deployment
     # --dtype, --quantize, --task and the rest. `model` is empty when none was named.
     options: ModelOptions

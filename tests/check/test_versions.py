@@ -8,7 +8,7 @@ import moorage
 from moorage.catalog.containers import TOOLKIT_IMAGES, find_container, image_tag
 from moorage.catalog.features import RESTORED_NAMES
 from moorage.checks.requirements import implied_requirement, read_requirements
-from moorage.handlers import old_names
+from moorage.handlers import transformers_v4
 from support.checking import faults, write
 
 OLD, NEW, CLASH = "library-too-old", "library-too-new", "conflicting-requirements"
@@ -166,7 +166,7 @@ def test_each_tag_leads_back_to_its_image(processor):
 
 
 def test_the_restored_names_are_those_that_scripts_get():
-    assert set(RESTORED_NAMES) == {*old_names._RENAMED, *old_names._PIPELINE_TASKS}
+    assert set(RESTORED_NAMES) == {*transformers_v4._RENAMED, *transformers_v4._PIPELINE_TASKS}
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)

@@ -6,7 +6,7 @@ import PIL.Image
 import pytest
 import transformers
 
-from moorage.tasks.fetch import Fetcher
+from moorage.tasks.media import Fetcher
 from support import tiny
 from support.processes import metric
 from support.running import client_for, engine_for, invoke

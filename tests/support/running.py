@@ -12,10 +12,10 @@ from moorage import MoorageError
 from moorage.api.options import command_with_base, model_options
 from moorage.engines import calls
 from moorage.planning.planner import make_plan
+from moorage.server.admission import Limits
 from moorage.server.app import create_app
-from moorage.server.gate import Limits
 from moorage.server.listener import Listener
-from moorage.tasks.fetch import Fetcher
+from moorage.tasks.media import Fetcher
 
 
 def plan_for(model, **keywords):

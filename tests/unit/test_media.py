@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from moorage import MoorageError
 from moorage.core.requests import Image
 from moorage.engines.media import decode_image
-from moorage.tasks.fetch import Fetcher
-from moorage.tasks.media import Media
+from moorage.tasks.media import Fetcher, MediaLoader
 from support.running import refusal
 from support.tiny import picture
 
@@ -96,7 +95,7 @@ def test_an_endless_or_stalled_download_is_cut_off(pause, code):
 def load(source):
     web = Web({})
     fetcher = Fetcher(resolve=web.resolve, transport=httpx.MockTransport(web.handle))
-    return asyncio.run(Media(fetcher).image(source))
+    return asyncio.run(MediaLoader(fetcher).image(source))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from moorage.catalog.tasks import Task
 from moorage.core.findings import MoorageError
 from moorage.tables.asking import text_parameters
 from moorage.tables.job import Job
-from moorage.tasks import embedding, pipeline
+from moorage.tasks.parameters import EmbeddingParameters, pipeline_options
 from moorage.tasks.validation import parse
 
 _FLAGS = {"seed": "--seed", "truncate": "--truncate", "truncation": "--truncate"}
@@ -118,6 +118,6 @@ def require_suitable(job: Job, task: Task) -> None:
         hint = "Give the question as --prompt, and add --parameter 'context={column}'."
         raise refuse("--parameter", "needs a context", hint)
     if task.family == "embedding":
-        parse(embedding.Parameters, parameters, "parameter")
+        parse(EmbeddingParameters, parameters, "parameter")
     else:
-        pipeline.checked_options(task, parameters)
+        pipeline_options(task, parameters)

@@ -31,10 +31,9 @@ from moorage.engines.calls import events
 from moorage.engines.text.handwritten import messages_about
 from moorage.planning.plan import GgufPlan, Plan
 from moorage.planning.planner import make_plan
-from moorage.tasks import dispatch
-from moorage.tasks.call import Call
-from moorage.tasks.fetch import Fetcher
-from moorage.tasks.media import Media, is_url
+from moorage.tasks.media import Fetcher, MediaLoader, is_url
+from moorage.tasks.predict import predict
+from moorage.tasks.request import RequestContext
 from moorage.worker.launch import launcher
 from moorage.worker.supervisor import Supervisor
 
@@ -92,12 +91,12 @@ def run(
 
     engine = Supervisor()
     # The user's own URL, unlike a client's, may be on their own network.
-    call = Call(engine, Media(Fetcher(trusted_hosts=None)))
+    ctx = RequestContext(engine, MediaLoader(Fetcher(trusted_hosts=None)))
     # Its own thread has its own event loop, also where a notebook's is running.
     with ThreadPoolExecutor(1) as thread:
         try:
             picture = (
-                thread.submit(asyncio.run, call.media.image(source)).result()
+                thread.submit(asyncio.run, ctx.media.image(source)).result()
                 if source is not None
                 else None
             )
@@ -110,9 +109,9 @@ def run(
                     stream=True,
                     default_new_tokens=DEFAULT_NEW_TOKENS,
                 )
-                work = _generate(call, request, on_text)
+                work = _generate(ctx, request, on_text)
             else:
-                work = _predict(call, plan.task, prompt, picture)
+                work = _predict(ctx, plan.task, prompt, picture)
             return thread.submit(asyncio.run, work).result()
         finally:
             engine.stop()
@@ -164,9 +163,9 @@ def _chat(prompt: str, system: str | None, image: Image | None) -> Chat:
 
 
 async def _generate(
-    call: Call, request: Generate, on_text: Callable[[str], object] | None
+    ctx: RequestContext, request: Generate, on_text: Callable[[str], object] | None
 ) -> Answer:
-    async for event in events(call.engine, request):
+    async for event in events(ctx.engine, request):
         if isinstance(event, Delta) and on_text:
             on_text(event.text)
     assert isinstance(event, Finished)
@@ -176,7 +175,7 @@ async def _generate(
     )
 
 
-async def _predict(call: Call, task: Task, prompt: str, image: Image | None) -> Answer:
+async def _predict(ctx: RequestContext, task: Task, prompt: str, image: Image | None) -> Answer:
     """PROMPT is the input: a text, an audio file, or the JSON of a whole body."""
     body: dict[str, Any] = {"inputs": prompt}
     if prompt.lstrip().startswith("{"):
@@ -187,10 +186,10 @@ async def _predict(call: Call, task: Task, prompt: str, image: Image | None) -> 
     elif task.name == "visual-question-answering":
         body = {"question": prompt}
     elif image and prompt:
-        call.notice(f"PROMPT was not used: a {task.name} model only looks at the image.")
+        ctx.notice(f"PROMPT was not used: a {task.name} model only looks at the image.")
     elif task.medium == "audio":
         body = {"inputs": file_or_url(prompt)}
     elif task.family == "embedding":
         body["parameters"] = {"pool": True}
-    data = await dispatch.answer(call, body | {"inputs": image.data} if image else body)
-    return Answer(json.dumps(data, ensure_ascii=False), data, notices=tuple(call.notices))
+    data = await predict(ctx, body | {"inputs": image.data} if image else body)
+    return Answer(json.dumps(data, ensure_ascii=False), data, notices=tuple(ctx.notices))

@@ -27,10 +27,10 @@ from moorage.catalog.problems.files import PATH_NOT_FOUND
 from moorage.catalog.variables import TRUTHS
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
+from moorage.server.admission import Limits
 from moorage.server.app import create_app
-from moorage.server.gate import Limits
 from moorage.server.listener import Listener, runs_as_container
-from moorage.tasks.fetch import Fetcher
+from moorage.tasks.media import Fetcher
 from moorage.worker.pool import Pool
 
 log = logging.getLogger(__name__)

@@ -289,7 +289,7 @@ _DECLARATIONS = (
         parameters=("top_k", "max_new_tokens"),
         answer_key="answer",
         scored=True,
-        pipeline_class="moorage.engines.transformers.visual_questions:VisualQuestions",
+        pipeline_class="moorage.engines.transformers.question_answering:VisualQuestions",
         batched=False,
         removed_pipeline=("VisualQuestionAnsweringPipeline", "dandelin/vilt-b32-finetuned-vqa"),
     ),

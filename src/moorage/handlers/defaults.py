@@ -36,9 +36,9 @@ def load(plan: Plan) -> tuple[Any, Any]:
     """The `model` for the hooks, and the engine's core behind it."""
     from moorage.engines.transformers.core import Core
     from moorage.engines.transformers.pipelines import stock_pipeline
-    from moorage.handlers.old_pipelines import REMOVED, with_old_keywords
     from moorage.handlers.stock_pipelines import guard_media
     from moorage.handlers.task_pipeline import TaskPipeline
+    from moorage.handlers.transformers_v4 import REMOVED, with_old_keywords
 
     os.environ["HF_TASK"] = plan.task.name
     core = Core.start(plan, scripted=True)
@@ -98,7 +98,7 @@ def encode(prediction: Any, accept: str | None = "application/json") -> str | by
 def _known_keys(task_name: str) -> tuple[str, ...]:
     """The parameters of a pipeline that are honoured at the top of a body too."""
     from moorage.catalog.tasks import get_task
-    from moorage.tasks.vision import IMAGE_KEYS, QUESTION_KEYS
+    from moorage.tasks.messages import IMAGE_KEYS, QUESTION_KEYS
 
     task = get_task(task_name)
     if task is None or not task.generates:

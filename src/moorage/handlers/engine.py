@@ -16,8 +16,7 @@ from moorage.engines.protocol import Cancel, Emit, EngineInfo, Ticket
 from moorage.handlers import defaults
 from moorage.handlers.context import Context
 from moorage.handlers.failures import explain_failure
-from moorage.handlers.hooks import hooks_of, import_script
-from moorage.handlers.invocation import Invocation
+from moorage.handlers.hooks import Invocation, hooks_of, import_script
 from moorage.handlers.script_media import current_call
 from moorage.planning.plan import ScriptPlan
 from moorage.planning.planner import plan_default_model

@@ -9,8 +9,8 @@ from moorage.core.requests import Request
 from moorage.engines.protocol import Cancel, Emit, EngineInfo, Ticket
 from moorage.engines.transformers.core import Core
 from moorage.handlers.script_media import ScriptMedia, current_call
-from moorage.tasks import dispatch
-from moorage.tasks.call import Call
+from moorage.tasks.predict import predict
+from moorage.tasks.request import RequestContext
 
 
 class InlineEngine:
@@ -44,11 +44,11 @@ class InlineEngine:
             return thread.submit(self._answer, body).result()
 
     def _answer(self, body: dict[str, Any]) -> Any:
-        call = Call(self, ScriptMedia(), current_call.notices)
+        ctx = RequestContext(self, ScriptMedia(), current_call.notices)
         with self._lock:
             self._stepping = False
             try:
-                return asyncio.run(dispatch.answer(call, body))
+                return asyncio.run(predict(ctx, body))
             except asyncio.CancelledError:
                 raise self._lost or RuntimeError("the call was cancelled") from None
             finally:

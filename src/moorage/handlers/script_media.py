@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage.catalog.problem import Problem
-from moorage.tasks.fetch import Fetcher
-from moorage.tasks.media import Media
+from moorage.tasks.media import Fetcher, MediaLoader
 
 
 @dataclass(slots=True)
@@ -30,7 +29,7 @@ class CurrentCall:
 current_call = CurrentCall()
 
 
-class ScriptMedia(Media):
+class ScriptMedia(MediaLoader):
     """Also takes pictures, and files that the script itself has named or just written."""
 
     def __init__(self) -> None:

@@ -9,8 +9,8 @@ from moorage.engines.text.chat import template_messages
 from moorage.engines.text.handwritten import messages_about
 from moorage.handlers.script_media import ScriptMedia
 from moorage.tasks.generation import is_chat
+from moorage.tasks.messages import IMAGE_KEYS, QUESTION_KEYS, split_item
 from moorage.tasks.validation import invalid
-from moorage.tasks.vision import IMAGE_KEYS, QUESTION_KEYS, split_item
 
 
 def guard_media(pipeline: Any) -> Any:

@@ -15,28 +15,25 @@ from moorage.catalog.problems.payload import UNKNOWN_ROUTE
 from moorage.core.findings import MoorageError
 from moorage.core.wording import choices, shorten
 from moorage.engines.protocol import Engine
-from moorage.server.errors import Dialect, dialect_of, error_response, failure_response
-from moorage.server.gate import Gate, Limits
-from moorage.server.metrics import MeteredEngine, Metrics
-from moorage.server.openapi import describe
-from moorage.server.protocols.hooks import through_hooks
-from moorage.server.protocols.invocations import (
-    Protocol,
+from moorage.server.admission import AdmissionMiddleware, Limits
+from moorage.server.errors import WireFormat, error_response, failure_response, wire_format_of
+from moorage.server.invocations import (
+    BodyHandler,
     accept_of,
-    protocol_for,
+    handler_for,
     read_body,
+    through_hooks,
     toolkit,
 )
-from moorage.server.protocols.mlflow import is_mlflow
-from moorage.server.protocols.openai_chat import chat
-from moorage.server.protocols.openai_completions import completions
-from moorage.server.protocols.openai_embeddings import embeddings
+from moorage.server.metrics import MeteredEngine, Metrics
+from moorage.server.mlflow import is_mlflow
+from moorage.server.openai import chat, completions, embeddings
+from moorage.server.openapi import describe
 from moorage.server.responses import respond
-from moorage.tasks.call import Call
 from moorage.tasks.decoding import as_text, read_json
-from moorage.tasks.fetch import Fetcher
-from moorage.tasks.media import Media
+from moorage.tasks.media import Fetcher, MediaLoader
 from moorage.tasks.media_types import JSON, MediaType
+from moorage.tasks.request import RequestContext
 
 _OPENAI_ROUTES = {
     "/v1/chat/completions": chat,
@@ -69,7 +66,7 @@ class Routes:
         return {"object": "list", "data": [{"id": name} | common | facts for name in names]}
 
     async def model(self, name: str) -> dict[str, Any]:
-        chosen = Call(self._engine, Media(self._fetcher)).adapter(None, name)
+        chosen = RequestContext(self._engine, MediaLoader(self._fetcher)).adapter(None, name)
         listed: list[dict[str, Any]] = (await self.models())["data"]
         return next((entry for entry in listed if entry["id"] == chosen), listed[0])
 
@@ -91,24 +88,24 @@ class Routes:
         attributes = dict(parse_qsl(headers.get("x-amzn-sagemaker-custom-attributes", "")))
         prompt = request.query_params.get("prompt") or attributes.get("prompt")
         body = read_body(content, headers.get("content-type"), prompt)
-        protocol = protocol_for(body, self._engine.info.task)
-        if protocol is toolkit:
+        handler = handler_for(body, self._engine.info.task)
+        if handler is toolkit:
             return await self._answer(partial(toolkit, accept=accept_of(headers)), body, "toolkit")
-        return await self._answer(protocol, body, "mlflow" if is_mlflow(body) else "openai")
+        return await self._answer(handler, body, "mlflow" if is_mlflow(body) else "openai")
 
-    def openai(self, protocol: Protocol) -> Callable[[Request], Awaitable[Response]]:
+    def openai(self, handler: BodyHandler) -> Callable[[Request], Awaitable[Response]]:
         async def route(request: Request) -> Response:
             body = read_json(as_text(await request.body(), MediaType(JSON)))
-            return await self._answer(protocol, body, "openai")
+            return await self._answer(handler, body, "openai")
 
         return route
 
-    async def _answer(self, protocol: Protocol, body: Any, dialect: Dialect) -> Response:
-        call = Call(self._engine, Media(self._fetcher))
+    async def _answer(self, handler: BodyHandler, body: Any, wire_format: WireFormat) -> Response:
+        ctx = RequestContext(self._engine, MediaLoader(self._fetcher))
         try:
-            return await respond(await protocol(call, body), call, dialect)
+            return await respond(await handler(ctx, body), ctx, wire_format)
         except Exception as error:
-            return failure_response(error, dialect)
+            return failure_response(error, wire_format)
 
     def _ready(self) -> bool:
         try:
@@ -129,7 +126,7 @@ def create_app(
         "/invocations": (routes.invocations, ["POST"]),
         "/v1/models": (routes.models, ["GET"]),
         "/v1/models/{name:path}": (routes.model, ["GET"]),
-        **{path: (routes.openai(protocol), ["POST"]) for path, protocol in _OPENAI_ROUTES.items()},
+        **{path: (routes.openai(handler), ["POST"]) for path, handler in _OPENAI_ROUTES.items()},
     }
 
     async def document() -> dict[str, Any]:
@@ -138,13 +135,13 @@ def create_app(
     table["/openapi.json"] = document, ["GET"]
 
     async def refused(request: Request, error: Exception) -> Response:
-        return failure_response(error, dialect_of(request.url.path))
+        return failure_response(error, wire_format_of(request.url.path))
 
     async def no_route(request: Request, error: HTTPException) -> Response:
         path = request.url.path
         hint = f"Use {table[path][1][0]}." if path in table else choices(path, table)
         finding = UNKNOWN_ROUTE.finding(method=request.method, path=shorten(path, 100), hint=hint)
-        response = error_response(finding, dialect_of(path), error.status_code)
+        response = error_response(finding, wire_format_of(path), error.status_code)
         response.headers.update(error.headers or {})
         return response
 
@@ -153,4 +150,6 @@ def create_app(
     )
     for path, (endpoint, methods) in table.items():
         app.add_api_route(path, endpoint, methods=methods)
-    return Gate(app, limits, routes.metrics, table, require_ready=lambda: engine.info)
+    return AdmissionMiddleware(
+        app, limits, routes.metrics, table, require_ready=lambda: engine.info
+    )

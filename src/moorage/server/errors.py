@@ -10,7 +10,7 @@ from moorage.catalog.problems.running import INTERNAL_ERROR
 from moorage.core.findings import Finding, MoorageError, StatusError
 from moorage.core.wording import cause, shorten
 
-Dialect = Literal["openai", "toolkit", "mlflow"]
+WireFormat = Literal["openai", "toolkit", "mlflow"]
 
 _STATUS = {
     "unauthorised": 401,
@@ -54,7 +54,9 @@ def mlflow_code(status: int) -> str:
     return _MLFLOW_CODES.get(status, "INVALID_PARAMETER_VALUE")
 
 
-def error_body(finding: Finding, dialect: Dialect, status: int | None = None) -> dict[str, Any]:
+def error_body(
+    finding: Finding, wire_format: WireFormat, status: int | None = None
+) -> dict[str, Any]:
     status = status or status_of(finding)
     stop = "" if finding.message.endswith((".", "?", "!")) or not finding.fix else "."
     text = f"{finding.message}{stop} {finding.fix}".strip().encode(errors="replace").decode()
@@ -62,29 +64,31 @@ def error_body(finding: Finding, dialect: Dialect, status: int | None = None) ->
     # Escapes and UTF-8 make a message longer on the wire. The rest of the body is under 200 bytes.
     while (excess := len(to_json(message)) + 200 - _BODY_LENGTH) > 0:
         message = shorten(message, len(message) - max(4, excess // 6))
-    if dialect == "openai":
+    if wire_format == "openai":
         kind = "invalid_request_error" if status < 500 else "server_error"
         return {"error": {"message": message, "type": kind, "param": None, "code": finding.code}}
-    if dialect == "mlflow":
+    if wire_format == "mlflow":
         return {"error_code": mlflow_code(status), "message": message, "problem": finding.code}
     kind = "BadRequestException" if status < 500 else "InternalServerException"
     return {"code": status, "type": kind, "message": message, "problem": finding.code}
 
 
-def error_response(finding: Finding, dialect: Dialect, status: int | None = None) -> Response:
+def error_response(
+    finding: Finding, wire_format: WireFormat, status: int | None = None
+) -> Response:
     status = status or status_of(finding)
     if status == 500:
         log.error("%s", finding)
     headers = {"Retry-After": "1"} if status in (429, 503) else {}
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return JSONResponse(error_body(finding, dialect, status), status, headers)
+    return JSONResponse(error_body(finding, wire_format, status), status, headers)
 
 
-def failure_response(error: Exception, dialect: Dialect) -> Response:
+def failure_response(error: Exception, wire_format: WireFormat) -> Response:
     status = error.status if isinstance(error, StatusError) else None
-    return error_response(finding_of(error), dialect, status)
+    return error_response(finding_of(error), wire_format, status)
 
 
-def dialect_of(path: str) -> Dialect:
+def wire_format_of(path: str) -> WireFormat:
     return "openai" if path.startswith("/v1/") else "toolkit"

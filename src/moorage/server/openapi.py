@@ -8,9 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from moorage.server.protocols.openai_chat import ChatBody
-from moorage.server.protocols.openai_completions import CompletionBody
-from moorage.server.protocols.openai_embeddings import EmbeddingBody
+from moorage.server.openai import ChatBody, CompletionBody, EmbeddingBody
 from moorage.tasks.messages import Messages
 from moorage.tasks.parameters import TextParameters
 

@@ -1,8 +1,9 @@
-"""From a protocol's reply to an HTTP response."""
+"""What a route replies, and how that becomes an HTTP response."""
 
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -12,27 +13,53 @@ from starlette.types import Send
 
 from moorage.core.findings import MoorageError
 from moorage.core.wording import shorten
-from moorage.server.errors import Dialect, error_body, finding_of
-from moorage.server.protocols.replies import Raw, Reply, Whole
-from moorage.tasks.call import Call
+from moorage.server.errors import WireFormat, error_body, finding_of
+from moorage.tasks.request import RequestContext
+
+
+@dataclass(frozen=True, slots=True)
+class JsonReply:
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class EventStreamReply:
+    """Server-sent events."""
+
+    events: AsyncGenerator[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class BytesReply:
+    """Bytes of any type. With `more`, the start of a chunked answer."""
+
+    content: bytes
+    content_type: str
+    status: int = 200
+    headers: Mapping[str, str] = field(default_factory=dict)
+    more: AsyncGenerator[bytes] | None = None
+
+
+Reply = JsonReply | EventStreamReply | BytesReply
+
 
 NOTICE_HEADER = "X-Moorage-Notice"
 
 log = logging.getLogger(__name__)
 
 
-async def respond(reply: Reply, call: Call, dialect: Dialect) -> Response:
-    if isinstance(reply, Whole):
-        return Response(to_json(reply.value), headers=_notices(call), media_type="application/json")
-    if isinstance(reply, Raw):
-        headers = {**reply.headers, **_notices(call), "content-type": reply.content_type}
+async def respond(reply: Reply, ctx: RequestContext, wire_format: WireFormat) -> Response:
+    if isinstance(reply, JsonReply):
+        return Response(to_json(reply.value), headers=_notices(ctx), media_type="application/json")
+    if isinstance(reply, BytesReply):
+        headers = {**reply.headers, **_notices(ctx), "content-type": reply.content_type}
         if reply.more:
-            return _Chunked(_chunks(reply.content, reply.more, call), reply.status, headers)
+            return _Chunked(_chunks(reply.content, reply.more, ctx), reply.status, headers)
         return Response(b"" if reply.status in (204, 304) else reply.content, reply.status, headers)
     # Until the first event, a refusal can still have its own status.
     first = await anext(reply.events)
-    headers = _notices(call) | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    frames = _frames(first, reply.events, call, dialect)
+    headers = _notices(ctx) | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    frames = _frames(first, reply.events, ctx, wire_format)
     return StreamingResponse(frames, headers=headers, media_type="text/event-stream")
 
 
@@ -46,19 +73,21 @@ class _Chunked(StreamingResponse):
             log.error("A stream was broken off: %s", error.finding)
 
 
-async def _chunks(first: bytes, more: AsyncGenerator[bytes], call: Call) -> AsyncGenerator[bytes]:
+async def _chunks(
+    first: bytes, more: AsyncGenerator[bytes], ctx: RequestContext
+) -> AsyncGenerator[bytes]:
     async with aclosing(more):
         yield first
         async for chunk in more:
             yield chunk
-    _notices(call)
+    _notices(ctx)
 
 
 async def _frames(
-    first: Any, events: AsyncGenerator[Any], call: Call, dialect: Dialect
+    first: Any, events: AsyncGenerator[Any], ctx: RequestContext, wire_format: WireFormat
 ) -> AsyncGenerator[bytes]:
     # TGI writes no space after the colon, and clients written for it count on that.
-    start = b"data: " if dialect == "openai" else b"data:"
+    start = b"data: " if wire_format == "openai" else b"data:"
 
     def frame(value: Any) -> bytes:
         # ASCII, since some clients split lines at Unicode's own separators.
@@ -71,17 +100,17 @@ async def _frames(
                 yield frame(event)
         except Exception as error:
             finding = finding_of(error)
-            body = error_body(finding, dialect)
+            body = error_body(finding, wire_format)
             tgi = {"error": body.get("message"), "error_type": finding.code}
-            yield frame(tgi if dialect == "toolkit" else body)
-    _notices(call)
-    if dialect == "openai":
+            yield frame(tgi if wire_format == "toolkit" else body)
+    _notices(ctx)
+    if wire_format == "openai":
         yield b"data: [DONE]\n\n"
 
 
-def _notices(call: Call) -> dict[str, str]:
+def _notices(ctx: RequestContext) -> dict[str, str]:
     """Logs them, and gives the header. They quote the client, so they are escaped."""
-    texts = [text.encode("unicode_escape").decode() for text in call.notices]
+    texts = [text.encode("unicode_escape").decode() for text in ctx.notices]
     for text in texts:
         _log_once(text)
     return {NOTICE_HEADER: shorten(" | ".join(texts), 1000).strip()} if texts else {}

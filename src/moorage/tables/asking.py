@@ -19,11 +19,10 @@ from moorage.engines.protocol import Engine
 from moorage.engines.text.handwritten import DEFAULT_QUESTION
 from moorage.tables.job import Job, Outcome, Question
 from moorage.tables.template import filled, is_empty, text_of
-from moorage.tasks import dispatch
-from moorage.tasks.call import Call
-from moorage.tasks.fetch import Fetcher
-from moorage.tasks.media import MAX_BYTES, Media, is_url
+from moorage.tasks.media import MAX_BYTES, Fetcher, MediaLoader, is_url
 from moorage.tasks.parameters import TextParameters
+from moorage.tasks.predict import predict
+from moorage.tasks.request import RequestContext
 from moorage.tasks.validation import parse
 
 DEFAULT_NEW_TOKENS = 512
@@ -42,10 +41,10 @@ async def ask(engine: Engine, job: Job, question: Question) -> Outcome:
     if any(map(is_empty, question.cells.values())):
         return Outcome(finish_reason="skipped")
     # The user's own table, unlike a client's request, may name their own network.
-    call = Call(engine, Media(Fetcher(trusted_hosts=None)))
+    ctx = RequestContext(engine, MediaLoader(Fetcher(trusted_hosts=None)))
     image, shown = None, {}
     if job.image_column:
-        image = await call.media.image(_media(question.cells[job.image_column], job.folder))
+        image = await ctx.media.image(_media(question.cells[job.image_column], job.folder))
         shown = {job.image_column: shorten(_text(question.cells[job.image_column]))}
     texts = {name: _text(c) for name, c in question.cells.items() if name != job.image_column}
     limit = longest = max(map(len, texts.values()), default=0)
@@ -54,8 +53,8 @@ async def ask(engine: Engine, job: Job, question: Question) -> Outcome:
         cells: Any = shown | {name: text[:limit] for name, text in texts.items()}
         try:
             answer = _generate if engine.info.task.generates else _predict
-            outcome = await answer(call, job, question, cells, image)
-            return replace(outcome, truncated=limit < longest, notices=tuple(call.notices))
+            outcome = await answer(ctx, job, question, cells, image)
+            return replace(outcome, truncated=limit < longest, notices=tuple(ctx.notices))
         except MoorageError as error:
             if error.finding.code not in _TOO_LONG:
                 raise
@@ -117,14 +116,14 @@ def text_parameters(job: Job, cells: Mapping[str, str]) -> TextParameters:
 
 
 async def _generate(
-    call: Call, job: Job, question: Question, cells: Mapping[str, str], image: Image | None
+    ctx: RequestContext, job: Job, question: Question, cells: Mapping[str, str], image: Image | None
 ) -> Outcome:
     text = filled(job.prompt, cells)
     user = Message("user", (image, text or DEFAULT_QUESTION) if image else (text,))
     chat = Chat((Message("system", (filled(job.system, cells),)), user) if job.system else (user,))
     parameters = text_parameters(job, cells)
-    request = parameters.request(chat, call.adapter(parameters.adapter_id))
-    finished = await call.generate(_settled(request, job, question, call.engine.info.context))
+    request = parameters.request(chat, ctx.adapter(parameters.adapter_id))
+    finished = await ctx.generate(_settled(request, job, question, ctx.engine.info.context))
     reason: Any = "length" if finished.reason == "length" else "stop"
     outcome = Outcome(finished.text, reason, new_tokens=finished.new_tokens)
     if job.schema is None:
@@ -158,9 +157,9 @@ def _settled(request: Generate, job: Job, question: Question, context: int | Non
 
 
 async def _predict(
-    call: Call, job: Job, _: Question, cells: Mapping[str, str], image: Image | None
+    ctx: RequestContext, job: Job, _: Question, cells: Mapping[str, str], image: Image | None
 ) -> Outcome:
-    task, text = call.engine.info.task, filled(job.prompt, cells)
+    task, text = ctx.engine.info.task, filled(job.prompt, cells)
     parameters = _parameters(job, cells)
     inputs: Any = image.data if image else text
     if task.medium == "audio":
@@ -171,7 +170,7 @@ async def _predict(
         inputs = {"question": text, "image": inputs}
     elif task.family == "embedding":
         parameters["pool"] = True
-    data = await dispatch.answer(call, {"inputs": inputs, "parameters": parameters})
+    data = await predict(ctx, {"inputs": inputs, "parameters": parameters})
     if task.family == "embedding":
         return Outcome(data)
     scored = len(job.added(task)) > 3

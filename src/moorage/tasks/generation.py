@@ -9,12 +9,17 @@ from typing import Any
 from moorage.core.events import Delta, Finished, Token
 from moorage.core.requests import Chat, Generate
 from moorage.engines.calls import each, events
-from moorage.tasks.call import Call
-from moorage.tasks.messages import Messages, read_messages
+from moorage.tasks.messages import (
+    IMAGE_KEYS,
+    QUESTION_KEYS,
+    Messages,
+    chat_about,
+    read_messages,
+    split_item,
+)
 from moorage.tasks.parameters import TextParameters
-from moorage.tasks.payload import items_of, read_payload, wrong_input
-from moorage.tasks.validation import Strict, invalid, parse
-from moorage.tasks.vision import IMAGE_KEYS, QUESTION_KEYS, chat_about, split_item
+from moorage.tasks.request import RequestContext, copies, items_of, read_toolkit_body, wrong_input
+from moorage.tasks.validation import StrictModel, invalid, parse
 
 _TGI_REASONS = {"length": "length", "stop": "stop_sequence"}
 _ANSWER_KEYS = {
@@ -26,7 +31,7 @@ _SPACE_BEFORE_PUNCTUATION = re.compile(r" (?=[.?!,]|n't|'(m|s|ve|re)\b)")
 _EXAMPLE = '"some text"'
 
 
-class _Conversation(Strict):
+class _Conversation(StrictModel):
     inputs: Messages
 
 
@@ -50,19 +55,9 @@ def has_one_answer(body: Mapping[str, Any]) -> bool:
     return one_input and given.get("num_return_sequences") in (None, 1)
 
 
-def copies(request: Generate, count: int) -> list[Generate]:
-    """Independent samples of one request; a seed gives the same set again."""
-    sampling = request.sampling
-    if count == 1:
-        return [request]
-    seeds = (None if sampling.seed is None else sampling.seed + index for index in range(count))
-    sampled = replace(sampling, do_sample=sampling.do_sample is not False)
-    return [replace(request, sampling=replace(sampled, seed=seed)) for seed in seeds]
-
-
-async def answer(call: Call, body: Mapping[str, Any]) -> Any:
-    inputs, several, parameters = await _read(call, body)
-    task = call.engine.info.task
+async def answer(ctx: RequestContext, body: Mapping[str, Any]) -> Any:
+    inputs, several, parameters = await _read(ctx, body)
+    task = ctx.engine.info.task
     key = _ANSWER_KEYS.get(task.name.partition("_")[0], "generated_text")
 
     async def answer_one(item: _Input) -> list[dict[str, Any]]:
@@ -70,7 +65,7 @@ async def answer(call: Call, body: Mapping[str, Any]) -> Any:
         if echo is None:
             echo = task.family == "decoder" or is_chat(item.written)
         entries = []
-        for finished in await _sequences(call, item.request, parameters):
+        for finished in await _sequences(ctx, item.request, parameters):
             for text in (finished.text, *finished.other_texts):
                 if parameters.clean_up_tokenization_spaces and task.family == "seq2seq":
                     text = _SPACE_BEFORE_PUNCTUATION.sub("", text)
@@ -88,16 +83,16 @@ async def answer(call: Call, body: Mapping[str, Any]) -> Any:
     return [entries[0] for entries in answers] if flat else answers
 
 
-async def stream(call: Call, body: Mapping[str, Any]) -> AsyncGenerator[dict[str, Any]]:
+async def stream(ctx: RequestContext, body: Mapping[str, Any]) -> AsyncGenerator[dict[str, Any]]:
     """TGI's events: one for each token, the last with the whole text."""
-    inputs, _, parameters = await _read(call, body)
+    inputs, _, parameters = await _read(ctx, body)
     request = inputs[0].request
     # A beam search has no logprobs to give.
-    beams = parameters.num_beams or (1 if request.grammar else call.engine.info.default_beams)
+    beams = parameters.num_beams or (1 if request.grammar else ctx.engine.info.default_beams)
     logprobs = request.logprobs if beams > 1 else request.logprobs or 0
     index, last = 0, {}
     async with aclosing(
-        events(call.engine, replace(request, stream=True, logprobs=logprobs))
+        events(ctx.engine, replace(request, stream=True, logprobs=logprobs))
     ) as source:
         async for event in source:
             if isinstance(event, Delta):
@@ -109,18 +104,20 @@ async def stream(call: Call, body: Mapping[str, Any]) -> AsyncGenerator[dict[str
                 if not event.last:
                     yield last | {"generated_text": None, "details": None}
             elif isinstance(event, Finished):
-                call.notice(*event.notices)
+                ctx.notice(*event.notices)
                 text = _echoed(inputs[0], event.text) if parameters.return_full_text else event.text
                 details = _details(event) | {"input_length": event.prompt_tokens}
                 yield last | {"generated_text": text, "details": details}
 
 
-async def _read(call: Call, body: Mapping[str, Any]) -> tuple[list[_Input], bool, TextParameters]:
+async def _read(
+    ctx: RequestContext, body: Mapping[str, Any]
+) -> tuple[list[_Input], bool, TextParameters]:
     """The inputs, whether they came as a list, and the parameters."""
-    family = call.engine.info.task.family
+    family = ctx.engine.info.task.family
     vision = family == "vision"
     placed = (*QUESTION_KEYS, *IMAGE_KEYS) if vision else ()
-    payload = read_payload(call, body, TextParameters, (*TextParameters.model_fields, *placed))
+    payload = read_toolkit_body(ctx, body, TextParameters, (*TextParameters.model_fields, *placed))
     given = dict(payload.parameters)
     for nested in ("generate_kwargs", "generate_parameters", "generation_parameters"):
         if isinstance(given.get(nested), dict):
@@ -128,7 +125,7 @@ async def _read(call: Call, body: Mapping[str, Any]) -> tuple[list[_Input], bool
     beside = {key: given.pop(key) for key in placed if key in given}
     parameters = parse(TextParameters, given, "parameters")
     if parameters.decoder_input_details:
-        call.notice("decoder_input_details: the prompt's tokens are not reported.")
+        ctx.notice("decoder_input_details: the prompt's tokens are not reported.")
 
     async def read_one(item: Any) -> _Input:
         sources: list[Any] = []
@@ -143,13 +140,13 @@ async def _read(call: Call, body: Mapping[str, Any]) -> tuple[list[_Input], bool
         prompt: str | Chat
         if is_chat(item):
             messages = await read_messages(
-                call, parse(_Conversation, {"inputs": item}).inputs, sources
+                ctx, parse(_Conversation, {"inputs": item}).inputs, sources
             )
             continues = parameters.continue_final_message
             continues = messages[-1].role == "assistant" if continues is None else continues
             prompt = Chat(messages, continue_final_message=continues)
         elif vision:
-            prompt, item = await chat_about(call, sources, item), item or ""
+            prompt, item = await chat_about(ctx, sources, item), item or ""
         elif isinstance(item, str):
             prompt = (parameters.prefix or "") + item if family == "decoder" else item
         else:
@@ -162,12 +159,14 @@ async def _read(call: Call, body: Mapping[str, Any]) -> tuple[list[_Input], bool
     return await each(read_one, items), isinstance(payload.inputs, list), parameters
 
 
-async def _sequences(call: Call, request: Generate, parameters: TextParameters) -> list[Finished]:
+async def _sequences(
+    ctx: RequestContext, request: Generate, parameters: TextParameters
+) -> list[Finished]:
     count = parameters.num_return_sequences
-    if count > 1 and (parameters.num_beams or call.engine.info.default_beams) > 1:
+    if count > 1 and (parameters.num_beams or ctx.engine.info.default_beams) > 1:
         options = {**request.generate_options, "num_return_sequences": count}
-        return [await call.generate(replace(request, generate_options=options))]
-    return await each(call.generate, copies(request, count))
+        return [await ctx.generate(replace(request, generate_options=options))]
+    return await each(ctx.generate, copies(request, count))
 
 
 def _echoed(item: _Input, text: str) -> Any:

@@ -1,24 +1,27 @@
-"""Chat messages, as OpenAI's clients and transformers' pipelines write them."""
+"""Build a chat from OpenAI's messages, or from an image and a question about it."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from moorage.catalog.problems.payload import MEDIA_TOO_LARGE
-from moorage.core.requests import Detail, Image, Message, ToolCall
-from moorage.tasks.call import Call
-from moorage.tasks.validation import Strict, invalid
+from moorage.core.requests import Chat, Detail, Image, Message, ToolCall
+from moorage.engines.text.handwritten import messages_about
+from moorage.tasks.media import is_url
+from moorage.tasks.request import RequestContext
+from moorage.tasks.validation import StrictModel, invalid, shown
 
 MAX_IMAGES = 16
 
 
-class ImageUrl(Strict):
+class ImageUrl(StrictModel):
     url: str
     detail: Detail = "auto"
 
 
-class Part(Strict):
+class Part(StrictModel):
     type: Literal["text", "image_url", "image"]
     text: str | None = None
     image_url: ImageUrl | str | None = None
@@ -38,7 +41,7 @@ class PastCall(BaseModel):
     function: CalledFunction
 
 
-class ChatMessage(Strict):
+class ChatMessage(StrictModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[Part], Field(max_length=256)] | None = None
     name: str | None = None
@@ -55,13 +58,13 @@ Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=4096)]
 
 
 async def read_messages(
-    call: Call, messages: Sequence[ChatMessage], loose_images: Sequence[Any] = ()
+    ctx: RequestContext, messages: Sequence[ChatMessage], loose_images: Sequence[Any] = ()
 ) -> tuple[Message, ...]:
     """An image part with no source takes the next of `loose_images`."""
     parts = [p for m in messages if isinstance(m.content, list) for p in m.content]
     images = sum(part.type != "text" for part in parts)
     if images:
-        require_images(call, images)
+        require_images(ctx, images)
     loose = iter(loose_images)
 
     async def read(part: Part) -> str | Image:
@@ -70,9 +73,9 @@ async def read_messages(
                 raise invalid("A part of type 'text' has no 'text'.", "Add it.")
             return part.text
         if isinstance(part.image_url, ImageUrl):
-            return await call.media.image(part.image_url.url, part.image_url.detail)
+            return await ctx.media.image(part.image_url.url, part.image_url.detail)
         source = part.image_url or part.url or part.image or part.base64
-        return await call.media.image(source or next(loose, None))
+        return await ctx.media.image(source or next(loose, None))
 
     read_ones = []
     for index, message in enumerate(messages):
@@ -103,10 +106,52 @@ async def read_messages(
     return tuple(read_ones)
 
 
-def require_images(call: Call, count: int) -> None:
+def require_images(ctx: RequestContext, count: int) -> None:
     """Checked before anything is fetched."""
-    able = call.engine.info.task.family == "vision"
-    call.require(able, "answer about images", "Use a vision-language model.")
+    able = ctx.engine.info.task.family == "vision"
+    ctx.require(able, "answer about images", "Use a vision-language model.")
     if count > MAX_IMAGES:
         what = f"A chat with {count} images"
         raise MEDIA_TOO_LARGE.error(what=what, limit=MAX_IMAGES, hint="Send fewer.")
+
+
+QUESTION_KEYS = ("prompt", "text", "question")
+IMAGE_KEYS = ("image", "images", "image_url", "url")
+_MARKDOWN_IMAGE = re.compile(r"!\[[^][\n]{0,200}\]\(([^()\s]+)\)")
+_FILE_NAME = re.compile(r"^([/~.]|\w:\\)|\.(jpe?g|png|webp|gif|bmp|tiff?)$", re.IGNORECASE)
+
+
+def split_item(item: Any, beside: dict[str, Any]) -> tuple[list[Any], Any]:
+    """The image sources and the question of one input. `beside` are such keys from elsewhere."""
+    fields = beside | item if isinstance(item, dict) else beside
+    if unknown := fields.keys() - {*QUESTION_KEYS, *IMAGE_KEYS}:
+        raise invalid(
+            f"An input has the unknown key {shown(min(unknown))}.",
+            'Send {"inputs": {"image": ..., "text": ...}}.',
+        )
+    question = next((fields[key] for key in QUESTION_KEYS if fields.get(key)), None)
+    found: Any = next((fields[key] for key in IMAGE_KEYS if fields.get(key)), [])
+    sources = list(found) if isinstance(found, list) else [found]
+    if item is None or isinstance(item, dict):
+        return sources, question
+    if question is None and isinstance(item, str):
+        # TGI's way to send an image.
+        if embedded := _MARKDOWN_IMAGE.findall(item):
+            return sources + embedded, _MARKDOWN_IMAGE.sub("", item)
+        # No picture is as short as this in base64.
+        words = " " in item.strip() or len(item) < 32
+        prose = words and not is_url(item) and not _FILE_NAME.search(item.strip())
+        if sources or prose:
+            return sources, item
+    return [item, *sources], question
+
+
+async def chat_about(ctx: RequestContext, sources: list[Any], question: Any) -> Chat:
+    if not isinstance(question, str | None) or not (sources or question):
+        raise invalid(
+            "There is no image, or the question is not text.",
+            'Send {"inputs": IMAGE, "prompt": "What is this?"}.',
+        )
+    require_images(ctx, len(sources))
+    images = [await ctx.media.image(source) for source in sources]
+    return Chat(messages_about(images, question or ""))

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool
 
+from moorage.catalog.tasks import Task
 from moorage.core.requests import Generate, Grammar, Sampling
-from moorage.tasks.validation import Strict, invalid
+from moorage.tasks.validation import StrictModel, invalid, parse, unknown_parameter
 
 
 def listed(value: Any) -> Any:
@@ -17,22 +18,22 @@ TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], BeforeValidator(listed), Field(max_length=4096)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
-Copies = Annotated[int, Field(ge=1, le=16)]
-Alternatives = Annotated[int, Field(ge=0, le=20)]
-Share = Annotated[float, Field(ge=0, le=1)]
+SequenceCount = Annotated[int, Field(ge=1, le=16)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Factor = Annotated[float, Field(ge=0.01, le=100)]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 Stops = Annotated[list[Stop], BeforeValidator(listed), Field(max_length=32)]
 
 
-class SharedSampling(Strict):
+class SamplingFields(StrictModel):
     """What OpenAI's bodies and the toolkit's spell alike."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
     typical_p: Annotated[float, Field(gt=0, le=1)] | None = None
     repetition_penalty: Factor | None = None
     repeat_penalty: Factor | None = None
@@ -51,10 +52,10 @@ class SharedSampling(Strict):
         return Sampling(**(values | settled))
 
 
-class GenerateOnly(Strict):
+class GenerateKwargs(StrictModel):
     """Options of transformers' `generate` that the scheduler lacks."""
 
-    num_beams: Copies | None = None
+    num_beams: SequenceCount | None = None
     length_penalty: Annotated[float, Field(ge=-10, le=10)] | None = None
     early_stopping: bool | Literal["never"] | None = None
     no_repeat_ngram_size: Count | None = None
@@ -73,7 +74,7 @@ class GenerateOnly(Strict):
     max_time: Annotated[float, Field(gt=0)] | None = None
 
 
-class TgiGrammar(Strict):
+class TgiGrammar(StrictModel):
     type: Literal["json", "json_schema", "regex"]
     value: dict[str, Any] | str
 
@@ -86,7 +87,7 @@ class TgiGrammar(Strict):
         return Grammar("json", self.value["schema"] if wrapped else self.value)
 
 
-class TextParameters(SharedSampling, GenerateOnly):
+class TextParameters(SamplingFields, GenerateKwargs):
     """`parameters`, as transformers' pipelines and TGI take them."""
 
     max_new_tokens: Positive | None = None
@@ -95,7 +96,7 @@ class TextParameters(SharedSampling, GenerateOnly):
     max_length: Positive | None = None
     min_length: Count | None = None
     do_sample: bool | None = None
-    num_return_sequences: Copies = 1
+    num_return_sequences: SequenceCount = 1
     eos_token_id: TokenIds = []
     stop_sequence: Stops = []
     stop_sequences: Stops = []
@@ -110,7 +111,7 @@ class TextParameters(SharedSampling, GenerateOnly):
     tgt_lang: str | None = None
     details: bool = False
     decoder_input_details: bool = False
-    top_n_tokens: Alternatives | None = None
+    top_n_tokens: TopLogprobs | None = None
     grammar: TgiGrammar | None = None
     # Accepted only at the value which asks for nothing.
     best_of: Literal[1] = 1
@@ -142,6 +143,93 @@ class TextParameters(SharedSampling, GenerateOnly):
             source_language=self.src_lang,
             target_language=self.tgt_lang,
             generate_options=self.model_dump(
-                include=set(GenerateOnly.model_fields), exclude_none=True
+                include=set(GenerateKwargs.model_fields), exclude_none=True
             ),
         )
+
+
+class EmbeddingParameters(StrictModel):
+    truncation: bool = False
+    # One vector for each text, instead of the pipeline's one for each token.
+    pool: bool = False
+    batch_size: int | None = None
+
+
+def _labels(value: Any) -> Any:
+    return [label.strip() for label in value.split(",")] if isinstance(value, str) else value
+
+
+Word = Annotated[str, Field(min_length=1, max_length=1000)]
+Words = Annotated[list[Word], Field(max_length=256)]
+Seconds = Annotated[float, Field(ge=0, le=600)]
+
+
+class _SpeechOptions(StrictModel):
+    language: str | None = None
+    task: Literal["transcribe", "translate"] | None = None
+    max_new_tokens: Positive | None = None
+    num_beams: SequenceCount | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+
+
+class PipelineParameters(StrictModel):
+    """Every pipeline's parameters. Which of them a task takes is in the catalog."""
+
+    top_k: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    function_to_apply: Literal["sigmoid", "softmax", "none"] | None = None
+    return_all_scores: bool | None = None
+    truncation: bool | Literal["longest_first", "only_first", "only_second"] | None = None
+    max_length: Annotated[int, Field(ge=4)] | None = None
+    padding: bool | Literal["longest", "max_length"] | None = None
+    aggregation_strategy: Literal["none", "simple", "first", "average", "max"] | None = None
+    grouped_entities: bool | None = None
+    ignore_labels: Words | None = None
+    stride: Count | None = None
+    targets: Annotated[Words, BeforeValidator(listed)] | None = None
+    candidate_labels: Annotated[Words, BeforeValidator(_labels)] | None = None
+    hypothesis_template: (
+        Annotated[str, Field(max_length=1000, pattern=r"^[^{}]*\{\}[^{}]*$")] | None
+    ) = None
+    multi_label: bool | None = None
+    doc_stride: Count | None = None
+    max_answer_len: Positive | None = None
+    max_seq_len: Positive | None = None
+    max_question_len: Positive | None = None
+    handle_impossible_answer: bool | None = None
+    align_to_words: bool | None = None
+    threshold: Probability | None = None
+    mask_threshold: Probability | None = None
+    overlap_mask_area_threshold: Probability | None = None
+    subtask: Literal["semantic", "instance", "panoptic"] | None = None
+    pool: bool | None = None
+    return_timestamps: bool | Literal["word", "char"] | None = None
+    return_language: bool | None = None
+    chunk_length_s: Annotated[float, Field(ge=1, le=120)] | None = None
+    stride_length_s: Seconds | tuple[Seconds, Seconds] | None = None
+    generate_kwargs: _SpeechOptions | None = None
+    max_new_tokens: Positive | None = None
+
+
+def pipeline_options(task: Task, given: dict[str, Any]) -> dict[str, Any]:
+    given.pop("batch_size", None)  # Moorage batches by itself.
+    if task.name == "question-answering":
+        given.pop("truncation", None)  # A long context is read in windows.
+        given |= {"top_k": given.pop("topk")} if "topk" in given else {}
+    for name in given:
+        if name not in task.parameters:
+            raise unknown_parameter(name, task.parameters, "parameters")
+    options = parse(PipelineParameters, given, "parameters").model_dump(exclude_none=True)
+    # Neither changes an answer; transformers 4 read the second only for slow tokenizers.
+    options.pop("padding", None)
+    options.pop("max_question_len", None)
+    # transformers 5 dropped these two older spellings.
+    all_scores = options.pop("return_all_scores", False) or given.get("top_k", 1) is None
+    if all_scores and task.name == "text-classification":
+        options["top_k"] = None
+    if options.pop("grouped_entities", False):
+        options.setdefault("aggregation_strategy", "simple")
+    if "candidate_labels" in task.parameters and not options.get("candidate_labels"):
+        raise invalid(
+            "'parameters.candidate_labels' is missing.", 'List the labels, such as ["cat", "dog"].'
+        )
+    return options

@@ -12,7 +12,7 @@ from moorage.core.findings import MoorageError
 from moorage.core.wording import choices, shorten
 
 
-class Strict(BaseModel):
+class StrictModel(BaseModel):
     """Refuses unknown keys, and reads null as 'not given'."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -30,10 +30,10 @@ class Strict(BaseModel):
         return given
 
 
-Model = TypeVar("Model", bound=BaseModel)
+ModelT = TypeVar("Model", bound=BaseModel)
 
 
-def parse(model: type[Model], data: Any, within: str = "") -> Model:
+def parse(model: type[ModelT], data: Any, within: str = "") -> ModelT:
     """`within` is where `data` lies in the body, for the message."""
     try:
         return model.model_validate(data)

@@ -19,9 +19,8 @@ from moorage.engines.text.limits import refuse_huge, too_long
 from moorage.engines.transformers.faults import is_out_of_memory
 from moorage.engines.transformers.loaded import Loaded
 from moorage.engines.transformers.processors import Processors
-from moorage.engines.transformers.question_answering import QuestionAnswering
+from moorage.engines.transformers.question_answering import QuestionAnswering, VisualQuestions
 from moorage.engines.transformers.single_pass import Item, SinglePass
-from moorage.engines.transformers.visual_questions import VisualQuestions
 
 # These cut a long text by themselves, without a word.
 _CUT_SILENTLY = ("token-classification", "zero-shot-classification")

@@ -7,13 +7,14 @@ from typing import Any
 from pydantic import BaseModel
 
 from moorage.catalog.tasks import Task
-from moorage.server.protocols.mlflow import INPUT_COLUMNS
-from moorage.server.protocols.openai_chat import ChatBody
-from moorage.server.protocols.openai_completions import CompletionBody
-from moorage.server.protocols.openai_embeddings import EmbeddingBody
-from moorage.tasks import embedding, pipeline
+from moorage.server.mlflow import INPUT_COLUMNS
+from moorage.server.openai import ChatBody, CompletionBody, EmbeddingBody
 from moorage.tasks.messages import ChatMessage
-from moorage.tasks.parameters import TextParameters
+from moorage.tasks.parameters import (
+    EmbeddingParameters,
+    PipelineParameters,
+    TextParameters,
+)
 
 Json = dict[str, Any]
 
@@ -43,11 +44,11 @@ def signature(task: Task) -> dict[str, str]:
 
 def _fields(task: Task) -> Iterator[tuple[str, Json]]:
     """The JSON schema of each key that the task's bodies take."""
-    bodies: list[type[BaseModel]] = [pipeline.Parameters]
+    bodies: list[type[BaseModel]] = [PipelineParameters]
     if task.generates:
         bodies = [ChatBody, CompletionBody, TextParameters]
     elif task.family == "embedding":
-        bodies = [EmbeddingBody, embedding.Parameters]
+        bodies = [EmbeddingBody, EmbeddingParameters]
     for body in bodies:
         for name, field in body.model_json_schema()["properties"].items():
             if task.family != "pipeline" or name in task.parameters:

@@ -1,4 +1,4 @@
-"""MLflow's bodies: rows with `params`, answered under `predictions`."""
+"""MLflow's scoring protocol: rows with `params`, answered under `predictions`."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,16 +7,13 @@ from typing import Any
 from moorage.core.findings import MoorageError
 from moorage.core.wording import some
 from moorage.engines.calls import each
-from moorage.server.protocols.openai_chat import chat
-from moorage.server.protocols.openai_common import Json
-from moorage.server.protocols.openai_completions import completions
-from moorage.server.protocols.openai_embeddings import embeddings
-from moorage.server.protocols.replies import Reply, Stream, Whole
-from moorage.tasks import dispatch, generation
-from moorage.tasks.call import Call
-from moorage.tasks.payload import MAX_INPUTS
-from moorage.tasks.validation import Strict, invalid, parse, shown
-from moorage.tasks.vision import IMAGE_KEYS, QUESTION_KEYS
+from moorage.server.openai import Json, chat, completions, embeddings
+from moorage.server.responses import EventStreamReply, JsonReply, Reply
+from moorage.tasks import generation
+from moorage.tasks.messages import IMAGE_KEYS, QUESTION_KEYS
+from moorage.tasks.predict import predict
+from moorage.tasks.request import MAX_INPUTS, RequestContext
+from moorage.tasks.validation import StrictModel, invalid, parse, shown
 
 # In a row without `inputs`, these together are its input.
 INPUT_COLUMNS = (
@@ -34,7 +31,7 @@ _NO_INPUT = (
 )
 
 
-class _Split(Strict):
+class _Split(StrictModel):
     data: list[list[Any]]
     columns: list[str] = ["inputs"]
     index: Any = None
@@ -46,21 +43,23 @@ def is_mlflow(body: Any) -> bool:
     return keys >= {"inputs", "params"} or ("inputs" not in keys and bool(keys & {*_FORMS}))
 
 
-async def predictions(call: Call, body: Json) -> Reply:
+async def predictions(ctx: RequestContext, body: Json) -> Reply:
     params = _given(body.get("params"), "params") | _given(body.get("parameters"), "parameters")
     streams = params.pop("stream", None) is True or body.get("stream") is True
     if ignored := body.keys() - {*_FORMS, "params", "parameters", "stream"}:
-        call.notice(f"Ignored top-level keys: {some(sorted(ignored), 10)}")
-    rows = [_settled(call, params, row) for row in _rows(body)]
+        ctx.notice(f"Ignored top-level keys: {some(sorted(ignored), 10)}")
+    rows = [_settled(ctx, params, row) for row in _rows(body)]
     if rows[1:]:
         if streams:
             raise invalid(f"A stream has one answer, and there are {len(rows)} rows.", "Send one.")
-        return Whole({"predictions": await each(partial(_numbered, call), list(enumerate(rows)))})
-    reply = await _answer(call, rows[0], streams)
-    if not isinstance(reply, Whole):
+        return JsonReply(
+            {"predictions": await each(partial(_numbered, ctx), list(enumerate(rows)))}
+        )
+    reply = await _answer(ctx, rows[0], streams)
+    if not isinstance(reply, JsonReply):
         return reply
     # MLflow hands a model an OpenAI body as one row, and its client expects no list back.
-    return Whole({"predictions": reply.value if _openai_key(rows[0]) else [reply.value]})
+    return JsonReply({"predictions": reply.value if _openai_key(rows[0]) else [reply.value]})
 
 
 def _given(value: Any, name: str) -> Json:
@@ -91,13 +90,13 @@ def _records(split: Any) -> list[Json]:
     return [dict(zip(table.columns, row, strict=True)) for row in table.data]
 
 
-def _settled(call: Call, params: Json, row: Json) -> Json:
+def _settled(ctx: RequestContext, params: Json, row: Json) -> Json:
     """The row with its parameters beside its input. Its own come before the request's."""
     row = _given(row, "row")
     row = params | _given(row.pop("parameters", None), "parameters") | row
     row.pop("stream", None)
     # OpenAI's clients send the name of the endpoint, which a package cannot know.
-    if (model := row.pop("model", None)) in call.engine.info.adapters:
+    if (model := row.pop("model", None)) in ctx.engine.info.adapters:
         row.setdefault("adapter_id", model)
     if generation.is_chat(row.get("inputs")) and not row.keys() & {"messages", *INPUT_COLUMNS}:
         row["messages"] = row.pop("inputs")
@@ -110,33 +109,33 @@ def _openai_key(row: Json) -> str | None:
     return next((key for key in _OPENAI if key in row), None)
 
 
-async def _numbered(call: Call, numbered: tuple[int, Json]) -> Any:
+async def _numbered(ctx: RequestContext, numbered: tuple[int, Json]) -> Any:
     index, row = numbered
     try:
-        reply = await _answer(call, row, streams=False)
+        reply = await _answer(ctx, row, streams=False)
     except MoorageError as error:
         message = f"Row {index + 1}: {error.finding.message}"
         raise MoorageError(replace(error.finding, message=message)) from error
-    assert isinstance(reply, Whole)
+    assert isinstance(reply, JsonReply)
     return reply.value
 
 
-async def _answer(call: Call, row: Json, streams: bool) -> Reply:
-    task = call.engine.info.task
+async def _answer(ctx: RequestContext, row: Json, streams: bool) -> Reply:
+    task = ctx.engine.info.task
     streams = streams and task.generates
     if key := _openai_key(row):
-        return await _OPENAI[key](call, _as_openai(row) | ({"stream": True} if streams else {}))
+        return await _OPENAI[key](ctx, _as_openai(row) | ({"stream": True} if streams else {}))
     inputs, parameters = _input_and_parameters(row)
     if task.name == "feature-extraction":
         parameters.setdefault("pool", True)
     body = {"inputs": inputs, "parameters": parameters}
     if streams and generation.has_one_answer(body):
-        return Stream(generation.stream(call, body))
-    value = await dispatch.answer(call, body)
+        return EventStreamReply(generation.stream(ctx, body))
+    value = await predict(ctx, body)
     # These tasks put the answer to one input in a list of its own.
     classified = task.name == "text-classification" and "top_k" not in parameters
     alone = not isinstance(inputs, list) and isinstance(value, list) and len(value) == 1
-    return Whole(value[0] if alone and (task.generates or classified) else value)
+    return JsonReply(value[0] if alone and (task.generates or classified) else value)
 
 
 def _as_openai(row: Json) -> Json:

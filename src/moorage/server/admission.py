@@ -1,7 +1,4 @@
-"""What every request passes before a route sees it: the key, admission and the body's limits.
-
-It also ends a route's work as soon as the client leaves.
-"""
+"""Check a request's API key, admit it, read its body, and cancel it if the client disconnects."""
 
 import asyncio
 import hmac
@@ -16,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from moorage.catalog.problems.payload import BODY_TOO_LARGE, BODY_TOO_SLOW, UNAUTHORISED
 from moorage.catalog.problems.running import OVERLOADED
 from moorage.core.findings import MoorageError
-from moorage.server.errors import dialect_of, error_response
+from moorage.server.errors import error_response, wire_format_of
 from moorage.server.metrics import Metrics
 
 # Probes and scrapers have no key. Every other path is guarded, including any added later.
@@ -34,7 +31,7 @@ class Limits:
     concurrent_transforms: int = 8
 
 
-class Gate:
+class AdmissionMiddleware:
     def __init__(
         self,
         app: ASGIApp,
@@ -62,7 +59,7 @@ class Gate:
         try:
             await self._admit(scope, receive, send_and_note)
         except MoorageError as error:
-            await error_response(error.finding, dialect_of(scope["path"]))(
+            await error_response(error.finding, wire_format_of(scope["path"]))(
                 scope, receive, send_and_note
             )
         except ClientDisconnect:

@@ -1,1 +1,0 @@
-"""Wire formats: bodies to requests, and events back to bodies."""

@@ -1,0 +1,131 @@
+"""One client request: its context, and the `inputs` and `parameters` of a toolkit body."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from moorage.catalog.problems.payload import UNKNOWN_ADAPTER, UNSUPPORTED_REQUEST
+from moorage.core.events import Finished, Result
+from moorage.core.requests import Embed, Generate, Predict
+from moorage.core.wording import choices, shorten, some
+from moorage.engines import calls
+from moorage.engines.protocol import Engine
+from moorage.tasks.media import MediaLoader
+from moorage.tasks.validation import StrictModel, invalid, shown
+
+# TGI's documentation has clients send this as the model's name.
+_PLACEHOLDERS = ("", "tgi")
+
+
+@dataclass(slots=True)
+class RequestContext:
+    engine: Engine
+    media: MediaLoader
+    # What the client should know although it gets its answer, without repeats.
+    notices: dict[str, None] = field(default_factory=dict)
+
+    def notice(self, *texts: str) -> None:
+        self.notices.update(dict.fromkeys(texts))
+
+    async def generate(self, request: Generate) -> Finished:
+        finished = await calls.generate(self.engine, request)
+        self.notice(*finished.notices)
+        return finished
+
+    async def predict(self, request: Embed | Predict) -> Result:
+        result = await calls.predict(self.engine, request)
+        self.notice(*result.notices)
+        return result
+
+    def adapter(self, adapter_id: str | None, model: str | None = None) -> str | None:
+        """The adapter that these two fields choose; None is the model's default."""
+        info = self.engine.info
+        for name in (model, adapter_id):
+            if name not in (None, *info.adapters, info.name, *info.aliases, *_PLACEHOLDERS):
+                assert name
+                hint = choices(name, {info.name, *info.adapters})
+                raise UNKNOWN_ADAPTER.error(name=shorten(name, 100), hint=hint)
+        return next((name for name in (adapter_id, model) if name in info.adapters), None)
+
+    def require(self, able: bool, action: str, hint: str) -> None:
+        if not able:
+            raise UNSUPPORTED_REQUEST.error(
+                task=self.engine.info.task.name, action=action, hint=hint
+            )
+
+    def require_generation(self) -> None:
+        hint = "Post the body that it takes to /invocations."
+        self.require(self.engine.info.task.generates, "generate text", hint)
+
+
+# Where a body has no `inputs`, these keys together are its input.
+_INPUT_KEYS = ("question", "context", "text", "text_pair", "source_sentence", "sentences")
+MAX_INPUTS = 100_000
+
+
+@dataclass(frozen=True, slots=True)
+class ToolkitBody:
+    inputs: Any
+    parameters: dict[str, Any]
+    adapter: str | None
+
+
+def read_toolkit_body(
+    ctx: RequestContext, body: Mapping[str, Any], schema: type[StrictModel], known: Collection[str]
+) -> ToolkitBody:
+    """A top-level key that is a `known` parameter with a fitting value is honoured.
+
+    Any other only gets a notice, since the stock toolkit lets it pass.
+    """
+    rest = dict(body)
+    given = rest.pop("parameters", None) or {}
+    if not isinstance(given, dict):
+        raise invalid(f"'parameters' cannot be {shown(given)}.", "It must be an object.")
+    if "inputs" in rest:
+        inputs = rest.pop("inputs")
+    else:
+        inputs = {key: rest.pop(key) for key in _INPUT_KEYS if key in rest} or None
+    honoured = [key for key in known if key in rest and _fits(schema, key, rest[key])]
+    parameters = {key: rest.pop(key) for key in (*honoured, "adapter_id") if key in rest} | given
+    adapter_id, model = parameters.pop("adapter_id", None), rest.pop("model", None)
+    if not isinstance(adapter_id, str | None):
+        raise invalid(f"'adapter_id' cannot be {shown(adapter_id)}.", "It must be a name.")
+    # With no adapter to choose, `model` is one more key that the stock toolkit would let pass.
+    if model is not None and not (isinstance(model, str) and ctx.engine.info.adapters):
+        rest["model"], model = model, None
+    if ignored := [key for key, value in rest.items() if (key, value) != ("stream", False)]:
+        ctx.notice(f"Ignored top-level keys: {some(ignored, 10)}")
+    return ToolkitBody(inputs, parameters, ctx.adapter(adapter_id, model))
+
+
+def _fits(schema: type[StrictModel], key: str, value: Any) -> bool:
+    try:
+        return key not in schema.model_fields or bool(schema.model_validate({key: value}))
+    except ValidationError:
+        return False
+
+
+def items_of(inputs: Any, example: str) -> list[Any]:
+    """The inputs as a list, whether one came or several."""
+    if inputs is None or inputs == []:
+        raise invalid("'inputs' is missing or empty.", f'Send {{"inputs": {example}}}.')
+    items = inputs if isinstance(inputs, list) else [inputs]
+    if len(items) > MAX_INPUTS:
+        raise invalid(f"'inputs' has {len(items):,} items.", f"Send at most {MAX_INPUTS:,}.")
+    return items
+
+
+def wrong_input(item: Any, example: str) -> Exception:
+    return invalid(f"An input cannot be {shown(item)}.", f'Send {{"inputs": {example}}}.')
+
+
+def copies(request: Generate, count: int) -> list[Generate]:
+    """Independent samples of one request; a seed gives the same set again."""
+    sampling = request.sampling
+    if count == 1:
+        return [request]
+    seeds = (None if sampling.seed is None else sampling.seed + index for index in range(count))
+    sampled = replace(sampling, do_sample=sampling.do_sample is not False)
+    return [replace(request, sampling=replace(sampled, seed=seed)) for seed in seeds]

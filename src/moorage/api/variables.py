@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from moorage.artifact.script import DEFAULT_PROGRAM
-from moorage.catalog.problems.handler import IGNORED_SETTING, INVALID_VARIABLE, MULTI_MODEL
+from moorage.catalog.problems.handler import IGNORED_SETTING
 from moorage.catalog.tasks import find_task
 from moorage.catalog.variables import DTYPES, NO_EFFECT, QUANTIZE, TGI_ONLY_QUANTIZE, TRUTHS
+from moorage.checks.rules.variables import INVALID_VARIABLE, MULTI_MODEL
 from moorage.core.findings import MoorageError
 from moorage.core.wording import choices, shorten
 

@@ -14,13 +14,9 @@ from moorage.artifact.package import read_manifest
 from moorage.artifact.resolve import model_name
 from moorage.artifact.script import Script, find_script
 from moorage.catalog.problems.handler import IGNORED_SETTING
-from moorage.checks.script import (
-    bound_names,
-    check_absent_script,
-    check_script,
-    parse_script,
-    unused_by_model_fn,
-)
+from moorage.checks.rules.adapters import unused_by_model_fn
+from moorage.checks.rules.hook_definitions import bound_names, check_script, parse_script
+from moorage.checks.rules.model_layout import check_absent_script
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.handlers.requirements import install_over, warn_if_unmet

@@ -16,8 +16,7 @@ from moorage.artifact.remote_snapshots import hub_snapshot, s3_snapshot
 from moorage.artifact.s3 import ARCHIVE_SUFFIXES
 from moorage.artifact.snapshot import Entry, Snapshot
 from moorage.artifact.streamed import archive_snapshot
-from moorage.catalog.problems.files import FILE_UNREADABLE, NOT_A_MODEL
-from moorage.catalog.problems.model_files import DANGLING_LINK
+from moorage.catalog.problems.files import DANGLING_LINK, FILE_UNREADABLE, NOT_A_MODEL
 from moorage.core.wording import cause
 
 _SKIPPED = ("__pycache__", "node_modules", "site-packages")

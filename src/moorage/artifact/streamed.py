@@ -10,8 +10,7 @@ from moorage.artifact.archive import DAMAGE, MAX_ENTRIES, escapes
 from moorage.artifact.configs import LFS_PREFIX
 from moorage.artifact.entries import EntryReader
 from moorage.artifact.snapshot import Entry, Snapshot
-from moorage.catalog.problems.files import BROKEN_ARCHIVE, LFS_POINTER, UNSAFE_ARCHIVE
-from moorage.catalog.problems.model_files import NOT_GZIP
+from moorage.catalog.problems.files import BROKEN_ARCHIVE, LFS_POINTER, NOT_GZIP, UNSAFE_ARCHIVE
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause
 

@@ -1,6 +1,6 @@
 """A kind of problem, whose wording is written once for every place that meets it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moorage.core.findings import Category, Finding, MoorageError, Severity
 
@@ -29,6 +29,13 @@ class Problem:
     @property
     def general_fix(self) -> str:
         return self.remedy or self.fix.format()
+
+    def variant(
+        self, *, message: str = "", fix: str = "", severity: Severity | None = None
+    ) -> "Problem":
+        """Another wording of the same code, which leaves the page to this one."""
+        message, fix, severity = message or self.message, fix or self.fix, severity or self.severity
+        return replace(self, message=message, fix=fix, severity=severity, about="", remedy="")
 
     def finding(self, at: object = None, **facts: object) -> Finding:
         return Finding(

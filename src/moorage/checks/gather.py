@@ -11,7 +11,7 @@ from moorage.artifact.resolve import named_adapter
 from moorage.artifact.script import DEFAULT_PROGRAM, module_name
 from moorage.artifact.snapshot import Snapshot
 from moorage.artifact.snapshots import take_snapshot
-from moorage.catalog.problems.checking import MODEL_UNREACHABLE
+from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.checks.context import CheckContext, Deployment, ModelFacts
 from moorage.checks.models import holds_model, read_model, recorded_base
@@ -35,6 +35,17 @@ _MOST_NAMED_MODELS = 3
 
 def gather(paths: Sequence[str], given: Deployment, options: ModelOptions) -> CheckContext:
     return _Gathering(given, options).of(paths)
+
+
+MODEL_UNREACHABLE = Problem(
+    "model-unreachable",
+    "access",
+    "The model {name} was not checked: {reason}",
+    "Add a local copy to the paths. {hint}",
+    "note",
+    about="The model could not be read from here, so only the rules that do without it ran.",
+    remedy="Name a local copy, or set HF_TOKEN or the AWS credentials that can read it.",
+)
 
 
 class _Gathering:

@@ -10,7 +10,7 @@ from moorage.catalog.problem import Problem
 from moorage.core.findings import Category
 
 # A problem is a module-level `Problem` anywhere below one of these packages.
-_PACKAGES = ("moorage.checks.rules", "moorage.catalog.problems", "moorage.checks.logs")
+_PACKAGES = ("moorage.checks", "moorage.catalog.problems")
 _INTRODUCTION = """# Problems
 
 A problem has the same code whether `check` finds it beforehand, the server runs into it, or

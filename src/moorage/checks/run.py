@@ -2,16 +2,26 @@
 
 import logging
 
-from moorage.catalog.problems.checking import RULE_FAILED
+from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext
-from moorage.checks.needs import with_one_way_up
 from moorage.checks.rules import all_rules
+from moorage.checks.versions import with_one_way_up
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause
 
 _GRAVITY = ("error", "warning", "note")
 
 log = logging.getLogger(__name__)
+
+
+RULE_FAILED = Problem(
+    "rule-failed",
+    "settings",
+    "The rule {rule} could not finish: {cause}",
+    "Look for a value of an unusual type in the files. If there is none, please report it.",
+    "note",
+    about="A rule met a value that it did not expect, and checked nothing. The others still ran.",
+)
 
 
 def run_rules(context: CheckContext) -> list[Finding]:

@@ -12,8 +12,7 @@ from typing import Any
 
 from moorage.artifact.script import Script
 from moorage.catalog.hooks import HOOKS, REPLACED_BY_TRANSFORM
-from moorage.catalog.problems.handler import CONFLICTING_HOOKS, NO_HOOKS
-from moorage.checks.script import check_signature
+from moorage.checks.rules.hook_definitions import CONFLICTING_HOOKS, NO_HOOKS, check_signature
 from moorage.core.events import Failed, Output, Result
 from moorage.core.findings import EngineLostError, MoorageError
 from moorage.core.requests import Invoke

@@ -120,3 +120,18 @@ MISSING_ADAPTER_FILES = Problem(
     "adapter_model.safetensors or adapter_model.bin.",
     about="The adapter's config or weights are missing.",
 )
+NOT_GZIP = Problem(
+    "archive-not-gzip",
+    "layout",
+    "This tar archive is {form}, and SageMaker unpacks only gzip.",
+    "Pack it again with -z: tar -czhf model.tar.gz -C MODEL_FOLDER .",
+    about="SageMaker takes a tar archive compressed with gzip, whatever the file is called.",
+)
+DANGLING_LINK = Problem(
+    "dangling-link",
+    "layout",
+    "{name} is a link to {target}, which does not exist.",
+    "Copy the model again from where the links work, following them: cp -rL",
+    about="A file of the model is a link that leads nowhere. The folders of the Hub's cache "
+    "consist of links, which break when they are copied or moved.",
+)

@@ -8,8 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import decode_source
 
-from moorage.catalog.problems.code import INVALID_NOTEBOOK
-from moorage.catalog.problems.handler import SCRIPT_SYNTAX
+from moorage.catalog.problem import Problem
 from moorage.core.wording import cause
 
 _DATABRICKS = "# Databricks notebook source"
@@ -76,6 +75,15 @@ class Cell:
         return lines
 
 
+SCRIPT_SYNTAX = Problem(
+    "script-syntax",
+    "handler",
+    "The script is not valid Python: {cause}",
+    "Correct that line.",
+    about="The script is not valid Python.",
+)
+
+
 def cells_of(content: bytes, where: str) -> tuple[list[Cell], bool]:
     """The cells, and whether the file is a notebook."""
     if where.endswith(".ipynb"):
@@ -91,6 +99,15 @@ def cells_of(content: bytes, where: str) -> tuple[list[Cell], bool]:
         cells.append(Cell(where, first, _COMMENTED.sub("", part).split("\n")))
         first += part.count("\n")
     return cells, True
+
+
+INVALID_NOTEBOOK = Problem(
+    "invalid-notebook",
+    "handler",
+    "The file is not a Jupyter notebook: {cause}",
+    "Save it again from Jupyter, or export it as a .py file.",
+    about="A file named .ipynb is not the JSON that Jupyter writes.",
+)
 
 
 def _jupyter_cells(content: bytes, where: str) -> Iterator[Cell]:

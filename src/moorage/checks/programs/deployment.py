@@ -7,10 +7,10 @@ from typing import Any
 
 from moorage.checks.context import Call, Deployment, Payload, Program
 from moorage.checks.programs.constants import as_json
-from moorage.checks.programs.images import container_of
 from moorage.checks.programs.mlflow import logged_models
 from moorage.checks.programs.values import (
     ASSIGNED,
+    JOINED,
     argument,
     is_call,
     is_closed,
@@ -116,7 +116,7 @@ class _Reader:
         self.found.locations |= dict.fromkeys(named(variables), call.location)
 
     def _image(self, image: Any, call: Call) -> None:
-        self._set("container", container := container_of(image), call)
+        self._set("container", container := _container_name(image), call)
         if container and "moorage" in container:
             self.found.runtime = "moorage"
 
@@ -256,3 +256,36 @@ def _decoded(body: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(body)
     return body.encode(errors="replace") if isinstance(body, str) else body
+
+
+# By the `framework` of `image_uris.retrieve`.
+_FRAMEWORKS = {
+    "huggingface-llm": "tgi",
+    "huggingface-tei": "tei",
+    "huggingface-tei-cpu": "tei",
+    "djl-lmi": "lmi",
+    "djl-deepspeed": "lmi",
+    "pytorch": "pytorch-inference",
+}
+
+
+def _container_name(image: Any) -> str | None:
+    if isinstance(image, str):
+        return image
+    if is_call(image, JOINED):
+        # The account and the region are often filled in; the name and the tag come last.
+        last = image.arguments[-1]
+        return last.rpartition("/")[2] if isinstance(last, str) and ":" in last else None
+    if is_call(image, "get_huggingface_llm_image_uri"):
+        kind, version = argument(image, 0, "backend"), argument(image, 3, "version")
+        kind = "tgi" if kind == "huggingface" else kind
+    elif is_call(image, "retrieve"):
+        kind, version = argument(image, 0, "framework"), argument(image, 2, "version")
+    else:
+        return None
+    if not isinstance(kind, str):
+        return None
+    if kind == "huggingface":
+        return version if isinstance(version, str) else None
+    kind = _FRAMEWORKS.get(kind, kind)
+    return f"{kind}:{version}" if isinstance(version, str) else kind

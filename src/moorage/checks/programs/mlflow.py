@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from moorage.artifact.snapshot import Snapshot
-from moorage.catalog.problems.mlflow import INVALID_MLMODEL
+from moorage.catalog.problem import Problem
 from moorage.checks.context import Call, MlflowModel, Program, RequirementLine, Requirements
 from moorage.checks.programs.reading import Source
 from moorage.checks.programs.values import argument, is_call, named
@@ -20,6 +20,15 @@ _VALUED = {
     *("--index-url", "--extra-index-url", "--find-links", "--target", "--config-settings"),
     *("--only-binary", "--no-binary", "--trusted-host", "--upgrade-strategy", "--progress-bar"),
 }
+
+
+INVALID_MLMODEL = Problem(
+    "invalid-mlmodel",
+    "layout",
+    "MLflow cannot load this MLmodel file: {reason}",
+    "Log or save the model again.",
+    about="The MLmodel file, which says how to load the folder, is damaged or incomplete.",
+)
 
 
 def read_mlflow(snapshot: Snapshot) -> MlflowModel | None:

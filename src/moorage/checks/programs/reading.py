@@ -10,10 +10,9 @@ from pathlib import PurePath
 from typing import Any, Literal
 
 from moorage.catalog.hooks import HOOKS
-from moorage.catalog.problems.code import CELL_SYNTAX
-from moorage.catalog.problems.handler import SCRIPT_SYNTAX
+from moorage.catalog.problem import Problem
 from moorage.checks.context import Program
-from moorage.checks.programs.cells import Cell, cells_of
+from moorage.checks.programs.cells import SCRIPT_SYNTAX, Cell, cells_of
 from moorage.checks.programs.flow import Flow, Function
 from moorage.core.findings import Finding
 
@@ -72,6 +71,16 @@ def _parse_cell(cell: Cell) -> ast.Module:
 def _syntax_fault(report: Any, cell: Cell, error: Exception) -> Any:
     where = cell.locate((getattr(error, "lineno", None) or 1) - 1)
     return report(where, cause=getattr(error, "msg", error))
+
+
+CELL_SYNTAX = Problem(
+    "cell-syntax",
+    "handler",
+    "This cell is not valid Python, and was not checked: {cause}",
+    "Correct that line, or delete the cell.",
+    "warning",
+    about="A cell of a notebook cannot be parsed. The other cells were still checked.",
+)
 
 
 def _notebook(where: str, cells: list[Cell]) -> Source:

@@ -1,9 +1,15 @@
-"""Every function marked `@rule` in a module of this package runs on each check."""
+"""The rules of `check`, a module for each family.
+
+A rule is a function marked `@rule` that reads a `CheckContext` and yields findings. The `Problem`
+that words a finding stands directly above it. Every module here is imported, so nothing lists them.
+"""
 
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
+from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext
 from moorage.core.findings import Finding
 
@@ -12,12 +18,29 @@ Rule = Callable[[CheckContext], Iterable[Finding]]
 _RULES: list[Rule] = []
 
 
+NOT_CHECKED = Problem(
+    "not-checked",
+    "settings",
+    "{what} could not be checked: {reason}",
+    "{hint}",
+    "note",
+    about="Something could not be checked, so the absence of a finding says nothing about it.",
+    remedy="Give `check` what the note asks for, and run it again.",
+)
+
+
 def rule(function: Rule) -> Rule:
     _RULES.append(function)
     return function
 
 
 def all_rules() -> list[Rule]:
+    """By their module's name, and within a module in the order in which they are written."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
     return sorted(_RULES, key=lambda each: each.__module__)
+
+
+def as_warning(finding: Finding, *, when: object = True) -> Finding:
+    """Lower a finding to a warning, for a failure that is likely but not certain."""
+    return replace(finding, severity="warning") if when else finding

@@ -9,14 +9,14 @@ from packaging.version import Version
 from moorage.artifact.resolve import model_name
 from moorage.artifact.snapshot import Tensor
 from moorage.artifact.weights import ADAPTER_WEIGHTS
-from moorage.catalog.problems import model_files as problems
+from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import MISSING_ADAPTER_FILES, UNKNOWN_ADAPTER_BASE
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH, INVALID_OPTION, UNSUPPORTED_ADAPTER
 from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.environment import environment_of
-from moorage.checks.hosting import hooks_of
-from moorage.checks.loaders import (
+from moorage.checks.hosting import (
     calls_named,
+    hooks_of,
     loads_as_saved,
     model_fn,
     served_models,
@@ -32,9 +32,10 @@ from moorage.checks.models import (
     where,
 )
 from moorage.checks.rules import rule
-from moorage.checks.script import unused_by_model_fn
+from moorage.checks.rules.tensors import EMPTY_TENSORS
 from moorage.checks.vocabulary import adapter_rows, tokenizer_home, vocabulary_of
 from moorage.core.findings import Finding
+from moorage.core.options import ModelOptions
 from moorage.core.wording import size, some
 
 # torch.save writes about this much for an empty dict.
@@ -59,6 +60,17 @@ def _weights_name(model: ModelFacts) -> str | None:
     return next((name for name in ADAPTER_WEIGHTS if file_of(model, name)), None)
 
 
+EMPTY_ADAPTER = Problem(
+    "empty-adapter",
+    "adapter",
+    "{name} has {size} and holds no weights, so the base model would answer unchanged.",
+    "Save it again with the PeftModel's save_pretrained, without replacing its state_dict. "
+    "A checkpoint folder of the run may still have the weights.",
+    about="The adapter's weights file is empty. Training scripts that override the model's "
+    "state_dict write such a file.",
+)
+
+
 @rule
 def adapter_is_whole(context: CheckContext) -> Iterator[Finding]:
     for adapter, _ in _adapters(context):
@@ -74,13 +86,9 @@ def adapter_is_whole(context: CheckContext) -> Iterator[Finding]:
         elif entry.fault:
             yield entry.fault
         elif entry.tensors == {} or (entry.tensors is None and entry.size < _EMPTY_PICKLE):
-            yield problems.EMPTY_ADAPTER.finding(
-                where(adapter, name), name=name, size=size(entry.size)
-            )
+            yield EMPTY_ADAPTER.finding(where(adapter, name), name=name, size=size(entry.size))
         elif empty := [n for n, tensor in (entry.tensors or {}).items() if tensor.shape == (0,)]:
-            yield problems.EMPTY_TENSORS.finding(
-                where(adapter, name), count=len(empty), names=some(empty)
-            )
+            yield EMPTY_TENSORS.finding(where(adapter, name), count=len(empty), names=some(empty))
         elif (
             server_kind(context) == "moorage"
             and not model_fn(context)
@@ -118,10 +126,44 @@ def base_can_be_found(context: CheckContext) -> Iterator[Finding]:
             )
 
 
+UNUSED_BY_MODEL_FN = Problem(
+    "unused-by-model-fn",
+    "settings",
+    "{option} would have no effect: this script's model_fn loads the model itself.",
+    "Take code/ out of the model, and Moorage loads it with {option}. Or put those files "
+    "where model_fn reads them.",
+    about="A script's model_fn loads the model, and knows nothing of --base or --adapter.",
+    remedy="Remove the script, or put those files where it reads them.",
+)
+
+
+def unused_by_model_fn(options: ModelOptions, where: object) -> list[Finding]:
+    """For a script that has a `model_fn`."""
+    given = (name for name in ("base", "adapter", "mmproj") if getattr(options, name))
+    return [UNUSED_BY_MODEL_FN.finding(where, option=f"--{name}") for name in given]
+
+
 @rule
 def script_uses_the_options(context: CheckContext) -> Iterator[Finding]:
     if context.handler and server_kind(context) == "moorage" and "model_fn" in hooks_of(context):
         yield from unused_by_model_fn(context.options, context.handler.where)
+
+
+ADAPTER_NOT_APPLIED = Problem(
+    "adapter-not-applied",
+    "adapter",
+    "An adapter lies beside the full model, and {reason}: the answers would be the base model's.",
+    "Merge it in with merge_and_unload(), or use --runtime moorage, which applies it.",
+    "warning",
+    about="The archive holds a whole model and an adapter, and nothing applies the adapter.",
+)
+ADAPTER_WITHOUT_MODEL = Problem(
+    "adapter-without-model",
+    "adapter",
+    "This is an adapter without its base model, and {reason}.",
+    "Merge it into its base with merge_and_unload() and pack that, or use --runtime moorage.",
+    about="The files are a PEFT adapter alone, and the container expects a whole model.",
+)
 
 
 @rule
@@ -136,9 +178,9 @@ def stock_server_applies_the_adapter(context: CheckContext) -> Iterator[Finding]
             continue
         at = where(model, "adapter_config.json")
         if has_own_base(model):
-            yield problems.ADAPTER_NOT_APPLIED.finding(at, reason=reason)
+            yield ADAPTER_NOT_APPLIED.finding(at, reason=reason)
         elif loads_as_saved(context):
-            finding = problems.ADAPTER_WITHOUT_MODEL.finding(at, reason=reason)
+            finding = ADAPTER_WITHOUT_MODEL.finding(at, reason=reason)
             # Some versions of TGI merge an adapter at start, if they can write beside it.
             yield finding if kind != "tgi" else replace(finding, severity="warning")
 
@@ -224,6 +266,17 @@ def _misfit(adapter: ModelFacts, base: ModelFacts) -> str | None:
     return None
 
 
+EMBEDDINGS_SHRUNK = Problem(
+    "embeddings-shrunk",
+    "adapter",
+    "This cuts the embeddings to the tokenizer's {tokens:,} rows, and the adapter has {rows:,}.",
+    "Resize only to grow: if len(tokenizer) > model.get_input_embeddings().num_embeddings.",
+    "warning",
+    about="Many models have more embeddings than tokens. Resizing to the tokenizer's length "
+    "shrinks them, and an adapter that was saved with them no longer fits.",
+)
+
+
 @rule
 def resizing_keeps_the_adapters_rows(context: CheckContext) -> Iterator[Finding]:
     for call in calls_named(context, "resize_token_embeddings"):
@@ -235,4 +288,4 @@ def resizing_keeps_the_adapters_rows(context: CheckContext) -> Iterator[Finding]
             vocabulary = vocabulary_of(tokenizer_home(adapter))
             tokens = max([vocabulary.highest, *vocabulary.added.values()]) + 1
             if vocabulary.highest and tokens < (rows := adapter_rows(adapter)):
-                yield problems.EMBEDDINGS_SHRUNK.finding(call.location, tokens=tokens, rows=rows)
+                yield EMBEDDINGS_SHRUNK.finding(call.location, tokens=tokens, rows=rows)

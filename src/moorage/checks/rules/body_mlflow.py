@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
-from moorage.catalog.problems.platform import DROPPED_KEYS
-from moorage.checks.bodies import json_payloads
 from moorage.checks.context import CheckContext
-from moorage.checks.hosting import server_of
+from moorage.checks.hosting import json_payloads, server_of
 from moorage.checks.rules import rule
+from moorage.checks.rules.body_shape import DROPPED_KEYS
 from moorage.core.findings import Finding
 from moorage.core.wording import some
 

@@ -1,26 +1,45 @@
 """The prompt in a body, and the length of the answer that it asks for."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from moorage.catalog.limits import REQUEST_SECONDS
+from moorage.catalog.problem import Problem
 from moorage.catalog.problems.payload import CONTEXT_EXCEEDED, INVALID_PAYLOAD
-from moorage.catalog.problems.platform import ANSWER_TOO_SLOW, FOREIGN_PROMPT, MISSING_IMAGE_TOKEN
-from moorage.catalog.servers import PROMPT_MARKERS
-from moorage.checks.bodies import QUESTION_KEYS, objects, parameters_of
+from moorage.catalog.servers import IMAGE_TOKENS, PROMPT_MARKERS
 from moorage.checks.context import CheckContext, ModelFacts
-from moorage.checks.footprint import context_length, footprint_of
-from moorage.checks.hosting import count_of, hooks_of, instance_of, server_of, task_of
+from moorage.checks.footprint import context_length, footprint_of, text_config
+from moorage.checks.hosting import (
+    QUESTION_KEYS,
+    count_of,
+    hooks_of,
+    instance_of,
+    model_names,
+    objects,
+    parameters_of,
+    server_of,
+    task_of,
+)
 from moorage.checks.loads import loading_of
 from moorage.checks.rules import rule
-from moorage.checks.vision_models import image_token, own_markers
 from moorage.core.findings import Finding
 from moorage.planning.fit import memory_needed
 
 # Each new token reads every weight once, so the memory's bytes a second bound the speed. The GPUs'
 # are from NVIDIA's data sheets, and the CPUs' is a generous guess.
 _BANDWIDTH = {"T4": 320e9, "L4": 300e9, "A10G": 600e9, "L40S": 864e9, "V100": 900e9, "CPU": 100e9}
+
+
+MISSING_IMAGE_TOKEN = Problem(
+    "missing-image-token",
+    "prompt",
+    "The prompt has no {token}, so the model has nowhere to put the picture.",
+    "{hint}",
+    about="The prompt lacks the token that stands for the picture.",
+    remedy="Build the prompt with the processor's chat template, from a message with an image.",
+)
 
 
 @rule
@@ -42,6 +61,17 @@ def prompt_has_mask(context: CheckContext) -> Iterator[Finding]:
         if any(token not in text for text in _texts(body.get("inputs"))):
             reason = f"The input lacks {token}, which marks what this model is to fill in."
             yield INVALID_PAYLOAD.finding(at, reason=reason, hint=f"Put {token} in the text.")
+
+
+FOREIGN_PROMPT = Problem(
+    "wrong-prompt-format",
+    "prompt",
+    "The prompt uses {marker}, which is the format of {family}. This model was tuned with {own}.",
+    "Send messages, so that the model's own template writes the prompt, or use {own} yourself.",
+    "warning",
+    about="The prompt is written in the format of another family of models, so answers are poor.",
+    remedy="Send messages, so that the model's own template writes the prompt.",
+)
 
 
 @rule
@@ -80,6 +110,18 @@ def request_fits_context(context: CheckContext) -> Iterator[Finding]:
             )
             certain = server == "tgi" or encodes or (server == "moorage" and words > limit)
             yield finding if certain else replace(finding, severity="warning")
+
+
+ANSWER_TOO_SLOW = Problem(
+    "request-timeout",
+    "limits",
+    "{tokens:,} new tokens take at least {seconds:,.0f} s on {instance}, and SageMaker ends a "
+    "request after {limit} s.",
+    "Ask for at most {most} tokens, stream the answer, or use an asynchronous endpoint.",
+    "warning",
+    about="The answer takes longer than the platform waits for it.",
+    remedy="Ask for fewer tokens, stream the answer, or use an asynchronous endpoint.",
+)
 
 
 @rule
@@ -136,3 +178,25 @@ def _questions(body: dict[str, Any]) -> list[str]:
 def _new_tokens(body: dict[str, Any]) -> int:
     count = parameters_of(body).get("max_new_tokens", body.get("max_tokens"))
     return count if isinstance(count, int) and 0 < count < 2**63 else 0
+
+
+def image_token(context: CheckContext) -> str | None:
+    """None unless the model is known to need one."""
+    identity = _identity(context)
+    return next((token for key, token in IMAGE_TOKENS.items() if re.search(key, identity)), None)
+
+
+def own_markers(context: CheckContext) -> list[str]:
+    model = context.model
+    if template := model and (model.chat_template or model.whole.chat_template):
+        return [marker for marker in PROMPT_MARKERS if marker in template]
+    return ["ASSISTANT:"] if re.search(r"vicuna|llava-1\.5", _identity(context)) else []
+
+
+def _identity(context: CheckContext) -> str:
+    if not context.model:
+        return " ".join(model_names(context)).lower()
+    model = context.model.whole
+    parts = (model.config, model.config.get("vision_config"))
+    kinds = [str(part.get("model_type")) for part in parts if isinstance(part, dict)]
+    return " ".join([*kinds, str(text_config(model).get("_name_or_path"))]).lower()

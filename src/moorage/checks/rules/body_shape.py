@@ -6,12 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 from moorage.catalog import servers
+from moorage.catalog.problem import Problem
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
-from moorage.catalog.problems.platform import DROPPED_KEYS, REFUSED_PARAMETER
 from moorage.catalog.tasks import Task
-from moorage.checks.bodies import QUESTION_KEYS, json_payloads, objects, parameters_of
 from moorage.checks.context import CheckContext
-from moorage.checks.hosting import count_of, hooks_of, server_of, task_of
+from moorage.checks.hosting import (
+    QUESTION_KEYS,
+    count_of,
+    hooks_of,
+    json_payloads,
+    objects,
+    parameters_of,
+    server_of,
+    task_of,
+)
 from moorage.checks.rules import rule
 from moorage.core.findings import Finding
 from moorage.core.wording import some
@@ -54,6 +62,17 @@ def body_has_inputs(context: CheckContext) -> Iterator[Finding]:
             yield INVALID_PAYLOAD.finding(payload.location, reason=fault, hint=hint)
 
 
+DROPPED_KEYS = Problem(
+    "dropped-keys",
+    "payload",
+    "{who} drops {names} from the top of the body, without an error.{detail}",
+    "{hint}",
+    "warning",
+    about="Keys beside `inputs` never reach the model, and nothing says so.",
+    remedy="Put them under `parameters` or, for MLflow, under `params` and in the signature.",
+)
+
+
 @rule
 def keys_reach_model(context: CheckContext) -> Iterator[Finding]:
     server, task = server_of(context), task_of(context)
@@ -70,6 +89,11 @@ def keys_reach_model(context: CheckContext) -> Iterator[Finding]:
                 hint="Put what the model needs under 'parameters', or serve it with Moorage.",
             )
             yield replace(finding, severity="error") if mute else finding
+
+
+REFUSED_PARAMETER = Problem(
+    "unknown-parameter", "payload", "{who} does not know the parameter {names}.{detail}", "{hint}"
+)
 
 
 @rule

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from moorage.catalog import limits
+from moorage.catalog.problem import Problem
 from moorage.catalog.problems.payload import INVALID_PAYLOAD, UNSUPPORTED_CONTENT_TYPE
-from moorage.catalog.problems.platform import BODY_OVER_LIMIT
 from moorage.catalog.servers import TOOLKIT_CONTENT_TYPES
 from moorage.checks.context import CheckContext
 from moorage.checks.hosting import count_of, hooks_of, is_serverless, server_of
@@ -17,6 +17,11 @@ from moorage.core.wording import choices, shorten, size
 _SEND_LESS = "Send less at a time, or use an asynchronous endpoint, which takes 1 GB from S3."
 _CSV_HEADERS = (b"question", b"context", b"inputs")
 _MOORAGE_TYPES = ("json", "csv", "text/plain", "x-text", "npy", "image", "audio", "octet", "form")
+
+
+BODY_OVER_LIMIT = Problem(
+    "body-too-large", "limits", "The body has {size}, and {who} takes {limit}.", "{hint}"
+)
 
 
 @rule

@@ -4,14 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from moorage.catalog.problems.model_files import (
-    EOS_MISMATCH,
-    INVALID_CHAT_TEMPLATE,
-    NO_CHAT_TEMPLATE,
-)
+from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.environment import container_of
-from moorage.checks.loaders import calls_named, served_models, server_kind
+from moorage.checks.hosting import calls_named, served_models, server_kind
 from moorage.checks.models import chat_templates, where
 from moorage.checks.rules import rule
 from moorage.checks.vocabulary import tokenizer_home, vocabulary_of
@@ -33,6 +29,15 @@ def _template_at(model: ModelFacts) -> str:
     return where(model, next((name for name, _ in chat_templates(model)), ""))
 
 
+INVALID_CHAT_TEMPLATE = Problem(
+    "invalid-chat-template",
+    "prompt",
+    "The chat template is not valid Jinja, at its line {line}: {cause}",
+    "Correct it, or take it again from the model that this one was tuned from.",
+    about="The chat template has a syntax error, so every chat request fails.",
+)
+
+
 @rule
 def template_parses(context: CheckContext) -> Iterator[Finding]:
     for model in map(tokenizer_home, served_models(context)):
@@ -48,6 +53,16 @@ def template_parses(context: CheckContext) -> Iterator[Finding]:
             yield INVALID_CHAT_TEMPLATE.finding(
                 _template_at(model), line=error.lineno, cause=error.message
             )
+
+
+NO_CHAT_TEMPLATE = Problem(
+    "missing-chat-template",
+    "prompt",
+    "The request is a chat, and {reason}.",
+    "{hint}",
+    about="Chat messages were sent to a model without a chat template. Base models have none.",
+    remedy="Use the model's instruction-tuned version, add a template, or send plain text.",
+)
 
 
 @rule
@@ -103,6 +118,18 @@ def turns_end_in_a_stop_token(context: CheckContext) -> Iterator[Finding]:
         # Some base models are published with the template of their tuned sibling.
         if chats or (model.snapshot.kind != "hub" and kind != "script"):
             yield from _unstopped(model, by_tokenizer=kind in ("tgi", "lmi", "vllm"))
+
+
+EOS_MISMATCH = Problem(
+    "eos-mismatch",
+    "prompt",
+    "The chat template ends a turn with {token} (id {id}), and generation stops only at {ids}: "
+    "answers would run on to the limit.",
+    "Add {id} to eos_token_id in generation_config.json.",
+    "warning",
+    about="The token that ends a turn in the chat template is not one at which generation stops.",
+    remedy="Add its id to eos_token_id in generation_config.json.",
+)
 
 
 def _unstopped(model: ModelFacts, *, by_tokenizer: bool) -> Iterator[Finding]:

@@ -6,21 +6,31 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 
 from moorage.catalog import features
-from moorage.catalog.problems.versions import TASK_NOT_IN_VERSION, UNKNOWN_NAME
+from moorage.catalog.problem import Problem
 from moorage.catalog.releases import members, releases, span_of
 from moorage.catalog.tasks import get_task
 from moorage.checks.context import Call, CheckContext, Program
-from moorage.checks.environment import Environment, environment_of
-from moorage.checks.needs import FIVE, outlived, require, unmet, warning, way_up
+from moorage.checks.environment import Environment, environment_of, has_loader, placed_programs
 from moorage.checks.programs.mlflow import served_calls
-from moorage.checks.rules import rule
-from moorage.checks.served_code import has_loader, placed_programs
+from moorage.checks.rules import as_warning, rule
+from moorage.checks.versions import FIVE, outlived, require, unmet, way_up
 from moorage.core.findings import Finding
 
 _CLASS = re.compile(r"[A-Z][A-Za-z0-9]*[a-z]\w*")
 # Version 5 resolves these at run time, although it lists them no more.
 _ALIASED = ("Tokenizer", "TokenizerFast", "ImageProcessorFast")
 _PIPELINE = ("transformers.pipeline", "transformers.pipelines.pipeline")
+
+
+UNKNOWN_NAME = Problem(
+    "unknown-import",
+    "dependencies",
+    "No release of transformers up to {newest} has the name {name}.",
+    "{hint}",
+    "warning",
+    about="The code imports a name that transformers does not have.",
+    remedy="Correct the spelling, or import it from the package that defines it.",
+)
 
 
 @rule
@@ -68,10 +78,10 @@ def libraries_take_the_calls(context: CheckContext) -> Iterator[Finding]:
             if call.last_name in features.METHODS_REMOVED_IN_5 and not restored:
                 instead = "Call the tokenizer itself, with the same arguments."
                 found = outlived(environment, call.last_name, FIVE, call.location, instead)
-                yield from map(warning, found)
+                yield from map(as_warning, found)
             if call.name.startswith(("transformers.", "peft.")) and not _is_preprocessor(call):
                 found = _loading(call, environment)
-                yield from map(warning, found) if _is_conditional(call, program) else found
+                yield from map(as_warning, found) if _is_conditional(call, program) else found
 
 
 def _is_preprocessor(call: Call) -> bool:
@@ -103,7 +113,7 @@ def _loading(call: Call, environment: Environment) -> Iterator[Finding]:
         yield from unmet(environment, f"{key}=", features.LOADING_KEYWORDS.get(key, {}), at)
         if instead := features.KEYWORDS_REMOVED_IN_5.get(key):
             found = outlived(environment, f"{key}=", FIVE, at, instead)
-            yield from found if key.startswith("load_in") else map(warning, found)
+            yield from found if key.startswith("load_in") else map(as_warning, found)
     if given.get("attn_implementation") == "flash_attention_2":
         yield from unmet(environment, "flash_attention_2", {"flash-attn": ""}, at)
     if "dtype" in given:
@@ -125,7 +135,18 @@ def transformers_has_the_pipeline(context: CheckContext) -> Iterator[Finding]:
         yield from _pipeline(task, environment, deployment.locations.get("HF_TASK"))
     elif context.model and (environment.version("transformers") or releases()[0]) >= FIVE:
         at = context.model.snapshot.source
-        yield from map(warning, _pipeline(context.model.task, environment, at))
+        yield from map(as_warning, _pipeline(context.model.task, environment, at))
+
+
+TASK_NOT_IN_VERSION = Problem(
+    "task-not-in-version",
+    "task",
+    "{what} is in transformers {span}, and {origin} {version}.",
+    "{hint}",
+    about="This version of transformers has no pipeline for the task. Version 5 removed "
+    "summarization, translation, question answering and others.",
+    remedy="Use a version that has it, or serve the model with Moorage, which has them all.",
+)
 
 
 def _pipeline(task: object, environment: Environment, at: str | None) -> Iterator[Finding]:

@@ -7,12 +7,19 @@ from packaging.version import Version
 
 from moorage.catalog import containers
 from moorage.catalog.containers import TOOLKIT_IMAGES, Container, is_spelling
-from moorage.catalog.problems.checking import NOT_CHECKED
-from moorage.catalog.problems.versions import UNKNOWN_CONTAINER
+from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext, Deployment
-from moorage.checks.needs import warning
-from moorage.checks.rules import rule
+from moorage.checks.rules import NOT_CHECKED, as_warning, rule
 from moorage.core.findings import Finding
+
+UNKNOWN_CONTAINER = Problem(
+    "unknown-container",
+    "dependencies",
+    "AWS has no inference image with {what}.",
+    "{hint}",
+    about="AWS builds images only for certain versions of transformers, torch and Python together.",
+    remedy="Choose a listed combination; requirements.txt can then change transformers.",
+)
 
 
 @rule
@@ -36,7 +43,7 @@ def container_exists(context: CheckContext) -> Iterator[Finding]:
     elif (cuda := re.search(r"-cu(\d+)", text or "")) and cuda[1] != image.cuda.replace(".", ""):
         hint = f"Use the tag {containers.image_tag(image, 'gpu')}."
         what = f"transformers {image.version} and cu{cuda[1]}"
-        yield warning(UNKNOWN_CONTAINER.finding(at, what=what, hint=hint))
+        yield as_warning(UNKNOWN_CONTAINER.finding(at, what=what, hint=hint))
 
 
 def _combination(deployment: Deployment, version: str, at: str | None) -> Iterator[Finding]:

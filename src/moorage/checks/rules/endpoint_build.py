@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from moorage.catalog import packages
-from moorage.catalog.problems import versions as problems
+from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext
 from moorage.checks.environment import Wanted, environment_of, installed_files, supplies, wanted_in
 from moorage.checks.rules import rule
@@ -24,6 +24,19 @@ def _named(lines: list[Wanted]) -> str:
     return some(dict.fromkeys(each.name for each in lines), 8)
 
 
+NATIVE_BUILD = Problem(
+    "native-build",
+    "hardware",
+    "pip compiles {package} for the CPU that builds the image. On a serving machine without the "
+    "same instructions, every worker dies of SIGILL (code 132).",
+    "Ship a wheel built with CMAKE_ARGS=-DGGML_NATIVE=OFF, or run `moorage pack MODEL --target "
+    "databricks`, which compiles nothing.",
+    "warning",
+    about="A package is compiled for the CPU that builds the image, and dies of SIGILL (code 132) "
+    "on a serving machine without the same instructions.",
+)
+
+
 @rule
 def nothing_is_compiled_natively(context: CheckContext) -> Iterator[Finding]:
     if context.deployment.target != "databricks":
@@ -36,7 +49,7 @@ def nothing_is_compiled_natively(context: CheckContext) -> Iterator[Finding]:
             text = wanted.line.text
             portable = ".whl" in text or _PORTABLE.search(text)
             if wanted.name in packages.NATIVELY_COMPILED and not portable:
-                yield problems.NATIVE_BUILD.finding(wanted.line.location, package=wanted.name)
+                yield NATIVE_BUILD.finding(wanted.line.location, package=wanted.name)
 
 
 def _is_loose(wanted: Wanted) -> bool:
@@ -44,12 +57,32 @@ def _is_loose(wanted: Wanted) -> bool:
     return not bounded and not wanted.requirement.url
 
 
+UNPINNED = Problem(
+    "unpinned-requirement",
+    "dependencies",
+    "No version is fixed for {names}, so each build of the endpoint may get another.",
+    "Write name==version, with the versions that `pip list` shows where the model works.",
+    "warning",
+    about="A requirement has no version, so the endpoint may get one that was never tried.",
+)
+
+
 @rule
 def requirements_are_pinned(context: CheckContext) -> Iterator[Finding]:
     wanted = _built(context)
     held = {each.name for each in wanted if not _is_loose(each)}
     if loose := [each for each in wanted if each.name not in held]:
-        yield problems.UNPINNED.finding(loose[0].line.location, names=_named(loose))
+        yield UNPINNED.finding(loose[0].line.location, names=_named(loose))
+
+
+DESKTOP_REQUIREMENT = Problem(
+    "desktop-requirement",
+    "dependencies",
+    "The endpoint has no screen, keyboard or clipboard for {names}.",
+    "Remove them from the requirements, and any import of them from the model's code.",
+    "warning",
+    about="A requirement is made for a desktop, and may fail to build or import on a server.",
+)
 
 
 @rule
@@ -57,7 +90,17 @@ def requirements_suit_a_server(context: CheckContext) -> Iterator[Finding]:
     wanted = environment_of(context).wanted if context.deployment.target else []
     if desktop := [each for each in wanted if each.name in packages.DESKTOP]:
         at = desktop[0].line.location
-        yield problems.DESKTOP_REQUIREMENT.finding(at, names=_named(desktop))
+        yield DESKTOP_REQUIREMENT.finding(at, names=_named(desktop))
+
+
+UNUSED = Problem(
+    "unused-requirement",
+    "dependencies",
+    "The code never imports {names}. Each is installed all the same, and can fail the build.",
+    "Remove what the model does not use.",
+    "warning",
+    about="A requirement that the model does not use slows the build, and can fail it.",
+)
 
 
 @rule
@@ -76,4 +119,4 @@ def requirements_are_used(context: CheckContext) -> Iterator[Finding]:
         used = packages.with_brought({*used, "moorage", *packages.USED_INDIRECTLY})
     # MLflow pins what it has seen imported, so a pinned line is taken at its word.
     if unused := [each for each in wanted if each.name not in used and _is_loose(each)]:
-        yield problems.UNUSED.finding(unused[0].line.location, names=_named(unused))
+        yield UNUSED.finding(unused[0].line.location, names=_named(unused))

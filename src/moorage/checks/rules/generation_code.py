@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from moorage.catalog.instances import find_instance
-from moorage.catalog.problems import code
+from moorage.catalog.problem import Problem
 from moorage.checks.context import Call, CheckContext, ModelFacts, Program
 from moorage.checks.environment import environment_of
 from moorage.checks.programs import values, with_written
@@ -39,6 +39,16 @@ def _generations(context: CheckContext) -> Iterator[tuple[Program, Call]]:
         yield from ((program, call) for call in generations(program))
 
 
+NO_PAD_TOKEN = Problem(
+    "missing-pad-token",
+    "prompt",
+    "This call pads, and the tokenizer of {model} has no pad token.",
+    "After loading it, set `tokenizer.pad_token = tokenizer.eos_token`.",
+    about="The code asks a tokenizer that has no pad token to pad, which it refuses even for "
+    "one text.",
+)
+
+
 @rule
 def padding_without_token(context: CheckContext) -> Iterator[Finding]:
     model, programs = _model(context), with_written(context.programs)
@@ -49,7 +59,7 @@ def padding_without_token(context: CheckContext) -> Iterator[Finding]:
     for program in programs:
         if not any(settings_of(program, "pad_token")):
             for call in filter(is_tokenizing, filter(pads, program.calls)):
-                yield code.NO_PAD_TOKEN.finding(call.location, model=model.snapshot.source)
+                yield NO_PAD_TOKEN.finding(call.location, model=model.snapshot.source)
 
 
 def _without_generation(program: Program) -> ast.AST:
@@ -59,6 +69,16 @@ def _without_generation(program: Program) -> ast.AST:
     kept: list[ast.expr] = [ast.Constant(n.attr) for n in stores if "config" not in ast.dump(n)]
     kept += [n for n in nodes if isinstance(n, ast.Constant) and n.value == "pad_token"]
     return ast.List(kept)
+
+
+RIGHT_PADDING = Problem(
+    "right-padding",
+    "prompt",
+    "Prompts are padded on the right for a decoder-only model, which then continues from "
+    "the padding of the shorter ones.",
+    'Load the tokenizer with `padding_side="left"`.',
+    "warning",
+)
 
 
 @rule
@@ -73,7 +93,18 @@ def right_padding(context: CheckContext) -> Iterator[Finding]:
                 alone = isinstance(text, str) or is_call(text, values.JOINED, _TEMPLATE)
                 alone |= isinstance(text, list) and len(text) == 1
                 if not alone or call.keywords["padding"] == "max_length":
-                    yield code.RIGHT_PADDING.finding(call.location)
+                    yield RIGHT_PADDING.finding(call.location)
+
+
+NO_MASK = Problem(
+    "missing-attention-mask",
+    "prompt",
+    "generate is given token ids and no attention mask. That is harmless for one unpadded"
+    " prompt, and wrong for a padded batch.",
+    "Pass the tokenizer's whole result: `model.generate(**inputs)`. apply_chat_template "
+    "gives one with `return_dict=True`.",
+    "warning",
+)
 
 
 @rule
@@ -85,7 +116,19 @@ def missing_mask(context: CheckContext) -> Iterator[Finding]:
         # With EOS as the pad token, the mask cannot be worked out from the ids.
         given = settings_of(program, "pad_token") + settings_of(program, "pad_token_id")
         if made and (any(map(pads, made)) or any("eos_token" in label(each) for each in given)):
-            yield code.NO_MASK.finding(generation.location)
+            yield NO_MASK.finding(generation.location)
+
+
+FORCED_FLOAT16 = Problem(
+    "forced-float16",
+    "numerics",
+    "{model} was saved in bfloat16, and {how} forces float16. Activations past 65,504 "
+    "then make the logits inf or NaN.",
+    "Use bfloat16, or float32 on a GPU older than Ampere.",
+    "warning",
+    about="float16 has a far smaller range than the bfloat16 that the model was trained in, and"
+    " may overflow.",
+)
 
 
 @rule
@@ -95,23 +138,34 @@ def forced_float16(context: CheckContext) -> Iterator[Finding]:
         return
     name, deployment = model.whole.snapshot.source, context.deployment
     if context.options.dtype == "float16":
-        yield code.FORCED_FLOAT16.finding(model=name, how="--dtype")
+        yield FORCED_FLOAT16.finding(model=name, how="--dtype")
     elif deployment.env.get("DTYPE") == "float16":
-        yield code.FORCED_FLOAT16.finding(
-            deployment.locations.get("DTYPE"), model=name, how="DTYPE"
-        )
+        yield FORCED_FLOAT16.finding(deployment.locations.get("DTYPE"), model=name, how="DTYPE")
     for call in (call for program in with_written(context.programs) for call in program.calls):
         if call.name == "half" and is_call(values.unmoved(call), "from_pretrained"):
-            yield code.FORCED_FLOAT16.finding(call.location, model=name, how="half()")
+            yield FORCED_FLOAT16.finding(call.location, model=name, how="half()")
         elif is_call(call, "from_pretrained", "pipeline"):
             keywords = call.keywords | values.named(call.keywords.get("model_kwargs"))
             for key in ("torch_dtype", "dtype"):
                 if _is_float16(keywords.get(key)):
-                    yield code.FORCED_FLOAT16.finding(call.location, model=name, how=key)
+                    yield FORCED_FLOAT16.finding(call.location, model=name, how=key)
 
 
 def _is_float16(value: Any) -> bool:
     return (value if isinstance(value, str) else label(value).removeprefix("torch.")) in _FLOAT16
+
+
+SPREAD_OVER_GPUS = Problem(
+    "spread-over-gpus",
+    "hardware",
+    'device_map="{value}" spreads the model over all GPUs, if there are several. Where '
+    "copies between them are corrupt, the logits become NaN.",
+    'If the model fits one GPU, use `device_map={{"": 0}}`.',
+    "note",
+    about="A model that is split over GPUs relies on copies between them, which some hosts "
+    "corrupt.",
+    remedy="Keep a model that fits one GPU on one.",
+)
 
 
 @rule
@@ -120,7 +174,25 @@ def spread_over_gpus(context: CheckContext) -> Iterator[Finding]:
     for call in (call for program in with_written(context.programs) for call in program.calls):
         several = instance.gpus > 1 if instance else bool(model_name(call))
         if (value := call.keywords.get("device_map")) in ("auto", "balanced") and several:
-            yield code.SPREAD_OVER_GPUS.finding(call.location, value=value)
+            yield SPREAD_OVER_GPUS.finding(call.location, value=value)
+
+
+DOUBLE_BOS = Problem(
+    "double-bos",
+    "prompt",
+    "The chat template writes the start token, and tokenizing its text may add a second, "
+    "which worsens the answers.",
+    "Pass `add_special_tokens=False`.",
+    "warning",
+)
+NO_GENERATION_PROMPT = Problem(
+    "missing-generation-prompt",
+    "prompt",
+    "The prompt does not open the assistant's turn, so the model may write the turn's "
+    "header, or go on as the user.",
+    "Pass `add_generation_prompt=True` to apply_chat_template.",
+    "warning",
+)
 
 
 @rule
@@ -132,12 +204,22 @@ def template_use(context: CheckContext) -> Iterator[Finding]:
             if call.name == _TEMPLATE and not call.open_ended:
                 opened = argument(call, None, "add_generation_prompt", "continue_final_message")
                 if not opened and (not template or "add_generation_prompt" in template):
-                    yield code.NO_GENERATION_PROMPT.finding(call.location)
+                    yield NO_GENERATION_PROMPT.finding(call.location)
             elif is_tokenizing(call) and "bos_token" in (template or "") and not call.open_ended:
                 templated = any(is_call(each, _TEMPLATE) for each in sources(call.arguments))
                 adds = model and model.tokenizer_config.get("add_bos_token", True)
                 if templated and adds and call.keywords.get("add_special_tokens", True) is True:
-                    yield code.DOUBLE_BOS.finding(call.location)
+                    yield DOUBLE_BOS.finding(call.location)
+
+
+TEMPLATE_RESULT = Problem(
+    "wrong-template-result",
+    "prompt",
+    "apply_chat_template gives {given} here, and generate is given it as {wanted}.",
+    'Pass `return_dict=True, return_tensors="pt"`, and call `model.generate(**inputs)`.',
+    about="apply_chat_template gives text, token ids or a dict, by its arguments and the "
+    "version of transformers. The code expects another of them.",
+)
 
 
 @rule
@@ -153,7 +235,16 @@ def template_result(context: CheckContext) -> Iterator[Finding]:
                 given = "a dict" if as_dict is True else "a tensor" if as_dict is False else wanted
                 given = "text" if call.keywords.get("tokenize") is False else given
                 if given != wanted:
-                    yield code.TEMPLATE_RESULT.finding(call.location, given=given, wanted=wanted)
+                    yield TEMPLATE_RESULT.finding(call.location, given=given, wanted=wanted)
+
+
+PROMPT_ECHOED = Problem(
+    "prompt-echoed",
+    "prompt",
+    "A decoder-only model's output starts with the prompt, and all of it is decoded.",
+    'Decode only the new tokens: `output[0][inputs["input_ids"].shape[-1]:]`.',
+    "warning",
+)
 
 
 @rule
@@ -166,7 +257,7 @@ def echoed_prompt(context: CheckContext) -> Iterator[Finding]:
         for call in program.calls:
             whole = is_call(call, "decode", "batch_decode") and _whole(argument(call, 0))
             if whole is generation and not _is_trimmed(program, call):
-                yield code.PROMPT_ECHOED.finding(call.location)
+                yield PROMPT_ECHOED.finding(call.location)
 
 
 def _whole(value: Any) -> Any:
@@ -184,6 +275,23 @@ def _is_trimmed(program: Program, decoding: Call) -> bool:
     return by_length or any(each is decoding for call in trims for each in sources(call))
 
 
+ZERO_TEMPERATURE = Problem(
+    "zero-temperature",
+    "settings",
+    "Sampling is on and the temperature is 0, which transformers refuses.",
+    "Pass `do_sample=False` and no temperature.",
+)
+EOS_OVERWRITTEN = Problem(
+    "eos-overwritten",
+    "prompt",
+    "The model stops at any of the tokens {ids}, and eos_token_id replaces them with one."
+    " Answers may run on to the limit.",
+    "Leave eos_token_id out.",
+    "warning",
+    about="The model has several end tokens, and the code keeps only one.",
+)
+
+
 @rule
 def generation_settings(context: CheckContext) -> Iterator[Finding]:
     model = _model(context)
@@ -191,15 +299,33 @@ def generation_settings(context: CheckContext) -> Iterator[Finding]:
     for _, call in _generations(context):
         samples = call.keywords.get("do_sample", not call.open_ended and saved.get("do_sample"))
         if samples is True and call.keywords.get("temperature") == 0:
-            yield code.ZERO_TEMPERATURE.finding(call.location)
+            yield ZERO_TEMPERATURE.finding(call.location)
         ids, given = saved.get("eos_token_id"), call.keywords.get("eos_token_id")
         is_one = isinstance(given, int) or label(given) == "eos_token_id"
         if isinstance(ids, list) and len(ids) > 1 and is_one and "config" not in _owner(given):
-            yield code.EOS_OVERWRITTEN.finding(call.location, ids=ids)
+            yield EOS_OVERWRITTEN.finding(call.location, ids=ids)
 
 
 def _owner(value: Any) -> str:
     return label(value.receiver) if isinstance(value, Call) else ""
+
+
+NAN_CELLS = Problem(
+    "empty-cells-as-nan",
+    "payload",
+    'pandas reads an empty cell as NaN, which reaches the prompt as the text "nan" or '
+    "fails as a float.",
+    "Pass `keep_default_na=False`, and skip the empty cells.",
+    "warning",
+)
+UNCUT_DOCUMENTS = Problem(
+    "uncut-documents",
+    "limits",
+    "Text from this file reaches the model at any length. What is longer than the context"
+    " gives nonsense or exhausts the memory.",
+    "Cut each document to a number of tokens before it goes into the prompt.",
+    "warning",
+)
 
 
 @rule
@@ -212,7 +338,7 @@ def documents_from_tables(context: CheckContext) -> Iterator[Finding]:
         for table in (each for each in tables if applied or each in prompt):
             keeps_text = {"keep_default_na", "na_filter", "converters"} & table.keywords.keys()
             if not keeps_text and not any(call.last_name in _FILLS for call in program.calls):
-                yield code.NAN_CELLS.finding(table.location)
+                yield NAN_CELLS.finding(table.location)
             sliced = any(call.name == values.SLICE for call in prompt)
             if not sliced and not any(settings_of(program, "truncation")):
-                yield code.UNCUT_DOCUMENTS.finding(table.location)
+                yield UNCUT_DOCUMENTS.finding(table.location)

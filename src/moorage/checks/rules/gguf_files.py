@@ -6,11 +6,11 @@ from moorage.artifact.gguf import require_role, require_whole
 from moorage.artifact.gguf_names import is_gguf
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN, MISSING_GGUF_PART
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH
-from moorage.catalog.problems.model_files import WRONG_WEIGHT_FORMAT
 from moorage.checks.context import CheckContext, ModelFacts
-from moorage.checks.loaders import calls_named, loads_as_saved, model_fn, served_models, server_kind
+from moorage.checks.hosting import calls_named, loads_as_saved, model_fn, served_models, server_kind
 from moorage.checks.models import gguf_parts, weights_entry
 from moorage.checks.rules import rule
+from moorage.checks.rules.weight_files import WRONG_WEIGHT_FORMAT
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import some
 

@@ -5,13 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moorage.catalog import packages
-from moorage.catalog.problems.checking import NOT_CHECKED
-from moorage.catalog.problems.versions import IMPORT_UNSUPPLIED, NO_FRAMEWORK, RELATIVE_IMPORT
+from moorage.catalog.problem import Problem
+from moorage.catalog.problems.versions import RELATIVE_IMPORT
 from moorage.checks.context import CheckContext, Program
-from moorage.checks.environment import Environment, environment_of, installed_files, supplies
-from moorage.checks.needs import warning
-from moorage.checks.rules import rule
-from moorage.checks.served_code import endpoint_imports, files_brought
+from moorage.checks.environment import (
+    Environment,
+    endpoint_imports,
+    environment_of,
+    files_brought,
+    installed_files,
+    supplies,
+)
+from moorage.checks.rules import NOT_CHECKED, as_warning, rule
 from moorage.core.findings import Finding
 
 
@@ -42,6 +47,14 @@ def handler_imports_are_absolute(context: CheckContext) -> Iterator[Finding]:
             return
 
 
+NO_FRAMEWORK = Problem(
+    "script-import",
+    "dependencies",
+    "The code uses transformers' {name}, but neither {base} nor the requirements supply torch.",
+    "Add torch to {file}: transformers does not bring it.",
+)
+
+
 @rule
 def transformers_has_a_framework(context: CheckContext) -> Iterator[Finding]:
     environment = environment_of(context)
@@ -68,6 +81,14 @@ def _lies_beside(program: Program, module: str) -> bool:
     return any((folder / name).exists() for name in (module, f"{module}.py"))
 
 
+IMPORT_UNSUPPLIED = Problem(
+    "script-import",
+    "dependencies",
+    "The code imports {module}, which neither {base} nor the requirements supply.",
+    "{hint}",
+)
+
+
 def _unsupplied(
     context: CheckContext, environment: Environment, program: Program, module: str, at: str
 ) -> Finding:
@@ -87,4 +108,4 @@ def _unsupplied(
     found = IMPORT_UNSUPPLIED.finding(at, module=module, base=environment.name, hint=hint)
     # Moorage may be installed over one of AWS's images.
     beneath = environment.is_moorage and package in packages.in_any_image()
-    return found if known and not environment.open_ended and not beneath else warning(found)
+    return found if known and not environment.open_ended and not beneath else as_warning(found)

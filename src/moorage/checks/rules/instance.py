@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from moorage.catalog.instances import AMI_CUDA, DEFAULT_CUDA, INSTANCES, ami_for, find_instance
-from moorage.catalog.problems import fit
-from moorage.catalog.problems.checking import NOT_CHECKED
+from moorage.catalog.problem import Problem
 from moorage.catalog.servers import QUANTIZE_CAPABILITY, SERVER_NAMES, TGI_NEEDS_AMPERE
 from moorage.checks.context import Call, CheckContext
 from moorage.checks.environment import container_of
@@ -20,7 +19,7 @@ from moorage.checks.loads import (
     running_calls,
     stays_on_cpu,
 )
-from moorage.checks.rules import rule
+from moorage.checks.rules import NOT_CHECKED, rule
 from moorage.core.findings import Finding, Severity
 from moorage.planning.fit import cheapest_that_fits
 
@@ -34,6 +33,16 @@ _BLACKWELL, _BLACKWELL_CUDA = 10, 12.8
 
 # What asks for a generation, the capability that it needs, how surely it fails, and where it is.
 Demand = tuple[str, float, Severity, str | None]
+
+
+UNKNOWN_INSTANCE = Problem(
+    "unknown-instance",
+    "settings",
+    "'{name}' is not {kind}.",
+    "{hint}",
+    about="The platform has no instance type or workload type of that name.",
+    remedy="Write it as the platform does: ml.g5.xlarge on SageMaker, GPU_SMALL on Databricks.",
+)
 
 
 @rule
@@ -50,7 +59,26 @@ def instance_exists(context: CheckContext) -> Iterator[Finding]:
     names = [each.name for each in INSTANCES.values() if each.platform == target]
     nearest = difflib.get_close_matches(name[:100], names, n=1, cutoff=0)[0]
     kind = "a Databricks workload type" if target == "databricks" else "a SageMaker instance type"
-    yield fit.UNKNOWN_INSTANCE.finding(at, name=name, kind=kind, hint=f"Did you mean {nearest}?")
+    yield UNKNOWN_INSTANCE.finding(at, name=name, kind=kind, hint=f"Did you mean {nearest}?")
+
+
+GPU_UNUSED = Problem(
+    "gpu-unused",
+    "hardware",
+    "{what} is built for CPUs, so the {gpu} of {instance} is paid for and never used.",
+    "{hint}",
+    "warning",
+    about="An image or engine for CPUs runs on an instance with a GPU, and leaves it idle.",
+    remedy="Use a CPU instance, or an image and engine for GPUs.",
+)
+WRONG_PROCESSOR = Problem(
+    "wrong-processor",
+    "hardware",
+    "{instance} is {actual}, and the image is built for {wanted}.",
+    "Use an instance such as {example}.",
+    about="The image is built for one of arm64 and x86-64, and the instance is the other.",
+    remedy="Use an x86-64 instance, such as ml.c7i, with the Hugging Face images.",
+)
 
 
 @rule
@@ -64,14 +92,14 @@ def image_suits_processor(context: CheckContext) -> Iterator[Finding]:
     if is_arm != ("arm64" in image or "graviton" in image):
         actual, wanted = ("arm64", "x86-64") if is_arm else ("x86-64", "arm64")
         example = "ml.c7i.xlarge" if is_arm else "ml.c7g.xlarge"
-        found = fit.WRONG_PROCESSOR.finding(
+        found = WRONG_PROCESSOR.finding(
             at, instance=name, actual=actual, wanted=wanted, example=example
         )
         # The user may yet name an image of their own.
         yield replace(found, severity="warning") if by_default else found
     if instance and instance.gpu and "-cpu" in image:
         hint = "Use the image's gpu tag, or a CPU instance."
-        yield fit.GPU_UNUSED.finding(
+        yield GPU_UNUSED.finding(
             at, what="The image", gpu=instance.gpu.name, instance=name, hint=hint
         )
 
@@ -80,13 +108,23 @@ def image_suits_processor(context: CheckContext) -> Iterator[Finding]:
 def engine_uses_the_gpu(context: CheckContext) -> Iterator[Finding]:
     instance = instance_of(context)
     if instance and instance.gpu and stays_on_cpu(context):
-        yield fit.GPU_UNUSED.finding(
+        yield GPU_UNUSED.finding(
             place_of(context, "instance"),
             what="The engine that a package has for this model",
             gpu=instance.gpu.name,
             instance=instance.name,
             hint="Use a CPU instance. For the GPU, use safetensors, without --engine openvino.",
         )
+
+
+NO_GPU = Problem(
+    "no-gpu",
+    "hardware",
+    "{what} needs a GPU, and {where} has none.",
+    "{hint}",
+    about="The code, the container or the quantisation needs a GPU, and there is none.",
+    remedy="Use an instance and an image with a GPU, or load the model on the CPU.",
+)
 
 
 @rule
@@ -97,18 +135,30 @@ def gpu_is_present(context: CheckContext) -> Iterator[Finding]:
     hint = f"Use {'GPU_SMALL' if instance.platform == 'databricks' else 'ml.g5.xlarge'} or larger."
     if server in ("tgi", "vllm") and "cpu" not in (context.deployment.container or ""):
         at = place_of(context, "instance")
-        yield fit.NO_GPU.finding(at, what=SERVER_NAMES[server], where=instance.name, hint=hint)
+        yield NO_GPU.finding(at, what=SERVER_NAMES[server], where=instance.name, hint=hint)
     calls = running_calls(context)
     if any(call.last_name in ("is_available", "device_count") for call in calls):
         return
     if call := next(filter(_names_gpu, calls), None):
         hint += " Or choose the device by torch.cuda.is_available()."
         what = f"This call of {call.last_name}"
-        yield fit.NO_GPU.finding(call.location, what=what, where=instance.name, hint=hint)
+        yield NO_GPU.finding(call.location, what=what, where=instance.name, hint=hint)
     elif (loading := loading_of(context)) and loading.call and loading.load.quantize:
         what = "Before version 0.48, bitsandbytes"
-        found = fit.NO_GPU.finding(loading.call.location, what=what, where=instance.name, hint=hint)
+        found = NO_GPU.finding(loading.call.location, what=what, where=instance.name, hint=hint)
         yield replace(found, severity="warning")
+
+
+GPU_TOO_OLD = Problem(
+    "gpu-too-old",
+    "hardware",
+    "{what} needs a GPU of compute capability {needed} or later, and the {gpu} of {instance} has "
+    "{found}.{detail}",
+    "{hint}",
+    about="The GPU is of an older generation than the CUDA build, the dtype, the quantisation or "
+    "the attention kernel needs.",
+    remedy="Use an A10G (ml.g5), an L4 (ml.g6) or a later GPU.",
+)
 
 
 @rule
@@ -118,7 +168,7 @@ def gpu_is_recent_enough(context: CheckContext) -> Iterator[Finding]:
         return
     for what, needed, severity, at in _demands(context):
         if gpu.capability < needed:
-            finding = fit.GPU_TOO_OLD.finding(
+            finding = GPU_TOO_OLD.finding(
                 at or place_of(context, "instance"),
                 what=what,
                 needed=needed,
@@ -132,6 +182,25 @@ def gpu_is_recent_enough(context: CheckContext) -> Iterator[Finding]:
             return
 
 
+GPU_TOO_NEW = Problem(
+    "gpu-too-new",
+    "hardware",
+    "The {gpu} of {instance} needs CUDA {needed} or later, and the container has {found}.",
+    "Use a container with a later CUDA, or an ml.g5 or ml.g6e instance.",
+    about="The container's CUDA is older than the GPU, and has no kernels for it.",
+)
+DRIVER_TOO_OLD = Problem(
+    "driver-too-old",
+    "hardware",
+    "The container has CUDA {cuda}, and {host} has a driver for CUDA {found}. It may die before "
+    "it logs anything.",
+    'Deploy with inference_ami_version="{ami}".',
+    "warning",
+    about="The host's NVIDIA driver is older than the container's CUDA needs.",
+    remedy="Set the endpoint's InferenceAmiVersion to one with a later driver.",
+)
+
+
 @rule
 def cuda_suits_host(context: CheckContext) -> Iterator[Finding]:
     instance, cuda = instance_of(context), _cuda(context)
@@ -139,7 +208,7 @@ def cuda_suits_host(context: CheckContext) -> Iterator[Finding]:
         return
     at = place_of(context, "inference_ami_version", "instance")
     if instance.gpu.capability >= _BLACKWELL and cuda < _BLACKWELL_CUDA:
-        yield fit.GPU_TOO_NEW.finding(
+        yield GPU_TOO_NEW.finding(
             at, gpu=instance.gpu.name, instance=instance.name, needed=_BLACKWELL_CUDA, found=cuda
         )
     ami = context.deployment.settings.get("inference_ami_version")
@@ -147,7 +216,7 @@ def cuda_suits_host(context: CheckContext) -> Iterator[Finding]:
     # AWS's CUDA 12 images are in wide use on the default hosts.
     if found and cuda >= 13 > found:
         host = ami or f"the default host image of {instance.name}"
-        yield fit.DRIVER_TOO_OLD.finding(at, cuda=cuda, host=host, found=found, ami=ami_for(cuda))
+        yield DRIVER_TOO_OLD.finding(at, cuda=cuda, host=host, found=found, ami=ami_for(cuda))
 
 
 def _cuda(context: CheckContext) -> float | None:

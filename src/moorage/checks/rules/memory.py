@@ -5,13 +5,12 @@ from dataclasses import replace
 
 from moorage.catalog import limits
 from moorage.catalog.instances import INSTANCES, Instance
-from moorage.catalog.problems import fit
-from moorage.catalog.problems.checking import NOT_CHECKED
+from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of
 from moorage.checks.hosting import hooks_of, instance_of, is_serverless, place_of, server_of
 from moorage.checks.loads import Loading, loading_of, toolkit_loading
-from moorage.checks.rules import rule
+from moorage.checks.rules import NOT_CHECKED, rule
 from moorage.core.findings import Finding
 from moorage.core.wording import size
 from moorage.planning.fit import Footprint, Load, MemoryEstimate, cheapest_that_fits, memory_needed
@@ -45,17 +44,41 @@ def model_fits(context: CheckContext) -> Iterator[Finding]:
         )
 
 
+DEFAULT_LOAD_TOO_LARGE = Problem(
+    "default-load-too-large",
+    "capacity",
+    "If the script is not in effect, the toolkit's own load will not fit {instance}: {account}",
+    "Keep the script at code/inference.py in the archive's top folder. 'Could not load model' in "
+    "the log means that the toolkit loaded the model without it.",
+    "note",
+    about="The model fits only as its script loads it. When the toolkit does not find the script "
+    "it loads the model by itself, and runs out of memory.",
+)
+
+
 @rule
 def default_load_fits(context: CheckContext) -> Iterator[Finding]:
     instance, sized = instance_of(context), footprint_of(context)
     if instance and sized and server_of(context) == "toolkit" and "model_fn" in hooks_of(context):
         need = memory_needed(sized[0], toolkit_loading(context).load, instance)
         if need.weights > need.available and not sized[0].is_gguf:
-            yield fit.DEFAULT_LOAD_TOO_LARGE.finding(
+            yield DEFAULT_LOAD_TOO_LARGE.finding(
                 place_of(context, "instance"),
                 instance=instance.name,
                 account=_account(need, sized[1]),
             )
+
+
+TOO_MANY_THREADS = Problem(
+    "too-many-threads",
+    "capacity",
+    "{workers} workers with {threads} threads each make {total} threads, on {cores}. They will "
+    "slow each other down.",
+    "Set n_threads={fewer}, or use `moorage pack`, which runs one engine for all workers.",
+    "warning",
+    about="Each worker starts its own threads, and together they are more than the cores.",
+    remedy="Divide the cores among the workers, or run one engine for all of them.",
+)
 
 
 @rule
@@ -67,7 +90,7 @@ def threads_fit(context: CheckContext) -> Iterator[Finding]:
     workers = loading.load.workers or (instance and (instance.gpus or vcpus)) or 1
     cores = vcpus or _MOST_WORKLOAD_CORES
     if isinstance(threads, int) and workers > 1 and workers * threads > cores:
-        yield fit.TOO_MANY_THREADS.finding(
+        yield TOO_MANY_THREADS.finding(
             loading.call.location,
             workers=workers,
             threads=threads,
@@ -75,6 +98,11 @@ def threads_fit(context: CheckContext) -> Iterator[Finding]:
             cores=f"{vcpus} vCPUs" if vcpus else "a replica with few cores",
             fewer=max(1, cores // workers),
         )
+
+
+DISK_TOO_SMALL = Problem(
+    "disk-full", "capacity", "The weights take {needed}, and {disk} holds {free}.", "{hint}"
+)
 
 
 @rule
@@ -90,7 +118,7 @@ def weights_fit_disk(context: CheckContext) -> Iterator[Finding]:
     else:
         return
     if stored > free:
-        finding = fit.DISK_TOO_SMALL.finding(
+        finding = DISK_TOO_SMALL.finding(
             place_of(context, "volume_size", "instance"),
             needed=size(stored),
             disk=f"the disk of {instance.name}",
@@ -99,6 +127,33 @@ def weights_fit_disk(context: CheckContext) -> Iterator[Finding]:
         )
         certain = is_serverless(context) or "volume_size" in context.deployment.settings
         yield finding if certain else replace(finding, severity="warning")
+
+
+DOES_NOT_FIT = Problem(
+    "out-of-memory", "capacity", "The model does not fit {instance}: {account}", "{hint}"
+)
+MAY_NOT_FIT = Problem(
+    "out-of-memory", "capacity", "The model may not fit {instance}: {account}", "{hint}", "warning"
+)
+FITS = Problem(
+    "memory-estimate",
+    "capacity",
+    "The model fits {instance}: {account}",
+    "{hint}",
+    "note",
+    about="The memory that the model is expected to need, against what the instance has.",
+    remedy="Nothing needs to change. Leave room for longer requests, and for several at once.",
+)
+TOO_MANY_WORKERS = Problem(
+    "too-many-workers",
+    "capacity",
+    "Every worker loads its own copy of the model, which is too many for {instance}: {account}",
+    "{hint}",
+    "warning",
+    about="Every worker process loads its own copy of the model, and together they need more "
+    "memory than there is.",
+    remedy="Run one worker, or pack the model with Moorage, which loads it once.",
+)
 
 
 def _verdict(
@@ -114,18 +169,18 @@ def _verdict(
         spills = loading.call and instance.gpu and load.gpus is None and not load.quantize
         room = need.available + (instance.ram if spills else 0)
         certain = need.weights > room * (_GUESS_MARGIN if name else 1)
-        problem = fit.DOES_NOT_FIT if certain else fit.MAY_NOT_FIT
+        problem = DOES_NOT_FIT if certain else MAY_NOT_FIT
         return problem.finding(at, **facts, hint=_ways_out(context, model, loading, instance))
     if is_serverless(context) and load.workers is None and need.weights > _SERVERLESS_WEIGHTS:
         facts["account"] += " The toolkit starts a worker for each core."
-        return fit.TOO_MANY_WORKERS.finding(at, **facts, hint=_ONE_WORKER)
+        return TOO_MANY_WORKERS.finding(at, **facts, hint=_ONE_WORKER)
     if not need.fits:
         hint = _ONE_COPY if instance.platform == "databricks" else _ONE_WORKER
-        return fit.TOO_MANY_WORKERS.finding(at, **facts, hint=hint)
+        return TOO_MANY_WORKERS.finding(at, **facts, hint=hint)
     cheapest = _cheapest(model, load, instance)
     cheaper = cheapest and instance.price and (cheapest.price or 0) < instance.price
     hint = f"{cheapest.offer} would hold it too." if cheapest and cheaper else "Nothing to change."
-    return fit.FITS.finding(at, **facts, hint=hint)
+    return FITS.finding(at, **facts, hint=hint)
 
 
 def _account(need: MemoryEstimate, name: str | None) -> str:

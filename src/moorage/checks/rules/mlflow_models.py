@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from moorage.catalog.problems import mlflow
-from moorage.catalog.problems.checking import NOT_CHECKED
-from moorage.catalog.problems.code import UNDEFINED_NAME
+from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext, Program
-from moorage.checks.needs import warning
 from moorage.checks.programs import values, with_written
 from moorage.checks.programs.mlflow import CHAT_BASES, logged_models, methods_of, served_calls
 from moorage.checks.programs.values import argument, is_call, label, named, sources
-from moorage.checks.rules import rule
+from moorage.checks.rules import NOT_CHECKED, as_warning, rule
+from moorage.checks.rules.hook_logic import UNDEFINED_NAME
 from moorage.core.findings import Finding
 
 _WORKSPACE = ("/Volumes/", "/dbfs/", "dbfs:/", "/Workspace/", "/local_disk0/")
@@ -28,6 +26,17 @@ _SPLIT = {
 }
 
 
+OUTSIDE_PATH = Problem(
+    "path-outside-model",
+    "layout",
+    "The model's code opens {path}, which exists in the workspace and not on an endpoint.",
+    'Log it with `artifacts={{"model": "{path}"}}`, and open `context.artifacts["model"]`.',
+    about="A serving endpoint has only the files that were logged with the model: no /Volumes, "
+    "/dbfs or /Workspace.",
+    remedy="Log the file in `artifacts`, and open it through `context.artifacts`.",
+)
+
+
 @rule
 def workspace_paths(context: CheckContext) -> Iterator[Finding]:
     for call in (c for program in with_written(context.programs) for c in served_calls(program)):
@@ -35,7 +44,7 @@ def workspace_paths(context: CheckContext) -> Iterator[Finding]:
             continue
         for path in map(values.start_of, (*call.arguments, *call.keywords.values())):
             if isinstance(path, str) and path.startswith(_WORKSPACE) and call.last_name != "Path":
-                yield mlflow.OUTSIDE_PATH.finding(call.location, path=path)
+                yield OUTSIDE_PATH.finding(call.location, path=path)
 
 
 @rule
@@ -51,7 +60,16 @@ def notebook_names(context: CheckContext) -> Iterator[Finding]:
             if name in _NOTEBOOK_ONLY and name not in bound:
                 hint = _NOTEBOOK_ONLY[name]
                 # The call may lie in a branch that only the notebook takes.
-                yield warning(UNDEFINED_NAME.finding(call.location, name=name, hint=hint))
+                yield as_warning(UNDEFINED_NAME.finding(call.location, name=name, hint=hint))
+
+
+NO_ARTIFACT = Problem(
+    "missing-artifact",
+    "layout",
+    "The model needs the artifact '{name}', {reason}.",
+    "Log the model again with it in `artifacts`.",
+    about="The model's code or its MLmodel file names a file that was not logged with it.",
+)
 
 
 @rule
@@ -67,7 +85,17 @@ def unlogged_artifacts(context: CheckContext) -> Iterator[Finding]:
             if is_call(value, values.ITEM) and label(value.receiver) == "artifacts":
                 name, reason = value.arguments[0], "which is not among those logged"
                 if isinstance(name, str) and name not in given:
-                    yield mlflow.NO_ARTIFACT.finding(value.location, name=name, reason=reason)
+                    yield NO_ARTIFACT.finding(value.location, name=name, reason=reason)
+
+
+NO_SIGNATURE = Problem(
+    "missing-signature",
+    "payload",
+    "{what}. Unity Catalog refuses a model without a signature of both inputs and outputs.",
+    "Pass `signature=infer_signature(example, answer)` to log_model.",
+    "warning",
+    about="Unity Catalog registers only a model whose signature has inputs and outputs.",
+)
 
 
 @rule
@@ -93,17 +121,15 @@ def logged_signature(context: CheckContext) -> Iterator[Finding]:
                 and "input_example" not in call.keywords
             ):
                 what = f"The signature computed at {made[-1].location} is not passed on"
-                yield mlflow.NO_SIGNATURE.finding(call.location, what=what)
+                yield NO_SIGNATURE.finding(call.location, what=what)
             elif (
                 given is None
                 and not inferred
                 and is_call(call.keywords.get("python_model"), *_classes(program))
             ):
-                yield mlflow.NO_SIGNATURE.finding(call.location, what="No signature is logged")
+                yield NO_SIGNATURE.finding(call.location, what="No signature is logged")
             elif given in made and argument(given, 1, "model_output", "outputs") is None:
-                yield mlflow.NO_SIGNATURE.finding(
-                    given.location, what="The signature has no outputs"
-                )
+                yield NO_SIGNATURE.finding(given.location, what="The signature has no outputs")
 
 
 def _classes(program: Program) -> list[str]:
@@ -116,6 +142,23 @@ def _input_hint(method: ast.FunctionDef) -> str | None:
     return next(lists, None) if method.name == "predict" else None
 
 
+SIGNATURE_TRAP = Problem(
+    "signature-mismatch",
+    "payload",
+    "{what}.",
+    "{hint}",
+    "warning",
+    about="MLflow changes or refuses a request by the model's signature, before `predict` sees it.",
+    remedy="Declare `messages` as Array(AnyType), and put no type hint on `predict`.",
+)
+PYFUNC_SIGNATURE = Problem(
+    "hook-signature",
+    "handler",
+    "{written} cannot be called as MLflow calls it.",
+    "Write it as `{right}`.",
+)
+
+
 @rule
 def pyfunc_methods(context: CheckContext) -> Iterator[Finding]:
     for program in with_written(context.programs):
@@ -124,14 +167,14 @@ def pyfunc_methods(context: CheckContext) -> Iterator[Finding]:
             names, where = [each.arg for each in method.args.args], program.locate(method.lineno)
             if method.name == "load_context" and "context" not in names and not method.args.kwarg:
                 written, right = f"load_context({', '.join(names)})", "load_context(self, context)"
-                yield mlflow.PYFUNC_SIGNATURE.finding(where, written=written, right=right)
+                yield PYFUNC_SIGNATURE.finding(where, written=written, right=right)
             if signed and (hint := _input_hint(method)):
                 what = f"The hint `{hint}` replaces the signature: only `inputs` bodies will work"
-                yield mlflow.SIGNATURE_TRAP.finding(where, what=what, hint="Remove the hint.")
+                yield SIGNATURE_TRAP.finding(where, what=what, hint="Remove the hint.")
         for call in program.calls:
             is_messages = is_call(call, "ColSpec") and argument(call, 1, "name") == "messages"
             if is_messages and is_call(argument(call, 0, "type"), "AnyType"):
-                yield mlflow.SIGNATURE_TRAP.finding(call.location, **_SPLIT)
+                yield SIGNATURE_TRAP.finding(call.location, **_SPLIT)
 
 
 def _pyfunc(context: CheckContext) -> dict[str, Any]:
@@ -146,11 +189,11 @@ def folder_signature(context: CheckContext) -> Iterator[Finding]:
     where = context.mlflow.snapshot.where("MLmodel")
     signature = named(context.mlflow.description.get("signature"))
     if absent := [side for side in ("inputs", "outputs") if not signature.get(side)]:
-        yield mlflow.NO_SIGNATURE.finding(where, what=f"MLmodel declares no {' or '.join(absent)}")
+        yield NO_SIGNATURE.finding(where, what=f"MLmodel declares no {' or '.join(absent)}")
     with suppress(ValueError, TypeError):
         for column in map(named, json.loads(signature.get("inputs") or "[]")):
             if (column.get("name"), column.get("type")) == ("messages", "any"):
-                yield mlflow.SIGNATURE_TRAP.finding(where, **_SPLIT)
+                yield SIGNATURE_TRAP.finding(where, **_SPLIT)
 
 
 @rule
@@ -165,7 +208,7 @@ def folder_files(context: CheckContext) -> Iterator[Finding]:
         folder = str(path).replace("\\", "/").removeprefix("./").rstrip("/.") + "/"
         if path and not any(f"{file}/".startswith(folder) for file in snapshot.files):
             reason = f"and {path} is not in its folder"
-            yield mlflow.NO_ARTIFACT.finding(snapshot.where("MLmodel"), name=name, reason=reason)
+            yield NO_ARTIFACT.finding(snapshot.where("MLmodel"), name=name, reason=reason)
     if str(flavor.get("python_model")).endswith(".pkl") and not context.programs:
         facts = {
             "reason": "it is a pickle.",

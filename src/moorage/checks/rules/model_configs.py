@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from moorage.artifact.configs import parse_json
+from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import INVALID_CONFIG
 from moorage.catalog.problems.loading import REMOTE_CODE_NEEDED
-from moorage.catalog.problems.model_files import INVALID_GENERATION_CONFIG, MISSING_MODEL_CODE
 from moorage.catalog.releases import span_of
 from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.environment import version_of
-from moorage.checks.loaders import (
+from moorage.checks.hosting import (
     loaded_models,
     loads_as_saved,
     model_fn,
@@ -83,6 +83,15 @@ def config_names_the_model_type(context: CheckContext) -> Iterator[Finding]:
             )
 
 
+MISSING_MODEL_CODE = Problem(
+    "missing-model-code",
+    "layout",
+    "config.json says that the model is defined in {names}, which is not beside it.",
+    "Copy the .py files from the repository of the model that this one was tuned from.",
+    about="The model is defined by Python files of its own, and they were not saved with it.",
+)
+
+
 @rule
 def own_code_is_present_and_allowed(context: CheckContext) -> Iterator[Finding]:
     for model in loaded_models(context):
@@ -118,6 +127,16 @@ def _untrusted(at: str, how: str) -> Finding:
         message="This model is defined by Python code of its own, which runs only on request.",
         fix=f"Read that code and, if you trust it, {how}.",
     )
+
+
+INVALID_GENERATION_CONFIG = Problem(
+    "invalid-generation-config",
+    "settings",
+    "{name} is {value}, and must be {wanted}. A request that does not override it fails.",
+    "Correct it in generation_config.json, or remove it.",
+    "warning",
+    about="The model's generation_config.json has a default that generation refuses.",
+)
 
 
 @rule

@@ -5,19 +5,20 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from moorage.artifact.entries import MARKERS
 from moorage.artifact.gguf_names import is_gguf
 from moorage.artifact.script import DEFAULT_PROGRAM, module_name
 from moorage.catalog.hooks import HOOKS
-from moorage.catalog.problems import model_files as problems
-from moorage.catalog.problems.files import NOT_A_MODEL
-from moorage.catalog.problems.handler import MISPLACED_SCRIPT, MISSING_SCRIPT, SCRIPT_NOT_RUN
+from moorage.catalog.problem import Problem
+from moorage.catalog.problems.files import NOT_A_MODEL, NOT_GZIP
+from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
 from moorage.checks.context import CheckContext, ModelFacts
-from moorage.checks.loaders import loads_as_saved, model_fn, served_models, server_kind, trusts_code
+from moorage.checks.hosting import loads_as_saved, model_fn, served_models, server_kind, trusts_code
 from moorage.checks.models import WEIGHT_SUFFIXES, file_of, where
 from moorage.checks.rules import rule
+from moorage.checks.rules.hook_definitions import parse_script
 from moorage.core.findings import Finding
 from moorage.core.wording import size, some
 
@@ -25,7 +26,17 @@ _TRAINING = re.compile(
     r"(checkpoint-\d+/|global_step\d+/|\.git/|(optimizer|scheduler|rng_state)[^/]*\.(pt|pth|bin)$)"
 )
 _NOTICEABLE = 100_000_000
+_REPACK = "tar -czhf model.tar.gz -C MODEL_FOLDER ."
 _PACK = "tar -czhf model.tar.gz -C {} ."
+
+
+LINK_IN_ARCHIVE = Problem(
+    "link-in-archive",
+    "layout",
+    "The archive has symbolic links, which SageMaker does not accept: {names}.",
+    f"Pack the files that they point to, with -h: {_REPACK}",
+    about="SageMaker does not accept symbolic links in a model's archive.",
+)
 
 
 @rule
@@ -33,7 +44,7 @@ def archive_is_sound(context: CheckContext) -> Iterator[Finding]:
     bases = [model.base for model in context.models if model.base]
     for snapshot in (model.snapshot for model in (*context.models, *bases, *context.adapters)):
         for fault in snapshot.faults:
-            if fault.code != problems.NOT_GZIP.code or context.is_stock:
+            if fault.code != NOT_GZIP.code or context.is_stock:
                 yield fault
             elif not snapshot.source.endswith(".tar"):
                 yield replace(fault, severity="warning")
@@ -41,7 +52,18 @@ def archive_is_sound(context: CheckContext) -> Iterator[Finding]:
         if broken := [entry.fault for entry in links.values() if entry.fault]:
             yield broken[0]
         elif links and context.is_stock:
-            yield problems.LINK_IN_ARCHIVE.finding(snapshot.source, names=some(links))
+            yield LINK_IN_ARCHIVE.finding(snapshot.source, names=some(links))
+
+
+MACOS_FILES = Problem(
+    "macos-metadata-files",
+    "layout",
+    "macOS has added files that a server may take for weights: {names}.",
+    f"Pack it again without them: COPYFILE_DISABLE=1 {_REPACK}",
+    "warning",
+    about="On macOS, tar adds a ._ file for each file. A server that looks for weights by their "
+    "suffix opens these too, and fails.",
+)
 
 
 @rule
@@ -51,7 +73,18 @@ def no_macos_files(context: CheckContext) -> Iterator[Finding]:
         for model in served_models(context):
             hidden = (name for name in model.snapshot.files if "/._" in f"/{name}")
             if names := [name for name in hidden if name.endswith(WEIGHT_SUFFIXES)]:
-                yield problems.MACOS_FILES.finding(model.snapshot.source, names=some(names))
+                yield MACOS_FILES.finding(model.snapshot.source, names=some(names))
+
+
+MODEL_IN_SUBFOLDER = Problem(
+    "model-in-subfolder",
+    "layout",
+    "{what} in {folder}, and the server looks only at the top.",
+    "{hint}",
+    about="The config, the weights and the tokenizer must lie at the top of the archive, with "
+    "the script in code/. Packing a folder by its name puts them all one level down.",
+    remedy=f"Put the files in one folder, and pack its contents: {_REPACK}",
+)
 
 
 @rule
@@ -72,9 +105,7 @@ def model_is_at_the_top(context: CheckContext) -> Iterator[Finding]:
             if not wraps:
                 hint = f"Move the files of one model to the top, then: {_PACK.format(folder)}"
             places = some(f"{home}/" for home in sorted(homes))
-            yield problems.MODEL_IN_SUBFOLDER.finding(
-                source, what="The model is", folder=places, hint=hint
-            )
+            yield MODEL_IN_SUBFOLDER.finding(source, what="The model is", folder=places, hint=hint)
 
 
 def _is_sought_at_top(context: CheckContext, model: ModelFacts) -> bool:
@@ -106,6 +137,15 @@ def there_is_a_config(context: CheckContext) -> Iterator[Finding]:
         yield NOT_A_MODEL.finding(snapshot.source, found=found, hint=hint)
 
 
+MISSING_SCRIPT = Problem(
+    "missing-script",
+    "layout",
+    "SAGEMAKER_PROGRAM names {expected}, which is not in the model.",
+    "Pack the script there, or unset SAGEMAKER_PROGRAM.",
+    about="SAGEMAKER_PROGRAM names a script that is not in the model.",
+)
+
+
 @rule
 def script_is_where_it_is_sought(context: CheckContext) -> Iterator[Finding]:
     # The SDK puts an entry_point into the archive itself.
@@ -128,6 +168,42 @@ def script_is_where_it_is_sought(context: CheckContext) -> Iterator[Finding]:
                 yield finding
             elif stem != "code/inference" and not context.handler:
                 yield MISSING_SCRIPT.finding(model.snapshot.source, expected=f"{stem}.py")
+
+
+MISPLACED_SCRIPT = Problem(
+    "misplaced-script",
+    "layout",
+    "{found} defines {hooks}, but only {expected} is loaded, so it would never run.",
+    "{hint}",
+    about="The script is not where the server looks for it.",
+    remedy="Move it to code/inference.py.",
+)
+
+
+def check_absent_script(top: Path, program: str) -> list[Finding]:
+    """For a model with no script where it belongs: is there one somewhere else?"""
+    expected = f"code/{module_name(program).replace('.', '/')}.py"
+    for path in (path for depth in range(4) for path in sorted(top.glob("*/" * depth + "*.py*"))):
+        found = path.relative_to(top)
+        if path.suffix == ".pyc" or any(part.startswith(".") for part in found.parts):
+            continue
+        hooks = []
+        with suppress(SyntaxError, ValueError, RecursionError, OSError):
+            body = parse_script(path).body
+            hooks = [
+                node.name
+                for node in body
+                if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name in HOOKS
+            ]
+        if hooks:
+            hint = f"Move it to {expected}, beside the model's files."
+            if found.parent == Path("code") and path.suffix == ".py":
+                hint = f"Rename it to {expected}, or set SAGEMAKER_PROGRAM={path.name}."
+            facts = {"found": found, "hooks": ", ".join(hooks), "expected": expected, "hint": hint}
+            return [MISPLACED_SCRIPT.finding(path, **facts)]
+    if module_name(program) != "inference":
+        return [MISSING_SCRIPT.finding(top, expected=expected)]
+    return []
 
 
 def _misplaced(model: ModelFacts, expected: str) -> Finding | None:
@@ -153,6 +229,17 @@ def _hooks_in(content: bytes) -> list[str]:
     return []
 
 
+TRAINING_LEFTOVERS = Problem(
+    "training-leftovers",
+    "layout",
+    "{size} is training state that serving never reads, and every instance downloads: {names}.",
+    "Leave it out of the archive. `moorage pack` does.",
+    "warning",
+    about="Checkpoints and optimiser state make the archive several times larger, which slows "
+    "every start and can fill the instance's disk.",
+)
+
+
 @rule
 def no_training_leftovers(context: CheckContext) -> Iterator[Finding]:
     for model in served_models(context):
@@ -166,6 +253,6 @@ def no_training_leftovers(context: CheckContext) -> Iterator[Finding]:
             if found := _TRAINING.match(name.removeprefix(model.root)):
                 sizes[found[0]] = sizes.get(found[0], 0) + entry.size
         if (total := sum(sizes.values())) >= _NOTICEABLE:
-            yield problems.TRAINING_LEFTOVERS.finding(
+            yield TRAINING_LEFTOVERS.finding(
                 model.snapshot.source, size=size(total), names=some(sorted(sizes))
             )

@@ -8,13 +8,12 @@ from typing import Any
 from packaging.version import Version
 
 from moorage.catalog import features
-from moorage.catalog.problems import versions as problems
+from moorage.catalog.problem import Problem
 from moorage.catalog.releases import members, releases, span_of
 from moorage.checks.context import CheckContext, ModelFacts
-from moorage.checks.environment import Environment, environment_of
-from moorage.checks.needs import outlived, unmet, warning
-from moorage.checks.rules import rule
-from moorage.checks.served_code import has_loader, running_programs
+from moorage.checks.environment import Environment, environment_of, has_loader, running_programs
+from moorage.checks.rules import as_warning, rule
+from moorage.checks.versions import outlived, unmet
 from moorage.core.findings import Finding
 from moorage.core.wording import some
 
@@ -41,6 +40,22 @@ def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
     return section if isinstance(section := config.get(key), dict) else {}
 
 
+ARCHITECTURE_TOO_NEW = Problem(
+    "unknown-architecture",
+    "dependencies",
+    "{what} needs {package} {needed} or later, and {origin} {version}.",
+    "{hint}",
+)
+ARCHITECTURE_NEVER_RELEASED = Problem(
+    "unknown-architecture",
+    "dependencies",
+    "No release of transformers up to {newest} has the model type '{model_type}', and the model "
+    "brings no code of its own.",
+    "Correct model_type in config.json, or add the package that defines it. {hint}",
+    "warning",
+)
+
+
 @rule
 def model_type_is_known(context: CheckContext) -> Iterator[Finding]:
     for model, environment in _loaded(context):
@@ -50,13 +65,13 @@ def model_type_is_known(context: CheckContext) -> Iterator[Finding]:
         what = f"The model type '{kind}'"
         if span := span_of("model_types", kind):
             least = {"transformers": str(span.added), "tgi": features.TGI_MODEL_TYPES.get(kind, "")}
-            yield from unmet(environment, what, least, _at(model), problems.ARCHITECTURE_TOO_NEW)
+            yield from unmet(environment, what, least, _at(model), ARCHITECTURE_TOO_NEW)
             if span.removed:
                 yield from outlived(environment, what, span.removed, _at(model))
         elif not has_loader(context) and _is_covered(environment):
             close = get_close_matches(kind[:100], members("model_types"), 1, 0.8)
             hint = f"Did you mean '{close[0]}'?" if close else "A newer release may have it."
-            yield problems.ARCHITECTURE_NEVER_RELEASED.finding(
+            yield ARCHITECTURE_NEVER_RELEASED.finding(
                 _at(model), newest=releases()[-1], model_type=kind, hint=hint
             )
 
@@ -68,9 +83,9 @@ def gguf_architecture_is_known(context: CheckContext) -> Iterator[Finding]:
         kind = str(model.gguf and model.gguf.architecture)
         least = {"llama-cpp-python": features.LLAMA_CPP_PYTHON.get(kind, "")}
         what, at = f"The GGUF architecture '{kind}'", model.snapshot.source
-        found = unmet(environment, what, least, at, problems.ARCHITECTURE_TOO_NEW)
+        found = unmet(environment, what, least, at, ARCHITECTURE_TOO_NEW)
         # Without code that uses the pin, the file may go to another llama.cpp.
-        yield from found if has_loader(context) else map(warning, found)
+        yield from found if has_loader(context) else map(as_warning, found)
 
 
 def _is_covered(environment: Environment) -> bool:
@@ -95,7 +110,7 @@ def config_is_understood(context: CheckContext) -> Iterator[Finding]:
         rope = _section(config, "rope_parameters")
         if rope.get("rope_theta", 10_000) != 10_000 and "rope_theta" not in config:
             what = "Reading rope_parameters, without which the answers are wrong,"
-            yield from map(warning, unmet(environment, what, features.ROPE_PARAMETERS, at))
+            yield from map(as_warning, unmet(environment, what, features.ROPE_PARAMETERS, at))
 
 
 @rule
@@ -112,7 +127,7 @@ def model_has_its_libraries(context: CheckContext) -> Iterator[Finding]:
             method, least = "8-bit", features.EIGHT_BIT
         found = unmet(environment, f"A model saved with {method} quantization", least, at)
         # A script may load it with the quantizer's own classes.
-        yield from map(warning, found) if has_loader(context) else found
+        yield from map(as_warning, found) if has_loader(context) else found
         if config.get("model_type") in features.NEED_TIMM or config.get("use_timm_backbone"):
             yield from unmet(environment, "The model's backbone", {"timm": ""}, at)
         if _has(model, *features.SENTENCEPIECE_FILES) and not _has(model, "tokenizer.json"):
@@ -150,7 +165,7 @@ def adapter_can_be_loaded(context: CheckContext) -> Iterator[Finding]:
         if not uses_peft:
             found = unmet(environment, "Applying the adapter", features.ADAPTER, at)
             # Beside whole weights it is left out silently, and the model still answers.
-            yield from map(warning, found) if model.config else found
+            yield from map(as_warning, found) if model.config else found
         if model.adapter_config.get("peft_type") == "LORA":
             yield from _unknown_keys(environment, model.adapter_config, at)
 

@@ -8,17 +8,27 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from moorage.catalog.features import CLASHES, MLFLOW_FOR_TRANSFORMERS_5
-from moorage.catalog.problems.versions import CONFLICTING_REQUIREMENTS, DOWNGRADE
+from moorage.catalog.problem import Problem
 from moorage.catalog.releases import needs_of
 from moorage.checks.context import CheckContext
 from moorage.checks.environment import Environment, environment_of, floor_of, wanted_in
-from moorage.checks.needs import FIVE, outlived, require, warning
-from moorage.checks.rules import rule
+from moorage.checks.rules import as_warning, rule
+from moorage.checks.versions import FIVE, outlived, require
 from moorage.core.findings import Finding
 
 _TOOLKIT = "sagemaker-huggingface-inference-toolkit"
 # torchvision 0.15 goes with torch 2.0, and each minor version of one with the next of the other.
 _TORCHVISION_AHEAD = 15
+
+
+CONFLICTING_REQUIREMENTS = Problem(
+    "conflicting-requirements",
+    "dependencies",
+    "{one} does not go with {other}: {reason}.",
+    "{hint}",
+    about="Two packages, or two lines for one package, ask for versions that exclude each other.",
+    remedy="Change one of the pins, or remove it and let pip choose.",
+)
 
 
 def _clash(environment: Environment, one: str, other: str, reason: str, line: str) -> Finding:
@@ -42,6 +52,17 @@ def _changed(environment: Environment, *packages: str) -> bool:
     return any(
         name in environment.installed and environment.installed[name].by for name in packages
     )
+
+
+DOWNGRADE = Problem(
+    "library-downgraded",
+    "dependencies",
+    "{line} replaces {package} {before} of {base} with an older one.",
+    "Remove the line, unless the model needs that version.",
+    "warning",
+    about="A requirement replaces the container's library with an older one, so the endpoint "
+    "does not run the version that the container's name says.",
+)
 
 
 @rule
@@ -91,7 +112,7 @@ def transformers_accepts_its_libraries(context: CheckContext) -> Iterator[Findin
     least = floor_of(needs.get("torch", SpecifierSet()))
     if torch and least and torch < least and _changed(environment, "transformers", "torch"):
         reason = f"transformers {version} asks for torch {least} or later"
-        yield warning(_clash(environment, "transformers", "torch", reason, f"torch>={least}"))
+        yield as_warning(_clash(environment, "transformers", "torch", reason, f"torch>={least}"))
     # Without a pin, pip looks for another transformers.
     if any(each.name == "transformers" and not each.pin for each in environment.wanted):
         return
@@ -117,7 +138,7 @@ def libraries_work_together(context: CheckContext) -> Iterator[Finding]:
         if _meets(environment, other):
             yield _clash(*found)
         elif _comes_newest(context, environment, other):
-            yield warning(_clash(*found))
+            yield as_warning(_clash(*found))
 
 
 def _meets(environment: Environment, requirement: Requirement) -> bool:
@@ -152,7 +173,7 @@ def torchvision_matches_torch(context: CheckContext) -> Iterator[Finding]:
     elif "torchvision" in environment.base and not _changed(environment, "torchvision"):
         before = environment.base["torch"].version
         if before and before.release[:2] != torch.release[:2]:
-            yield warning(_clash(*found))
+            yield as_warning(_clash(*found))
 
 
 @rule

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from packaging.version import Version
 
 from moorage.catalog.features import FIRST_WHEELS, LEAST_PYTHON
-from moorage.catalog.problems.versions import CONFLICTING_REQUIREMENTS, PYTHON_TOO_OLD
+from moorage.catalog.problem import Problem
 from moorage.catalog.releases import needs_of
 from moorage.checks.context import CheckContext, Program
-from moorage.checks.environment import environment_of, floor_of
-from moorage.checks.needs import warning
-from moorage.checks.rules import rule
-from moorage.checks.served_code import running_programs
+from moorage.checks.environment import environment_of, floor_of, running_programs
+from moorage.checks.rules import as_warning, rule
+from moorage.checks.rules.pins import CONFLICTING_REQUIREMENTS
 from moorage.core.findings import Finding
 
 _SYNTAX = {
@@ -29,6 +28,16 @@ _LIBRARY = {
     "tomllib": "3.11",
     "typing.Self": "3.11",
 }
+
+
+PYTHON_TOO_OLD = Problem(
+    "python-too-old",
+    "dependencies",
+    "{what} needs Python {needed} or later, and {base} has {version}.",
+    "{hint}",
+    about="The code or a requirement needs a newer Python than the container has.",
+    remedy="Use a newer container, or code and versions that suit its Python.",
+)
 
 
 @rule
@@ -88,7 +97,7 @@ def python_suits_the_pins(context: CheckContext) -> Iterator[Finding]:
                 hint=f"Write {name}>={first}, or remove the line.",
             )
             # The others can be built from source, given a compiler.
-            yield found if name == "torch" else warning(found)
+            yield found if name == "torch" else as_warning(found)
 
 
 def _least_python(package: str, version: Version | None) -> Version | None:

@@ -7,19 +7,17 @@ from collections.abc import Iterator
 from os.path import exists
 
 from moorage.catalog import packages
-from moorage.catalog.problems.checking import NOT_CHECKED
-from moorage.catalog.problems.versions import (
-    CONDA_BUILD_ABSENT,
-    INVALID_REQUIREMENT,
-    LOCAL_REQUIREMENT,
-    PASSWORD_IN_REQUIREMENTS,
-)
+from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext, RequirementLine, Requirements
-from moorage.checks.environment import Wanted, environment_of, installed_files, wanted_in
-from moorage.checks.needs import warning
+from moorage.checks.environment import (
+    Wanted,
+    environment_of,
+    files_brought,
+    installed_files,
+    wanted_in,
+)
 from moorage.checks.requirements import holds_password, is_archive
-from moorage.checks.rules import rule
-from moorage.checks.served_code import files_brought
+from moorage.checks.rules import NOT_CHECKED, as_warning, rule
 from moorage.core.findings import Finding
 from moorage.core.wording import shorten
 
@@ -31,6 +29,16 @@ _OTHER_INDEX = re.compile(r"-[fi]|--(index-url|extra-index-url|find-links)")
 _PATH = re.compile(r"file:|[/~.]|[A-Za-z]:[\\/]|dbfs:")
 _URL = re.compile(r"[a-z+]+://|git\+")
 _CONDA_BUILD = re.compile(r"^\s*- *([\w-]+=[\d.]+)\+(\w+)", re.MULTILINE)
+
+
+INVALID_REQUIREMENT = Problem(
+    "invalid-requirement",
+    "dependencies",
+    "pip cannot install '{line}': {reason}.",
+    "{hint}",
+    about="A line of the requirements cannot be installed, so the endpoint never starts.",
+    remedy="Write one published package a line, as name==version.",
+)
 
 
 def _invalid(line: RequirementLine, reason: str, hint: str) -> Finding:
@@ -67,6 +75,15 @@ def _option(line: RequirementLine) -> Iterator[Finding]:
         yield NOT_CHECKED.finding(line.location, what=f"'{line.shown}'", **facts)
 
 
+LOCAL_REQUIREMENT = Problem(
+    "local-requirement",
+    "dependencies",
+    "'{line}' names a path on the machine that wrote it, which the endpoint does not have.",
+    "Write name==version (`pip list --format=freeze` does), or ship the wheel beside the file.",
+    about="A requirement names a local path, as `pip freeze` writes in a conda environment.",
+)
+
+
 def _path(
     context: CheckContext, file: Requirements, line: RequirementLine, target: str
 ) -> Iterator[Finding]:
@@ -75,7 +92,7 @@ def _path(
         return
     found = LOCAL_REQUIREMENT.finding(line.location, line=shorten(line.shown, 120))
     if path.startswith(("/Volumes/", "/dbfs/", "dbfs:", "/Workspace/")):
-        yield warning(found)
+        yield as_warning(found)
     elif re.match(r"[/~]|[A-Za-z]:", path):
         yield found
     elif file.where.endswith(".txt"):
@@ -91,6 +108,17 @@ def _correction(text: str) -> str:
     if found := re.fullmatch(r"([\w.-]+)(?: *[=:] *| +)(\d[\w.]*)(=\S+)?", text):
         return f"Write {found[1]}=={found[2]}."
     return "Write one package a line, as name==version, with no quotes or commas."
+
+
+PASSWORD_IN_REQUIREMENTS = Problem(
+    "password-in-requirements",
+    "dependencies",
+    "A URL holds a password or token, which whoever may read the model's files could read too.",
+    "Write ${{NAME}} in its place, and set NAME where it is installed: pip fills it in.",
+    "warning",
+    about="A requirements file with a password in a URL travels with the model.",
+    remedy="Write `${NAME}` in its place, and set that variable where it is installed.",
+)
 
 
 @rule
@@ -118,13 +146,21 @@ def _unpublished(wanted: Wanted, other_index: bool) -> Iterator[Finding]:
     elif name in (*sys.stdlib_module_names, "python") and name not in packages.BACKPORTS:
         found = _invalid(line, "it is part of Python", "Remove the line.")
         # Someone may have published a package of the same name.
-        yield found if name in packages.NEVER_PUBLISHED else warning(found)
+        yield found if name in packages.NEVER_PUBLISHED else as_warning(found)
     elif name in packages.NOT_FOR_LINUX or name.startswith("pyobjc-"):
         yield _invalid(line, "it is not made for Linux", "Remove the line.")
     elif wanted.pin and wanted.pin.local and not other_index:
         hint = f"Write {name}=={wanted.pin.public}, or add its --extra-index-url."
         # It passes where that very build is installed already.
-        yield warning(_invalid(line, f"PyPI has no +{wanted.pin.local} builds", hint))
+        yield as_warning(_invalid(line, f"PyPI has no +{wanted.pin.local} builds", hint))
+
+
+CONDA_BUILD_ABSENT = Problem(
+    "invalid-requirement",
+    "dependencies",
+    "conda cannot install {pin}+{build}: its channels have no version with that suffix.",
+    "Write {pin}.",
+)
 
 
 @rule

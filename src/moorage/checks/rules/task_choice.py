@@ -4,23 +4,24 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from moorage.catalog.problems.platform import (
-    STOCK_TASK_NOT_INFERRED,
-    STOCK_UNKNOWN_TASK,
-    WRONG_TASK,
-)
+from moorage.catalog.problem import Problem
 from moorage.catalog.servers import STOCK_TASKS, TASK_BY_ENDING
 from moorage.catalog.tasks import TASKS, Task, find_task
 from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.hosting import asked_task, hooks_of, place_of, server_of, task_of
 from moorage.checks.rules import rule
-from moorage.checks.vision_models import image_token
+from moorage.checks.rules.body_prompt import image_token
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import choices, shorten
 from moorage.planning.gguf import gguf_task
 from moorage.planning.task import infer_task
 
 _HEADS = ("text-classification", "token-classification", "question-answering")
+
+
+STOCK_UNKNOWN_TASK = Problem(
+    "unknown-task", "task", "HF_TASK is '{task}', which is no pipeline of transformers.", "{hint}"
+)
 
 
 @rule
@@ -37,6 +38,20 @@ def task_is_known(context: CheckContext) -> Iterator[Finding]:
         embeds = re.search("similarity|embedding", name)
         hint = "Use feature-extraction." if embeds else choices(name, STOCK_TASKS)
         yield STOCK_UNKNOWN_TASK.finding(at, task=shorten(name, 100), hint=hint)
+
+
+STOCK_TASK_NOT_INFERRED = Problem(
+    "task-not-inferred",
+    "task",
+    "HF_TASK is not set, and the toolkit cannot tell the task of a {architecture}.",
+    "Set HF_TASK={task}.",
+)
+WRONG_TASK = Problem(
+    "task-mismatch",
+    "task",
+    "{source} {task}, but {model} is a model for {actual}.{detail}",
+    "{hint}",
+)
 
 
 @rule

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from moorage.catalog.problem import Problem
 from moorage.catalog.problems.loading import (
     UNINITIALISED_WEIGHTS,
     UNUSED_WEIGHTS,
     WEIGHT_SHAPE_MISMATCH,
 )
-from moorage.catalog.problems.model_files import EMPTY_TENSORS
 from moorage.checks.context import CheckContext, ModelFacts
-from moorage.checks.loaders import loaded_models, loads_as_saved, server_kind
+from moorage.checks.hosting import loaded_models, loads_as_saved, server_kind
 from moorage.checks.models import EMBEDDING, has_all_tensors, where
 from moorage.checks.rules import rule
 from moorage.core.findings import Finding
@@ -68,6 +68,17 @@ def _architecture(model: ModelFacts) -> str:
 def _lacking(model: ModelFacts, names: list[str], hint: str, detail: str = "") -> Finding:
     facts = {"count": len(names), "names": some(names), "detail": detail, "hint": hint}
     return UNINITIALISED_WEIGHTS.finding(where(model), architecture=_architecture(model), **facts)
+
+
+EMPTY_TENSORS = Problem(
+    "empty-tensors",
+    "weights",
+    "{count} tensors were saved empty or flattened: {names}.",
+    "Gather the weights before saving: stage3_gather_16bit_weights_on_model_save or "
+    "zero_to_fp32.py for DeepSpeed, FULL_STATE_DICT for FSDP.",
+    about="The model was saved while DeepSpeed ZeRO-3 or FSDP had its weights split among "
+    "processes, so the file holds placeholders.",
+)
 
 
 def _empty(model: ModelFacts) -> Finding | None:

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from moorage.catalog.problem import Problem
 from moorage.catalog.problems.loading import MISSING_TOKENIZER
-from moorage.catalog.problems.model_files import MODEL_IN_SUBFOLDER, TOKENIZER_TOO_LARGE
 from moorage.catalog.tasks import TASKS
 from moorage.checks.context import CheckContext, ModelFacts
-from moorage.checks.loaders import calls_named, loads_as_saved, served_models, server_kind
+from moorage.checks.hosting import calls_named, loads_as_saved, served_models, server_kind
 from moorage.checks.models import file_of, names_in, weights_entry, where
 from moorage.checks.rules import rule
+from moorage.checks.rules.model_layout import MODEL_IN_SUBFOLDER
 from moorage.checks.vocabulary import VOCABULARY, embedding_rows, tokenizer_home, vocabulary_of
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import some
@@ -94,6 +95,18 @@ def tokenizer_is_whole(context: CheckContext) -> Iterator[Finding]:
         except MoorageError as error:
             facts = {"part": "tokenizer", "cause": error.finding.message}
             yield MISSING_TOKENIZER.finding(error.finding.location, **facts)
+
+
+TOKENIZER_TOO_LARGE = Problem(
+    "tokenizer-exceeds-embeddings",
+    "tokenizer",
+    "The tokenizer has ids up to {highest:,}, and the model has {rows:,} embeddings. {detail}",
+    "Use the tokenizer that the model was trained with. After adding tokens, call "
+    "model.resize_token_embeddings(len(tokenizer)) and save the model again.",
+    "warning",
+    about="The tokenizer can produce ids for which the model has no embedding. Such an input "
+    "ends in an index error, or in a device-side assert on a GPU.",
+)
 
 
 @rule

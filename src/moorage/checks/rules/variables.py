@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from moorage.artifact.locate import is_hub_id
 from moorage.catalog import limits, servers
-from moorage.catalog.problems import platform
-from moorage.catalog.problems.handler import INVALID_VARIABLE, MULTI_MODEL, SCRIPT_NOT_RUN
+from moorage.catalog.problem import Problem
+from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
 from moorage.catalog.variables import DTYPES, NO_EFFECT, QUANTIZE, TRUTHS
 from moorage.checks.context import Call, CheckContext, Symbol
 from moorage.checks.footprint import context_length
@@ -40,6 +40,22 @@ _MEANT = {"TASK": "HF_TASK", "HF_MODEL": "HF_MODEL_ID", "HF_MODEL_NAME": "HF_MOD
 _PLACEHOLDER = re.compile(r"<.*>|replace|your|token.?here|x{5}|\.{3}|\*{3}", re.IGNORECASE)
 
 
+INVALID_VARIABLE = Problem(
+    "invalid-variable",
+    "settings",
+    "{name} cannot be '{value}'.",
+    "{hint}",
+    about="An environment variable has a value that cannot be used.",
+    remedy="Set one that the message lists.",
+)
+MULTI_MODEL = Problem(
+    "multi-model-unsupported",
+    "settings",
+    "SAGEMAKER_MULTI_MODEL is set, and Moorage does not serve multi-model endpoints.",
+    "Give each model an endpoint or, for adapters of one base, use LORA_ADAPTERS.",
+)
+
+
 @rule
 def values_are_valid(context: CheckContext) -> Iterator[Finding]:
     server = server_of(context) or ""
@@ -61,6 +77,20 @@ def values_are_valid(context: CheckContext) -> Iterator[Finding]:
         yield MULTI_MODEL.finding(place_of(context, "SAGEMAKER_MULTI_MODEL"))
 
 
+MISSPELT_VARIABLE = Problem(
+    "misspelt-variable",
+    "settings",
+    "Nothing reads {name}, which looks like {meant}.",
+    "Rename it to {meant}.",
+    "warning",
+    about="A variable's name is close to one that the container reads, and has no effect itself.",
+    remedy="Correct the name.",
+)
+UNREAD_VARIABLE = Problem(
+    "ignored-setting", "settings", "{name} has no effect: {reason}.", "{hint}", "warning"
+)
+
+
 @rule
 def names_are_read(context: CheckContext) -> Iterator[Finding]:
     server = server_of(context) or ""
@@ -74,16 +104,26 @@ def names_are_read(context: CheckContext) -> Iterator[Finding]:
         at = place_of(context, name)
         if server == "moorage" and name in NO_EFFECT:
             reason = NO_EFFECT[name]
-            yield platform.UNREAD_VARIABLE.finding(at, name=name, reason=reason, hint="Remove it.")
+            yield UNREAD_VARIABLE.finding(at, name=name, reason=reason, hint="Remove it.")
         elif name in _READ["moorage"] - _READ[server]:
             reason = f"{servers.SERVER_NAMES[server].replace('The', 'the')} does not read it"
-            finding = platform.UNREAD_VARIABLE.finding(
+            finding = UNREAD_VARIABLE.finding(
                 at, name=name, reason=reason, hint=_INSTEAD.get(name, "Remove it.")
             )
             # TGI only generates, so a task loses nothing by being ignored.
             yield replace(finding, severity="note") if name == "HF_TASK" else finding
         elif (meant := _meant(name, _READ[server])) and meant not in context.deployment.env:
-            yield platform.MISSPELT_VARIABLE.finding(at, name=name, meant=meant)
+            yield MISSPELT_VARIABLE.finding(at, name=name, meant=meant)
+
+
+PLATFORM_LIMIT = Problem(
+    "platform-limit",
+    "settings",
+    "{platform} refuses {what}.",
+    "{hint}",
+    about="A variable or a setting is outside what the platform's API accepts.",
+    remedy="Bring it within the limit. Every variable's value must be a string.",
+)
 
 
 @rule
@@ -91,9 +131,17 @@ def platform_accepts(context: CheckContext) -> Iterator[Finding]:
     target = context.deployment.target
     for name, what, hint in _refusals(context, target) if target else ():
         who = "SageMaker" if target == "sagemaker" else "Databricks"
-        yield platform.PLATFORM_LIMIT.finding(
-            place_of(context, name), platform=who, what=what, hint=hint
-        )
+        yield PLATFORM_LIMIT.finding(place_of(context, name), platform=who, what=what, hint=hint)
+
+
+PLACEHOLDER_TOKEN = Problem(
+    "placeholder-token",
+    "access",
+    "{name} holds a placeholder, and no token.",
+    "Set it to a token from huggingface.co/settings/tokens, or remove it for a public model.",
+    "warning",
+    about="The variable for the Hub's token still holds the placeholder of an example.",
+)
 
 
 @rule
@@ -101,7 +149,27 @@ def tokens_are_real(context: CheckContext) -> Iterator[Finding]:
     for name in servers.TOKEN_VARIABLES:
         value = text_of(context, name) or ""
         if _PLACEHOLDER.search(value) and not value.startswith("{{secrets/"):
-            yield platform.PLACEHOLDER_TOKEN.finding(place_of(context, name), name=name)
+            yield PLACEHOLDER_TOKEN.finding(place_of(context, name), name=name)
+
+
+MISSING_VARIABLE = Problem(
+    "missing-variable",
+    "settings",
+    "{server} needs {name}, which is not set.",
+    "{hint}",
+    about="The container does not find the model unless a variable names it.",
+    remedy="Set HF_MODEL_ID, to /opt/ml/model for weights that come from S3.",
+)
+MODEL_DATA_UNUSED = Problem(
+    "model-data-unused",
+    "settings",
+    "HF_MODEL_ID is {name}, so that model is fetched from the Hub, and the weights in {data} are "
+    "not used.",
+    "{hint}",
+    "warning",
+    about="HF_MODEL_ID wins over the model's artifact, so the Hub's model answers and not yours.",
+    remedy="Remove HF_MODEL_ID or, for TGI, set it to /opt/ml/model.",
+)
 
 
 @rule
@@ -117,12 +185,12 @@ def model_is_the_one_meant(context: CheckContext) -> Iterator[Finding]:
     if name and data and is_hub_id(name) and server in _READ:
         hint = "Set HF_MODEL_ID=/opt/ml/model." if server == "tgi" else "Remove HF_MODEL_ID."
         at = place_of(context, "HF_MODEL_ID")
-        yield platform.MODEL_DATA_UNUSED.finding(at, name=name, data=data, hint=hint)
+        yield MODEL_DATA_UNUSED.finding(at, name=name, data=data, hint=hint)
     env = context.deployment.env
     if server == "tgi" and env and not env.keys() & {"HF_MODEL_ID", "MODEL_ID"}:
         hint = "Set it to the Hub id, or to /opt/ml/model for weights that come from S3."
         at = place_of(context, "container")
-        yield platform.MISSING_VARIABLE.finding(at, server="TGI", name="HF_MODEL_ID", hint=hint)
+        yield MISSING_VARIABLE.finding(at, server="TGI", name="HF_MODEL_ID", hint=hint)
 
 
 @rule
@@ -135,6 +203,16 @@ def script_is_run(context: CheckContext) -> Iterator[Finding]:
             reason=f"{servers.SERVER_NAMES[server]} never looks for the toolkit's hooks",
             hint="Use Moorage or the huggingface-pytorch-inference image, or remove the script.",
         )
+
+
+TOKEN_LIMITS = Problem(
+    "conflicting-token-limits",
+    "limits",
+    "{name} is {value:,}, and must be {relation} {other}, which is {limit:,}.",
+    "Lower {name} to {most}.",
+    about="The limits on tokens contradict each other or the model's context.",
+    remedy="Keep MAX_INPUT_TOKENS below MAX_TOTAL_TOKENS, and that within the model's context.",
+)
 
 
 @rule
@@ -153,7 +231,7 @@ def token_limits_agree(context: CheckContext) -> Iterator[Finding]:
         value = count_of(context, name)
         limit = context_length(context) if other == window else count_of(context, other)
         if value and limit and value > limit - gap:
-            finding = platform.TOKEN_LIMITS.finding(
+            finding = TOKEN_LIMITS.finding(
                 place_of(context, name),
                 name=name,
                 value=value,
@@ -165,6 +243,11 @@ def token_limits_agree(context: CheckContext) -> Iterator[Finding]:
             # TGI runs past the context, and since 3.0 reads long prompts in chunks.
             tolerated = server == "tgi" and other in (window, "MAX_BATCH_PREFILL_TOKENS")
             yield replace(finding, severity="warning") if tolerated else finding
+
+
+GPU_COUNT_IMPOSSIBLE = Problem(
+    "gpu-count", "settings", "{name} is {count}, and {reason}.", "Set it to {right}."
+)
 
 
 @rule
@@ -183,7 +266,7 @@ def gpu_count_is_possible(context: CheckContext) -> Iterator[Finding]:
     right = max(
         n for n in range(1, instance.gpus + 1) if not isinstance(heads, int) or not heads % n
     )
-    yield platform.GPU_COUNT_IMPOSSIBLE.finding(
+    yield GPU_COUNT_IMPOSSIBLE.finding(
         place_of(context, name), name=name, count=count, reason=reason, right=right
     )
 

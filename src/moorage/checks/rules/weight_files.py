@@ -6,12 +6,11 @@ from dataclasses import replace
 
 from moorage.artifact.gguf_names import is_gguf
 from moorage.artifact.weights import MODEL_WEIGHTS
-from moorage.catalog.problems import model_files as problems
-from moorage.catalog.problems.checking import NOT_CHECKED
+from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import MISSING_SHARD, MISSING_WEIGHTS
 from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.environment import version_of
-from moorage.checks.loaders import loaded_models, loads_as_saved, model_fn, server_kind
+from moorage.checks.hosting import loaded_models, loads_as_saved, model_fn, server_kind
 from moorage.checks.models import (
     WEIGHT_SUFFIXES,
     file_of,
@@ -22,7 +21,8 @@ from moorage.checks.models import (
     weights_entry,
     where,
 )
-from moorage.checks.rules import rule
+from moorage.checks.rules import NOT_CHECKED, rule
+from moorage.checks.rules.model_layout import MODEL_IN_SUBFOLDER
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import some
 
@@ -55,6 +55,16 @@ def weights_are_present(context: CheckContext) -> Iterator[Finding]:
             yield from _in_place_of_weights(context, model)
 
 
+WRONG_WEIGHT_FORMAT = Problem(
+    "wrong-weight-format",
+    "weights",
+    "{name} is {form}, which {server} does not load.",
+    "{hint}",
+    about="The weights are in a format, or under a name, that this server does not load.",
+    remedy="Load the model where it was made, and save it with transformers' save_pretrained.",
+)
+
+
 def _in_place_of_weights(context: CheckContext, model: ModelFacts) -> Iterator[Finding]:
     names, kind = names_in(model), server_kind(context)
     if kind in ("tgi", "lmi", "vllm") and any(name.endswith(".safetensors") for name in names):
@@ -63,7 +73,7 @@ def _in_place_of_weights(context: CheckContext, model: ModelFacts) -> Iterator[F
         if name := next((name for name in names if re.fullmatch(pattern, name)), None):
             version = version_of(context, "transformers")
             server = "Moorage" if kind == "moorage" else "transformers with PyTorch"
-            finding = problems.WRONG_WEIGHT_FORMAT.finding(
+            finding = WRONG_WEIGHT_FORMAT.finding(
                 where(model, name), name=name, form=form, server=server, hint=hint
             )
             # Before version 5, a pipeline falls back on TensorFlow where that is installed.
@@ -76,7 +86,7 @@ def _in_place_of_weights(context: CheckContext, model: ModelFacts) -> Iterator[F
     below = (name for name in model.snapshot.files if name.rpartition("/")[2] in MODEL_WEIGHTS)
     if nested := next(below, None):
         folder, hint = nested.rpartition("/")[0], "Move them up, beside config.json."
-        yield problems.MODEL_IN_SUBFOLDER.finding(
+        yield MODEL_IN_SUBFOLDER.finding(
             where(model), what="The weights are", folder=f"{folder}/", hint=hint
         )
         return
@@ -127,6 +137,26 @@ def _other_base(context: CheckContext, model: ModelFacts) -> str:
     return f"Or {first}take the adapter's base from elsewhere: {command}"
 
 
+STALE_INDEX = Problem(
+    "stale-index",
+    "weights",
+    "The index names {count} tensors that no shard holds: {names}.",
+    "The shards and the index come from different saves. Save the model into an empty folder.",
+    "warning",
+    about="The index of shards lists tensors that are in none of them, so those weights may be "
+    "left random.",
+)
+SHADOWED_WEIGHTS = Problem(
+    "shadowed-weights",
+    "weights",
+    "{name} is loaded, and the shards of {index} beside it are not.",
+    "Delete whichever is left from an earlier save.",
+    "warning",
+    about="A folder holds a single weights file and a set of shards. The single file wins, even "
+    "if the shards are the newer model.",
+)
+
+
 @rule
 def index_describes_the_shards(context: CheckContext) -> Iterator[Finding]:
     for model in loaded_models(context):
@@ -135,14 +165,14 @@ def index_describes_the_shards(context: CheckContext) -> Iterator[Finding]:
         shards = {*map(str, index.values())} - {name} if isinstance(index, dict) else set()
         if shards and all(file_of(model, shard) for shard in shards):
             facts = {"name": name, "index": f"{name}.index.json"}
-            yield problems.SHADOWED_WEIGHTS.finding(where(model, name), **facts)
+            yield SHADOWED_WEIGHTS.finding(where(model, name), **facts)
         if name.endswith(".json") and model.tensors and not any(_damage(model)):
             listed = json_of(model, name)["weight_map"]
             # Tied copies are listed by some versions, and stored by none.
             absent = sorted(n for n in listed.keys() - model.tensors if re.search(r"\.\d+\.", n))
             if absent:
                 facts = {"count": str(len(absent)), "names": some(absent)}
-                yield problems.STALE_INDEX.finding(where(model, name), **facts)
+                yield STALE_INDEX.finding(where(model, name), **facts)
 
 
 @rule
@@ -152,7 +182,7 @@ def pickles_suit_the_server(context: CheckContext) -> Iterator[Finding]:
         if not name.startswith("pytorch_model"):
             continue
         if server_kind(context) == "tgi" and model.snapshot.kind != "hub":
-            yield problems.WRONG_WEIGHT_FORMAT.finding(
+            yield WRONG_WEIGHT_FORMAT.finding(
                 where(model, name),
                 name=name,
                 form="a pickle",

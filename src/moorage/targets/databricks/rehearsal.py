@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from moorage.catalog.instances import DATABRICKS_WORKERS
-from moorage.catalog.problems.mlflow import INVALID_MLMODEL
+from moorage.checks.programs.mlflow import INVALID_MLMODEL
 from moorage.targets.rehearsal.environment import Environment, Listing, build, python_for, torch_in
 from moorage.targets.rehearsal.interpreters import OWN_PYTHON
 from moorage.targets.rehearsal.stage import Body, Launch, Scene

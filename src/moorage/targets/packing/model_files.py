@@ -15,7 +15,8 @@ from moorage.artifact.selection import needed_files
 from moorage.artifact.weights import ADAPTER_WEIGHTS
 from moorage.catalog.instances import Instance
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN
-from moorage.checks.script import bound_names, parse_script, unused_by_model_fn
+from moorage.checks.rules.adapters import unused_by_model_fn
+from moorage.checks.rules.hook_definitions import bound_names, parse_script
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import some

@@ -6,14 +6,14 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from moorage.catalog.problems.versions import LOCAL_REQUIREMENT, PASSWORD_IN_REQUIREMENTS
-from moorage.checks.needs import warning
 from moorage.checks.requirements import (
     holds_password,
     implied_requirement,
     read_requirements,
     requirement_line,
 )
+from moorage.checks.rules import as_warning
+from moorage.checks.rules.requirement_lines import LOCAL_REQUIREMENT, PASSWORD_IN_REQUIREMENTS
 from moorage.core.findings import Finding
 from moorage.targets.packing.contents import Files
 
@@ -58,7 +58,7 @@ def faults(files: Files) -> Iterator[Finding]:
             elif name == "code/requirements.txt" and (link := _folder(line.text)):
                 packed = os.path.normpath(f"code/{link}")
                 if not any(f"{each}/".startswith(f"{packed}/") for each in files):
-                    yield warning(LOCAL_REQUIREMENT.finding(line.location, line=line.text))
+                    yield as_warning(LOCAL_REQUIREMENT.finding(line.location, line=line.text))
 
 
 def _folder(line: str) -> str | None:

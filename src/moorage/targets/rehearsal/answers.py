@@ -8,7 +8,7 @@ from typing import Any
 from moorage.catalog import limits
 from moorage.catalog.instances import Instance
 from moorage.catalog.problems import rehearsal
-from moorage.catalog.problems.fit import MAY_NOT_FIT
+from moorage.checks.rules.memory import MAY_NOT_FIT
 from moorage.core.findings import Finding
 from moorage.core.wording import shorten, size
 from moorage.targets.rehearsal.stage import Body, Outcome, Reply

@@ -5,8 +5,8 @@ from pathlib import Path
 from moorage.artifact.package import RUNTIME
 from moorage.artifact.script import find_script
 from moorage.catalog.containers import Container, find_container, toolkit_images
-from moorage.catalog.problems.checking import NOT_CHECKED
 from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.checks.rules import NOT_CHECKED
 from moorage.targets.packing import locks
 from moorage.targets.packing.contents import own_code
 from moorage.targets.rehearsal.environment import MOUNT, Listing, build, is_exact, wheels_for

@@ -7,7 +7,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from moorage.catalog.containers import Container, toolkit_images
-from moorage.catalog.problems.checking import NOT_CHECKED
+from moorage.checks.rules import NOT_CHECKED
 from moorage.targets.rehearsal.environment import Listing, build
 from moorage.targets.rehearsal.stage import Launch, Scene
 from moorage.targets.sagemaker.rehearsal_image import ENTRY, REQUIREMENTS, libraries, supply_pins

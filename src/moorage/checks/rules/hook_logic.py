@@ -5,16 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from moorage.catalog.hooks import HOOKS, REPLACED_BY_TRANSFORM, signature
-from moorage.catalog.problems import code
-from moorage.catalog.problems.handler import CONFLICTING_HOOKS, NO_HOOKS
+from moorage.catalog.problem import Problem
 from moorage.checks.context import Call, CheckContext
 from moorage.checks.programs import values, with_written
 from moorage.checks.programs.generation import is_tokenizing
 from moorage.checks.programs.reading import Source
 from moorage.checks.programs.values import argument, is_call
 from moorage.checks.rules import rule
-from moorage.checks.script import check_hooks
+from moorage.checks.rules.hook_definitions import handlers_of
 from moorage.core.findings import Finding
 
 _NOTEBOOK_NAMES = ("spark", "sc", "sqlContext", "sql", "table", "udf", "dbutils", "display")
@@ -38,68 +36,59 @@ _EFFECTS = {
 _WRITERS = ("save_pretrained", "makedirs", "to_csv", "extractall", "dump")
 
 
-def _handlers(context: CheckContext) -> Iterator[tuple[Source, dict[str, ast.FunctionDef]]]:
-    for program in with_written(context.programs):
-        if program.role == "handler" and not context.mlflow:
-            functions = (node for node in program.tree.body if isinstance(node, ast.FunctionDef))
-            yield program, {node.name: node for node in functions if node.name in HOOKS}
-
-
-@rule
-def unreadable_cells(context: CheckContext) -> Iterator[Finding]:
-    for program in with_written(context.programs):
-        yield from program.faults
-
-
-@rule
-def uncallable_hooks(context: CheckContext) -> Iterator[Finding]:
-    for program, hooks in _handlers(context):
-        yield from (found := check_hooks(program.tree, program.locate))
-        others = [name for name in REPLACED_BY_TRANSFORM if name in hooks]
-        if others and "transform_fn" in hooks:
-            where = program.locate(hooks["transform_fn"].lineno)
-            yield CONFLICTING_HOOKS.finding(where, names=" and ".join(others))
-        text = ast.dump(program.tree)
-        # `handle` is the entry point of other servers.
-        if not found and not any(f"'{name}'" in text for name in (*HOOKS, "*", "handle")):
-            yield NO_HOOKS.finding(program.where, hooks=", ".join(HOOKS))
-
-
-@rule
-def swapped_arguments(context: CheckContext) -> Iterator[Finding]:
-    for program, hooks in _handlers(context):
-        for hook, node in hooks.items():
-            names, expected = [each.arg for each in node.args.args], HOOKS[hook]
-            telling = {"model", "content_type", "accept"} & {*names} & {*expected}
-            moved = any(names.index(name) != expected.index(name) for name in telling)
-            if moved and names[0] not in ("self", "cls") and not node.decorator_list:
-                facts = {"written": f"{hook}({', '.join(names)})", "right": signature(hook)}
-                yield code.SWAPPED_ARGUMENTS.finding(program.locate(node.lineno), **facts)
+NO_RESULT = Problem(
+    "hook-returns-nothing",
+    "handler",
+    "{hook} returns nothing, so {effect}.",
+    "End it with a `return`.",
+    "warning",
+    about="A hook has no `return`, so the next step gets None.",
+)
+TUPLE_ANSWER = Problem(
+    "tuple-answer",
+    "handler",
+    "{hook} returns a pair, which the Hugging Face toolkit does not unpack: the client "
+    "gets a JSON array of the body and the content type.",
+    "Return the body alone.",
+    "warning",
+    about="Only the generic toolkit unpacks `(body, content_type)`. The Hugging Face one sends "
+    "it as an array.",
+)
 
 
 @rule
 def hook_results(context: CheckContext) -> Iterator[Finding]:
     unpacks = context.deployment.settings.get("model_class") == "PyTorchModel"
-    for program, hooks in _handlers(context):
+    for program, hooks in handlers_of(context):
         for hook, node in hooks.items():
             where, result = program.locate(node.lineno), program.results.get(hook)
             ends = (ast.Return, ast.Yield, ast.YieldFrom, ast.Global)
             if not any(isinstance(each, ends) for each in ast.walk(node)):
-                yield code.NO_RESULT.finding(where, hook=hook, effect=_EFFECTS[hook])
+                yield NO_RESULT.finding(where, hook=hook, effect=_EFFECTS[hook])
             elif hook in ("output_fn", "transform_fn") and not unpacks:
                 options = (
                     result.arguments if result and is_call(result, values.EITHER) else [result]
                 )
                 if all(isinstance(each, tuple) and len(each) == 2 for each in options):
-                    yield code.TUPLE_ANSWER.finding(where, hook=hook)
+                    yield TUPLE_ANSWER.finding(where, hook=hook)
+
+
+READ_ONLY_MODEL = Problem(
+    "read-only-folder",
+    "layout",
+    "`{call}` writes into the model's folder, which is read-only on an endpoint.",
+    "Write under /tmp, or make the file before packing.",
+    "warning",
+    about="SageMaker mounts /opt/ml/model read-only, so a write there fails.",
+)
 
 
 @rule
 def writes_to_model_folder(context: CheckContext) -> Iterator[Finding]:
-    for program, _ in _handlers(context):
+    for program, _ in handlers_of(context):
         for call in program.calls:
             if _is_model_folder(values.start_of(_written_path(call))):
-                yield code.READ_ONLY_MODEL.finding(call.location, call=call.last_name)
+                yield READ_ONLY_MODEL.finding(call.location, call=call.last_name)
 
 
 def _written_path(call: Call) -> Any:
@@ -120,19 +109,30 @@ def _is_model_folder(value: Any) -> bool:
     )
 
 
+BODY_TOKENIZED = Problem(
+    "body-tokenized",
+    "handler",
+    "The tokenizer is given `{name}`, which is the whole body and not its text.",
+    'Pass `{name}["inputs"]`.',
+    "warning",
+    about="A JSON body arrives as a dict, and a tokenizer takes only text.",
+    remedy="Tokenize the body's `inputs`.",
+)
+
+
 @rule
 def tokenized_body(context: CheckContext) -> Iterator[Finding]:
     bodies = [payload.body for payload in context.deployment.payloads]
     if bodies and not any(isinstance(body, dict) for body in bodies):
         return
-    for program, hooks in _handlers(context):
+    for program, hooks in handlers_of(context):
         node = hooks.get("predict_fn")
         # Code that asks for the type of its data knows what it has.
         if not node or not node.args.args or "'isinstance'" in ast.dump(node):
             continue
         for call in filter(is_tokenizing, program.calls):
             if _is_body(argument(call, 0, "text"), "input_fn" in hooks, bool(bodies)):
-                yield code.BODY_TOKENIZED.finding(call.location, name=node.args.args[0].arg)
+                yield BODY_TOKENIZED.finding(call.location, name=node.args.args[0].arg)
 
 
 def _is_body(value: Any, is_decoded: bool, is_object: bool) -> bool:
@@ -151,6 +151,16 @@ def undefined_names(context: CheckContext) -> Iterator[Finding]:
             yield from _undefined(program)
 
 
+UNDEFINED_NAME = Problem(
+    "undefined-name",
+    "handler",
+    "`{name}` is used, but neither imported nor defined.",
+    "{hint}",
+    about="The code uses a name that it never imports or defines, and raises NameError there.",
+    remedy="Import or define it.",
+)
+
+
 def _undefined(program: Source) -> Iterator[Finding]:
     # Imported late: a check of a model alone does without it.
     from pyflakes.checker import Checker
@@ -164,7 +174,7 @@ def _undefined(program: Source) -> Iterator[Finding]:
         statement = _IMPORTS.get(name)
         if name.startswith(("AutoModel", "AutoTokenizer", "AutoProcessor", "AutoConfig")):
             statement = f"from transformers import {name}"
-        hint = f"Add `{statement}`." if statement else code.UNDEFINED_NAME.remedy
-        found = code.UNDEFINED_NAME.finding(program.locate(line), name=name, hint=hint)
+        hint = f"Add `{statement}`." if statement else UNDEFINED_NAME.remedy
+        found = UNDEFINED_NAME.finding(program.locate(line), name=name, hint=hint)
         # Cells run in any order, and a script is often an extract of a notebook.
         yield replace(found, severity="warning") if is_script else found

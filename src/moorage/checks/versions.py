@@ -8,16 +8,28 @@ from packaging.version import Version
 from moorage.catalog.containers import TOOLKIT_IMAGES
 from moorage.catalog.features import ALTERNATIVES
 from moorage.catalog.problem import Problem
-from moorage.catalog.problems.versions import LIBRARY_ABSENT, LIBRARY_TOO_NEW, LIBRARY_TOO_OLD
 from moorage.checks.context import Upgrades
 from moorage.checks.environment import Environment
+from moorage.checks.rules import as_warning
 from moorage.core.findings import Finding
 
 FIVE = Version("5")
 
 
-def warning(finding: Finding) -> Finding:
-    return replace(finding, severity="warning")
+LIBRARY_TOO_OLD = Problem(
+    "library-too-old",
+    "dependencies",
+    "{what} needs {package} {needed} or later, and {origin} {version}.",
+    "{hint}",
+    about="The model or the code uses something that the installed library does not have yet.",
+    remedy="Raise the version in requirements.txt, or use a newer container.",
+)
+LIBRARY_ABSENT = Problem(
+    "missing-library",
+    "dependencies",
+    "{what} needs {package}, which neither {base} nor the requirements supply.",
+    "Add {line} to {file}.",
+)
 
 
 def unmet(
@@ -39,7 +51,17 @@ def unmet(
             line = f"{package}>={needed}" if needed else package
             facts = {"base": environment.name, "line": line, "file": environment.file}
             found = LIBRARY_ABSENT.finding(at, what=what, package=package, **facts)
-            yield warning(found) if environment.open_ended else found
+            yield as_warning(found) if environment.open_ended else found
+
+
+LIBRARY_TOO_NEW = Problem(
+    "library-too-new",
+    "dependencies",
+    "{what} needs {package} below {removed}, and {origin} {version}.",
+    "{hint}",
+    about="The code uses something that the installed library has removed.",
+    remedy="Change the code to the replacement, or pin a version that still has it.",
+)
 
 
 def outlived(

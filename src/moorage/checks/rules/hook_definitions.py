@@ -1,0 +1,206 @@
+"""Whether a script parses, and whether its hooks can be found and called.
+
+`serve` and `pack` make the same checks before they run a script.
+"""
+
+import ast
+import difflib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from moorage.catalog.hooks import HOOKS, REPLACED_BY_TRANSFORM, signature
+from moorage.catalog.problem import Problem
+from moorage.checks.context import CheckContext
+from moorage.checks.programs import with_written
+from moorage.checks.programs.cells import SCRIPT_SYNTAX
+from moorage.checks.programs.reading import Source
+from moorage.checks.rules import rule
+from moorage.core.findings import Finding
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+_OTHER_NAMES = {"load_model": "model_fn", "load_fn": "model_fn", "inference_fn": "predict_fn"}
+
+
+def parse_script(path: Path) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(path.read_bytes(), str(path))
+
+
+def check_script(path: Path) -> list[Finding]:
+    try:
+        tree = parse_script(path)
+    except (SyntaxError, ValueError, RecursionError) as error:
+        where = f"{path}:{getattr(error, 'lineno', None) or 1}"
+        return [SCRIPT_SYNTAX.finding(where, cause=getattr(error, "msg", error))]
+    return check_hooks(tree, lambda line: f"{path}:{line}")
+
+
+def check_hooks(tree: ast.Module, locate: Callable[[int], str]) -> list[Finding]:
+    functions = {node.name: node for node in tree.body if isinstance(node, _Function)}
+    findings = list(_missed_hooks(locate, tree, functions))
+    for name, node in functions.items():
+        # A decorator may change the signature, which is then judged once the script has loaded.
+        if name in HOOKS and not node.decorator_list:
+            arguments = node.args
+            listed = (*arguments.posonlyargs, *arguments.args, arguments.vararg)
+            names = [each.arg for each in (*listed, *arguments.kwonlyargs, arguments.kwarg) if each]
+            is_async = isinstance(node, ast.AsyncFunctionDef)
+            findings += check_signature(name, names, is_async, locate(node.lineno))
+    return findings
+
+
+def bound_names(tree: ast.Module) -> set[object]:
+    return {getattr(node, key, None) for node in ast.walk(tree) for key in ("name", "asname", "id")}
+
+
+HOOK_SIGNATURE = Problem(
+    "hook-signature",
+    "handler",
+    "{written} cannot be called as a hook: {reason}.",
+    "Write it as `{right}`, with an optional `context` last.",
+    about="A hook's parameters are not those that it is called with.",
+    remedy="Write model_fn(model_dir), input_fn(body, content_type), predict_fn(data, model) or "
+    "output_fn(prediction, accept); for MLflow, load_context(self, context) and predict(self, "
+    "context, model_input, params=None).",
+)
+
+
+def check_signature(
+    hook: str, names: Sequence[str], is_async: bool, where: object
+) -> list[Finding]:
+    """The toolkit counts parameters, whatever their kind or default, and looks at nothing else."""
+    expected = HOOKS[hook]
+    if names and names[0] in ("self", "cls"):
+        reason = f"it is a plain function, so `{names[0]}` would receive `{expected[0]}`"
+    elif len(names) - len(expected) not in (0, 1):
+        reason = f"it is given {len(expected)} arguments, and takes {len(names)}"
+    elif is_async:
+        reason = "it is async, and hooks are not awaited"
+    else:
+        return []
+    written = f"{hook}({', '.join(names)})"
+    return [HOOK_SIGNATURE.finding(where, written=written, reason=reason, right=signature(hook))]
+
+
+MISSPELT_HOOK = Problem(
+    "misspelt-hook",
+    "handler",
+    "Nothing calls {name}, and the hook {hook} is not defined, so the default would run instead.",
+    "Rename it: `{right}`. If it is not meant as a hook, start its name with an underscore.",
+    about="A function is named almost like a hook, so nothing calls it.",
+    remedy="Give it the hook's name.",
+)
+HOOK_IN_CLASS = Problem(
+    "hook-in-class",
+    "handler",
+    "{hook} is a method of {owner}, and hooks are looked for only at the top of the module.",
+    "Move it out of the class, without `self`: `{right}`.",
+    about="A hook is a method, and hooks are looked for only at the top of the module.",
+    remedy="Move it out of the class, without `self`.",
+)
+
+
+def _missed_hooks(
+    locate: Callable[[int], str], tree: ast.Module, functions: dict[str, _Function]
+) -> Iterator[Finding]:
+    nodes = list(ast.walk(tree))
+    mentioned = {node.id for node in nodes if isinstance(node, ast.Name)}
+    imported = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    methods = {
+        method: owner.name
+        for owner in nodes
+        if isinstance(owner, ast.ClassDef)
+        for method in owner.body
+        if isinstance(method, _Function)
+    }
+    defined = {n.name for n in nodes if isinstance(n, _Function) and n not in methods}
+    absent = HOOKS.keys() - defined - mentioned - imported
+    if "transform_fn" not in absent:
+        absent -= set(REPLACED_BY_TRANSFORM)
+    elif not absent >= set(REPLACED_BY_TRANSFORM):
+        absent -= {"transform_fn"}
+    if "*" in imported:
+        return
+
+    for name, node in functions.items():
+        if name in HOOKS or name in mentioned or name.startswith("_") or node.decorator_list:
+            continue
+        close = difflib.get_close_matches(name.lower(), HOOKS, n=1, cutoff=0.75)
+        if (hook := _OTHER_NAMES.get(name) or next(iter(close), None)) in absent:
+            assert hook
+            where = locate(node.lineno)
+            yield MISSPELT_HOOK.finding(where, name=name, hook=hook, right=signature(hook))
+    called = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    for method, owner in methods.items():
+        if (hook := method.name) in absent - called:
+            where = locate(method.lineno)
+            yield HOOK_IN_CLASS.finding(where, hook=hook, owner=owner, right=signature(hook))
+
+
+def handlers_of(context: CheckContext) -> Iterator[tuple[Source, dict[str, ast.FunctionDef]]]:
+    for program in with_written(context.programs):
+        if program.role == "handler" and not context.mlflow:
+            functions = (node for node in program.tree.body if isinstance(node, ast.FunctionDef))
+            yield program, {node.name: node for node in functions if node.name in HOOKS}
+
+
+@rule
+def unreadable_cells(context: CheckContext) -> Iterator[Finding]:
+    for program in with_written(context.programs):
+        yield from program.faults
+
+
+CONFLICTING_HOOKS = Problem(
+    "conflicting-hooks",
+    "handler",
+    "transform_fn replaces input_fn, predict_fn and output_fn, but {names} is defined too.",
+    "Keep either transform_fn or the others.",
+    about="transform_fn is defined beside a hook that it replaces.",
+)
+NO_HOOKS = Problem(
+    "no-hooks",
+    "handler",
+    "The script defines no hook, so the defaults answer every request.",
+    "Define any of {hooks}.",
+    "warning",
+    about="The script defines no hook.",
+    remedy="Define model_fn, input_fn, predict_fn, output_fn or transform_fn.",
+)
+
+
+@rule
+def uncallable_hooks(context: CheckContext) -> Iterator[Finding]:
+    for program, hooks in handlers_of(context):
+        yield from (found := check_hooks(program.tree, program.locate))
+        others = [name for name in REPLACED_BY_TRANSFORM if name in hooks]
+        if others and "transform_fn" in hooks:
+            where = program.locate(hooks["transform_fn"].lineno)
+            yield CONFLICTING_HOOKS.finding(where, names=" and ".join(others))
+        text = ast.dump(program.tree)
+        # `handle` is the entry point of other servers.
+        if not found and not any(f"'{name}'" in text for name in (*HOOKS, "*", "handle")):
+            yield NO_HOOKS.finding(program.where, hooks=", ".join(HOOKS))
+
+
+SWAPPED_ARGUMENTS = Problem(
+    "swapped-hook-arguments",
+    "handler",
+    "{written} has its parameters in another order than the arguments are passed.",
+    "Write it as `{right}`.",
+    "warning",
+    about="Hooks are called by position, so each parameter would get another one's value.",
+    remedy="Put the parameters in the documented order.",
+)
+
+
+@rule
+def swapped_arguments(context: CheckContext) -> Iterator[Finding]:
+    for program, hooks in handlers_of(context):
+        for hook, node in hooks.items():
+            names, expected = [each.arg for each in node.args.args], HOOKS[hook]
+            telling = {"model", "content_type", "accept"} & {*names} & {*expected}
+            moved = any(names.index(name) != expected.index(name) for name in telling)
+            if moved and names[0] not in ("self", "cls") and not node.decorator_list:
+                facts = {"written": f"{hook}({', '.join(names)})", "right": signature(hook)}
+                yield SWAPPED_ARGUMENTS.finding(program.locate(node.lineno), **facts)

@@ -11,6 +11,7 @@ from moorage import MoorageError
 from moorage.artifact.gguf_header import header_of, read_header
 from moorage.artifact.gguf_names import choose_gguf, needed_ggufs
 from moorage.engines.llama_cpp.patterns import grammar_of_pattern
+from moorage.planning.placement import cache_tokens, kv_bytes_per_token
 from support import ggufs, tiny
 from support.running import plan_for, refusal
 
@@ -25,7 +26,7 @@ def test_the_header_agrees_with_the_formats_own_reader(tiny_gguf):
     header, theirs = header_of(tiny_gguf), gguf.GGUFReader(tiny_gguf)
     assert header.parameters == sum(tensor.n_elements for tensor in theirs.tensors)
     assert header.keys["tokenizer.chat_template"] == tiny.CHAT_TEMPLATE
-    assert (header.vocabulary_size, header.cache_bytes_per_token) == (tiny.VOCABULARY, 256)
+    assert (header.vocabulary_size, kv_bytes_per_token(header, "float16")) == (tiny.VOCABULARY, 256)
 
 
 @given(st.data())
@@ -40,7 +41,8 @@ def test_a_damaged_header_is_read_or_refused_by_name(tiny_gguf, at, damage):
     content = bytearray(tiny_gguf.read_bytes())
     content[at : at + len(damage)] = damage
     try:
-        assert read_header(io.BytesIO(content), len(content), "m").cache_bytes_per_token > 0
+        header = read_header(io.BytesIO(content), len(content), "m")
+        assert cache_tokens(kv_bytes_per_token(header, "float16"), 0, 1, 1, False, 2**200) > 0
     except MoorageError as error:
         assert error.finding.category == "weights"
 

@@ -55,17 +55,6 @@ class Header:
         value = max(value, default=0) if isinstance(value, tuple) else value
         return max(value, 0) if isinstance(value, int) else 0
 
-    @property
-    def cache_bytes_per_token(self) -> int:
-        """Keys and values in 16 bits, as llama.cpp keeps them."""
-        heads = self.number("{}.attention.head_count") or 1
-        width = (
-            self.number("{}.attention.key_length") or self.number("{}.embedding_length") // heads
-        )
-        widths = width + (self.number("{}.attention.value_length") or width)
-        kv_heads = self.number("{}.attention.head_count_kv") or heads
-        return max(1, 2 * self.number("{}.block_count") * kv_heads * widths)
-
 
 def looks_like_gguf(path: Path) -> bool:
     """Ollama's files have no suffix, and the older formats were called .bin."""

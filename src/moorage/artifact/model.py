@@ -18,14 +18,6 @@ class Adapter:
     config: dict[str, Any]
 
 
-def change_to_base(config: dict[str, Any]) -> str | None:
-    """What loading an adapter with this config does to its base for good."""
-    method = str(config.get("init_lora_weights"))
-    if method.startswith(("pissa", "olora", "corda", "loftq")):
-        return f"changes its base's weights ({method})"
-    return "repeats its base's layers" if config.get("layer_replication") else None
-
-
 @dataclass(frozen=True, slots=True)
 class Model:
     name: str

@@ -3,10 +3,11 @@
 import re
 from typing import Any
 
+from moorage.catalog.tasks import get_task
 from moorage.checks.context import CheckContext, ModelFacts
 from moorage.checks.hosting import model_names
-from moorage.planning.fit import Footprint, cached_values, context_of
-from moorage.planning.placement import PARAMETER_BYTES
+from moorage.planning.fit import Footprint
+from moorage.planning.placement import PARAMETER_BYTES, context_of, kv_values_per_token
 
 _BILLIONS = re.compile(r"(?<![a-z\d.])(?:(\d{1,2})x)?(\d{1,3}(?:\.\d+)?)b(?![a-z\d])")
 _GGUF_BITS = re.compile(r"(?<![a-z])(?:i?q([1-8])_|b?f(16|32))")
@@ -40,7 +41,7 @@ def _measured(model: ModelFacts) -> Footprint | None:
     if header := model.gguf:
         stored = model.stored_bytes or header.stored_bytes
         context = header.number("{}.context_length") or None
-        values = header.cache_bytes_per_token // 2
+        values = kv_values_per_token(header)
         return Footprint(header.parameters, "float16", stored, values, context, is_gguf=True)
     saved = model.dtype or "float32"
     parameters = model.parameters or int((model.stored_bytes or 0) / PARAMETER_BYTES[saved])
@@ -48,8 +49,8 @@ def _measured(model: ModelFacts) -> Footprint | None:
         return None
     config = text_config(model)
     fixed = model.stored_bytes if "quantization_config" in model.config else None
-    caches = model.task in ("text-generation", "image-text-to-text")
-    values = cached_values(config) if caches else 0
+    task = get_task(model.task or "")
+    values = kv_values_per_token(config) if task and task.chat else 0
     return Footprint(parameters, saved, fixed, values, context_of(config))
 
 

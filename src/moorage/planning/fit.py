@@ -1,14 +1,20 @@
 """The memory that a model needs on an instance, and the cheapest instance that has it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 from moorage.catalog.instances import INSTANCES, Instance, Platform
 from moorage.core.options import DType
 from moorage.core.wording import size
-from moorage.planning.gguf import WORKING_BYTES
-from moorage.planning.placement import GPU_RESERVE, PARAMETER_BYTES, Gpu, Hardware, choose_dtype
+from moorage.planning.placement import (
+    GPU_RESERVE,
+    LLAMA_CPP_OVERHEAD,
+    PARAMETER_BYTES,
+    Gpu,
+    Hardware,
+    choose_dtype,
+)
 
 # Python with torch, in one process.
 _PROCESS_BYTES = 500_000_000
@@ -22,8 +28,7 @@ class Footprint:
     saved_dtype: str = "float32"
     # Of weights that are loaded as they are stored: GGUF, or a quantised checkpoint.
     fixed_bytes: int | None = None
-    # The numbers that the KV cache holds for each token.
-    cached_values: int = 0
+    kv_values_per_token: int = 0
     context: int | None = None
     is_gguf: bool = False
 
@@ -80,7 +85,7 @@ def dtype_on(model: Footprint, load: Load, instance: Instance) -> str:
 def memory_needed(model: Footprint, load: Load, instance: Instance) -> MemoryEstimate:
     gpus = instance.gpus if load.gpus is None else min(load.gpus, instance.gpus)
     parts = _parts(model, load, dtype_on(model, load, instance))
-    working = WORKING_BYTES if model.is_gguf else gpus * GPU_RESERVE or _PROCESS_BYTES
+    working = LLAMA_CPP_OVERHEAD if model.is_gguf else gpus * GPU_RESERVE or _PROCESS_BYTES
     parts["to run"] = working
     workers = load.workers or instance.gpus or instance.vcpus or 1
     if not (instance.gpu and gpus):
@@ -110,40 +115,16 @@ def cheapest_that_fits(
     return min(fitting, key=lambda instance: instance.price or 0, default=None)
 
 
-def cached_values(config: Mapping[str, Any]) -> int:
-    """The keys and values of one token, in every layer that attends."""
-    layers = _number(config, "num_hidden_layers", "n_layer", "num_layers")
-    if isinstance(kinds := config.get("layer_types"), list):
-        layers = sum(kind in ("full_attention", "sliding_attention", "attention") for kind in kinds)
-    heads = _number(config, "num_attention_heads", "n_head", "num_heads") or 1
-    width = _number(config, "head_dim") or _number(config, "hidden_size", "n_embd") // heads
-    shared = _number(config, "num_key_value_heads", "num_kv_heads") or heads
-    if config.get("multi_query") and not config.get("new_decoder_architecture"):
-        shared = 1
-    return 2 * layers * shared * width
-
-
-def context_of(config: Mapping[str, Any]) -> int | None:
-    """None also where RoPE scaling makes the config's number no limit."""
-    scaling = config.get("rope_scaling") or config.get("rope_parameters")
-    kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, dict) else None
-    positions = _number(config, "max_position_embeddings", "n_positions", "max_seq_len")
-    return None if kind in ("linear", "dynamic", "yarn") else positions or None
-
-
-def _number(config: Mapping[str, Any], *names: str) -> int:
-    values = (config.get(name) for name in names)
-    return next((value for value in values if isinstance(value, int) and value > 0), 0)
-
-
 def _parts(model: Footprint, load: Load, dtype: str) -> dict[str, int]:
     if model.fixed_bytes is not None:
         parts = {"of weights": model.fixed_bytes}
     else:
         form = load.quantize or dtype
         parts = {f"of weights in {form}": int(model.parameters * PARAMETER_BYTES[form])}
-    if model.cached_values:
+    if model.kv_values_per_token:
         tokens = load.tokens or min(model.context or _USUAL_TOKENS, _USUAL_TOKENS)
         value_bytes = 2 if model.is_gguf else int(PARAMETER_BYTES[dtype])
-        parts[f"of KV cache for {tokens:,} tokens"] = tokens * model.cached_values * value_bytes
+        parts[f"of KV cache for {tokens:,} tokens"] = (
+            tokens * model.kv_values_per_token * value_bytes
+        )
     return parts

@@ -11,7 +11,7 @@ from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.catalog.tasks import TASKS, Task, find_task
 from moorage.core.options import ModelOptions
 from moorage.core.wording import size
-from moorage.planning.placement import cache_tokens
+from moorage.planning.placement import LLAMA_CPP_OVERHEAD, cache_tokens, kv_bytes_per_token
 from moorage.planning.plan import GgufPlan
 
 # llama.cpp fills its whole cache at start, so a longer context is had only by asking for it.
@@ -19,8 +19,6 @@ USUAL_CONTEXT = 32_768
 # An embedding is one pass over the whole text, whose buffers grow with the square of its length.
 _EMBEDDING_CONTEXT = 8192
 _LEAST_CONTEXT = 256
-# llama.cpp's own buffers, and the front.
-WORKING_BYTES = 400_000_000
 _MOST_PROMPT_CACHE = 2**31
 
 
@@ -82,17 +80,17 @@ def weight_bytes(model: GgufModel) -> int:
 
 def size_engine(plan: GgufPlan, memory: int) -> Sizes:
     options, header = plan.options, plan.model.header
-    token_bytes, weights = header.cache_bytes_per_token, weight_bytes(plan.model)
+    token_bytes, weights = kv_bytes_per_token(header, "float16"), weight_bytes(plan.model)
     usual = USUAL_CONTEXT if plan.task.generates else _EMBEDDING_CONTEXT
     wanted = options.max_context or min(header.number("{}.context_length") or usual, usual)
-    free = max(0, memory - weights - WORKING_BYTES)
+    free = max(0, memory - weights - LLAMA_CPP_OVERHEAD)
     tokens = cache_tokens(token_bytes, free, wanted, options.max_batch, False, options.cache_memory)
     needed = options.max_context or min(wanted, _LEAST_CONTEXT)
     if options.cache_memory is None and needed * token_bytes <= free:
         tokens = max(tokens, needed)
     if tokens < needed:
         raise OUT_OF_MEMORY.error(
-            detail=f"the weights need {size(weights)}, llama.cpp {size(WORKING_BYTES)}, and a "
+            detail=f"the weights need {size(weights)}, llama.cpp {size(LLAMA_CPP_OVERHEAD)}, and a "
             f"context of {needed} tokens {size(needed * token_bytes)} of cache. There is "
             f"{size(memory)}, with room for {size(tokens * token_bytes)} of cache."
         )

@@ -1,10 +1,9 @@
 """What the OpenVINO engine can run, judged from configs and headers alone."""
 
-import re
 from typing import Any
 
-from moorage.artifact.model import Adapter, GgufModel, Model
-from moorage.artifact.weights import inspect_file
+from moorage.artifact.lora import is_plain_lora
+from moorage.artifact.model import GgufModel, Model
 from moorage.catalog.ggml import FILE_TYPES
 from moorage.planning.plan import GgufPlan, Plan
 
@@ -14,11 +13,6 @@ _GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 # Its reader rounds the K types again, or widens them, and so changes the model or its size.
 _GGUF_TYPES = ("F32", "F16", "Q4_0", "Q8_0")
 _GGUF_SPLITTERS = ("gpt-2", "smollm", "llama-bpe", "qwen2")
-_PLAIN_LORA = re.compile(r".*_proj\.lora_[AB]\.weight")
-_UNPLAIN_LORA = (
-    *("use_dora", "alpha_pattern", "layer_replication", "alora_invocation_tokens"),
-    *("fan_in_fan_out", "use_qalora"),
-)
 
 
 def obstacle(plan: Plan | GgufPlan) -> str | None:
@@ -62,21 +56,9 @@ def _in_config(plan: Plan) -> str | None:
 def _in_adapters(model: Model) -> str | None:
     if any(adapter.name != model.default_adapter for adapter in model.adapters):
         return "cannot change adapters between requests"
-    return (
-        None if all(map(_is_plain, model.adapters)) else "merges only a plain LoRA in safetensors"
-    )
-
-
-def _is_plain(adapter: Adapter) -> bool:
-    config, path = adapter.config, adapter.folder / "adapter_model.safetensors"
-    return (
-        config.get("peft_type") == "LORA"
-        and not any(map(config.get, _UNPLAIN_LORA))
-        # The other ways to begin change the base's weights too.
-        and config.get("init_lora_weights", True) in (True, False, "gaussian")
-        and path.is_file()
-        and all(map(_PLAIN_LORA.fullmatch, inspect_file(path)))
-    )
+    unsupported = ("alpha_pattern", "fan_in_fan_out")
+    plain = (is_plain_lora(a, modules=".*_proj", unsupported=unsupported) for a in model.adapters)
+    return None if all(plain) else "merges only a plain LoRA in safetensors"
 
 
 def _in_gguf(model: GgufModel) -> str | None:

@@ -1,8 +1,10 @@
 """Choose the dtype, the devices and the size of the KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from moorage.artifact.gguf_header import Header
 from moorage.artifact.model import Model
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.options import DType, Quantization
@@ -11,7 +13,10 @@ from moorage.core.wording import size
 PARAMETER_BYTES = {"float32": 4.0, "bfloat16": 2.0, "float16": 2.0, "int8": 1.1, "nf4": 0.65}
 # Left free on each GPU beside the weights, for activations and a small cache.
 GPU_RESERVE = 1_000_000_000
+# What llama.cpp's own buffers and the front process take, beside the weights and the cache.
+LLAMA_CPP_OVERHEAD = 400_000_000
 _TYPICAL_REQUEST_TOKENS = 512
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "attention")
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,10 +71,50 @@ def choose_gpus(needed: int, gpus: Sequence[Gpu]) -> list[Gpu]:
     )
 
 
+def kv_values_per_token(config: Mapping[str, Any] | Header) -> int:
+    """How many numbers the KV cache holds for one token; 0 if the config does not tell."""
+    if isinstance(config, Header):
+        layers = config.number("{}.block_count")
+        heads = config.number("{}.attention.head_count") or 1
+        kv_heads = config.number("{}.attention.head_count_kv") or heads
+        hidden_size = config.number("{}.embedding_length")
+        key_size = config.number("{}.attention.key_length") or hidden_size // heads
+        value_size = config.number("{}.attention.value_length") or key_size
+    else:
+        layers = _number(config, "num_hidden_layers", "n_layer", "num_layers")
+        if isinstance(kinds := config.get("layer_types"), list):
+            layers = sum(kind in _ATTENTION_LAYERS for kind in kinds)
+        heads = _number(config, "num_attention_heads", "n_head", "num_heads") or 1
+        kv_heads = _number(config, "num_key_value_heads", "num_kv_heads") or heads
+        if config.get("multi_query") and not config.get("new_decoder_architecture"):
+            kv_heads = 1
+        hidden_size = _number(config, "hidden_size", "n_embd")
+        key_size = value_size = _number(config, "head_dim") or hidden_size // heads
+    return layers * kv_heads * (key_size + value_size)
+
+
+def kv_bytes_per_token(config: Mapping[str, Any] | Header, dtype: str) -> int:
+    return int(kv_values_per_token(config) * PARAMETER_BYTES[dtype])
+
+
+def context_of(config: Mapping[str, Any]) -> int | None:
+    """The longest context in tokens. None if it is not stated, or RoPE scaling extends it."""
+    scaling = config.get("rope_scaling") or config.get("rope_parameters")
+    kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, dict) else None
+    positions = _number(config, "max_position_embeddings", "n_positions", "max_seq_len")
+    return None if kind in ("linear", "dynamic", "yarn") else positions or None
+
+
+def _number(config: Mapping[str, Any], *names: str) -> int:
+    values = (config.get(name) for name in names)
+    return next((value for value in values if isinstance(value, int) and value > 0), 0)
+
+
 def cache_tokens(
     token_bytes: int, free: int, context: int, max_batch: int, on_gpu: bool, budget: int | None
 ) -> int:
     """How many tokens the KV cache holds. Without a budget it takes only what it can use."""
+    token_bytes = max(1, token_bytes)
     if budget is not None:
         return budget // token_bytes
     if on_gpu:

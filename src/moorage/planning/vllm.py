@@ -1,22 +1,18 @@
 """What the vLLM engine can run, judged from configs and headers alone."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from moorage.artifact.configs import read_json
+from moorage.artifact.lora import is_plain_lora
 from moorage.artifact.model import Adapter
-from moorage.artifact.weights import inspect_file
 from moorage.planning.plan import GgufPlan, Plan
 
 # The only values of --max-lora-rank.
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_PLAIN_LORA = re.compile(r"(?!.*(lm_head|embed_out)).*\.lora_[AB]\.weight")
-# Some versions refuse these, and others pass over them.
-_UNPLAIN_LORA = (
-    *("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "modules_to_save"),
-    *("alora_invocation_tokens", "use_qalora", "target_parameters"),
-)
+_LORA_MODULES = r"(?!.*(lm_head|embed_out)).*"
+# Some versions refuse these, and others ignore them.
+_UNSUPPORTED_LORA = ("rank_pattern", "alpha_pattern", "modules_to_save")
 _GENERATE_ONLY = ("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "forced_eos_token_id")
 
 
@@ -31,7 +27,7 @@ def obstacle(plan: Plan | GgufPlan) -> str | None:
         return "has no bitsandbytes, which --quantize and its checkpoints need"
     if not divides(model.config, ways):
         return f"cannot divide this model's attention heads among {ways} devices"
-    if not all(map(_is_plain, model.adapters)):
+    if not all(map(_takes, model.adapters)):
         return "takes only a plain LoRA in safetensors, of rank 512 at most"
     defaults = read_json(model.folder / "generation_config.json")
     beams = ["num_beams"] if defaults.get("num_beams") not in (None, 1) else []
@@ -55,15 +51,9 @@ def lora_rank(configs: Iterable[Mapping[str, Any]]) -> int | None:
     return next((rank for rank in _RANKS if rank >= largest), None)
 
 
-def _is_plain(adapter: Adapter) -> bool:
-    config, path = adapter.config, adapter.folder / "adapter_model.safetensors"
+def _takes(adapter: Adapter) -> bool:
     return (
-        config.get("peft_type") == "LORA"
-        and not any(map(config.get, _UNPLAIN_LORA))
-        and isinstance(config.get("r", 8), int)
-        and lora_rank([config]) is not None
-        # The other ways to begin change the base's weights too.
-        and config.get("init_lora_weights", True) in (True, False, "gaussian")
-        and path.is_file()
-        and all(map(_PLAIN_LORA.fullmatch, inspect_file(path)))
+        is_plain_lora(adapter, modules=_LORA_MODULES, unsupported=_UNSUPPORTED_LORA)
+        and isinstance(adapter.config.get("r", 8), int)
+        and lora_rank([adapter.config]) is not None
     )

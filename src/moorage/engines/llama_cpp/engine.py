@@ -21,6 +21,7 @@ from moorage.engines.remote.client import Client, Json, RefusedError
 from moorage.engines.remote.reading import Exchange, Reading
 from moorage.engines.text.limits import max_new_tokens, too_long
 from moorage.planning.gguf import Sizes
+from moorage.planning.placement import kv_bytes_per_token
 from moorage.planning.plan import GgufPlan
 
 # Room is first kept for an answer of usual length: most end long before their limit.
@@ -35,7 +36,7 @@ class LlamaCpp:
         self._prompts = Prompts(plan, client, self._context)
         self._slots, self._room = asyncio.Semaphore(sizes.slots), Room(sizes.cache_tokens)
         precision = FILE_TYPES.get(model.header.number("general.file_type"), "quantised")
-        cache = size(sizes.cache_tokens * model.header.cache_bytes_per_token)
+        cache = size(sizes.cache_tokens * kv_bytes_per_token(model.header, "float16"))
         self.info = EngineInfo(
             name=model.name,
             task=plan.task,

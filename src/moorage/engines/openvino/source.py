@@ -24,7 +24,7 @@ from moorage.engines.openvino import gguf_tokenizer
 from moorage.engines.openvino.graph import Decoder
 from moorage.engines.openvino.tensors import Tensors
 from moorage.engines.transformers.processors import load_processors
-from moorage.planning.placement import saved_dtype
+from moorage.planning.placement import kv_values_per_token, saved_dtype
 from moorage.planning.plan import GgufPlan, Plan
 
 # Each is as large as its model, and takes seconds to make again.
@@ -76,10 +76,7 @@ def _from_checkpoint(plan: Plan) -> Source:
     folders = model.folder, *(adapter.folder for adapter in model.adapters)
     files = [*weight_files(model.folder), *(f for each in folders for f in _own_files(each))]
     converted = _kept("openvino", files, int8, convert)
-    head_size = (
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
-    width = 2 * config.num_hidden_layers * config.num_key_value_heads * head_size
+    width = kv_values_per_token(config.to_dict())
     weight_type = "int8" if int8 else saved_dtype(model)
     return Source(config, generation, tokenizer, converted, converted, weight_type, width)
 
@@ -102,7 +99,7 @@ def _from_gguf(plan: GgufPlan) -> Source:
     generation = gguf_tokenizer.generation_config_of(keys)
     weight_type, width = (
         FILE_TYPES[header.number("general.file_type")],
-        header.cache_bytes_per_token // 2,
+        kv_values_per_token(header),
     )
     return Source(config, generation, tokenizer, folder, folder / "model.gguf", weight_type, width)
 

@@ -1,7 +1,6 @@
 """A checkpoint's tensors as OpenVINO constants, mapped from their files and read without torch."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import openvino
 from numpy.typing import NDArray
 from openvino import opset13 as op
 
+from moorage.artifact.lora import LoraLayer, lora_layers
 from moorage.artifact.model import Adapter, Model
 from moorage.artifact.weights import weight_files
 from moorage.catalog.problems import loading
@@ -19,24 +19,23 @@ from moorage.core.wording import some
 
 Array = NDArray[Any]
 # NumPy has no bfloat16, so its bits travel as uint16.
-_STORED: dict[str, Any] = {"F32": numpy.float32, "F16": numpy.float16, "BF16": numpy.uint16}
-_LORA = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
+_NUMPY_DTYPES: dict[str, Any] = {"F32": numpy.float32, "F16": numpy.float16, "BF16": numpy.uint16}
 
 
-def mapped(path: Path) -> dict[str, Array]:
+def map_safetensors(path: Path) -> dict[str, Array]:
     data = numpy.memmap(path, mode="c")
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     entries = json.loads(data[8:start].tobytes())
     return {
         name: data[start:][slice(*entry["data_offsets"])]
-        .view(_STORED[entry["dtype"]])
+        .view(_NUMPY_DTYPES[entry["dtype"]])
         .reshape(entry["shape"])
         for name, entry in entries.items()
-        if entry and entry.get("dtype") in _STORED
+        if entry and entry.get("dtype") in _NUMPY_DTYPES
     }
 
 
-def widened(array: Array) -> Array:
+def to_float32(array: Array) -> Array:
     if array.dtype == numpy.uint16:
         return (array.astype(numpy.uint32) << 16).view(numpy.float32)
     return array.astype(numpy.float32)
@@ -53,9 +52,11 @@ class Tensors:
 
     def __init__(self, model: Model, *, int8: bool) -> None:
         self._model, self._int8 = model, int8
-        self._all = {k: v for file in weight_files(model.folder) for k, v in mapped(file).items()}
+        self._all = {
+            k: v for file in weight_files(model.folder) for k, v in map_safetensors(file).items()
+        }
         self._unused = set(self._all)
-        self._updates = _updates(model.adapters[0]) if model.adapters else {}
+        self._lora = _lora_layers(model.adapters[0]) if model.adapters else {}
         self._arrays: list[Array] = []
 
     def __contains__(self, name: str) -> bool:
@@ -67,15 +68,17 @@ class Tensors:
         return first is not None and second is not None and not numpy.array_equal(first, second)
 
     def vector(self, names: Sequence[str], sizes: Sequence[int]) -> Array:
-        parts = [widened(self._take(name, size)) for name, size in zip(names, sizes, strict=True)]
+        parts = [
+            to_float32(self._take(name, size)) for name, size in zip(names, sizes, strict=True)
+        ]
         return numpy.concatenate(parts)
 
     def matrix(self, names: Sequence[str], rows: Sequence[int], columns: int) -> Any:
         """These matrices one above the other, as a node of float32. The weights stay narrow."""
         parts = [self._take(name, count, columns) for name, count in zip(names, rows, strict=True)]
-        changed = self._updates.keys() & names or len({part.dtype for part in parts}) > 1
+        changed = self._lora.keys() & names or len({part.dtype for part in parts}) > 1
         if changed or self._int8:
-            parts = [self._updated(name, part) for name, part in zip(names, parts, strict=True)]
+            parts = [self._merged(name, part) for name, part in zip(names, parts, strict=True)]
         whole = numpy.concatenate(parts) if parts[1:] else parts[0]
         if not self._int8:
             return op.convert(self._constant(whole), numpy.float32)
@@ -87,8 +90,10 @@ class Tensors:
         spare = sorted(n for n in self._unused if ".layers." in n and "inv_freq" not in n)
         if spare:
             raise loading.UNUSED_WEIGHTS.error(self._model.folder, names=some(spare))
-        if self._updates:
-            raise self._mismatch(f"the model has no {some(sorted(self._updates))}.")
+        if self._lora:
+            name = self._model.adapters[0].name
+            detail = f"the model has no {some(sorted(self._lora))}."
+            raise loading.ADAPTER_MISMATCH.error(name=name, detail=detail, base="see its config")
 
     def _constant(self, array: Array) -> Any:
         # The constant borrows the array's memory.
@@ -114,32 +119,16 @@ class Tensors:
         self._unused.discard(name)
         return self._all[name]
 
-    def _updated(self, name: str, weight: Array) -> Array:
-        if name not in self._updates:
-            return widened(weight)
-        up, down = self._updates.pop(name)
-        if (shape := (len(up), down.shape[1])) != weight.shape:
-            raise self._mismatch(f"{name} is {list(weight.shape)}, and its update {list(shape)}.")
-        merged: Array = widened(weight) + up @ down
+    def _merged(self, name: str, weight: Array) -> Array:
+        if name not in self._lora:
+            return to_float32(weight)
+        adapter = self._model.adapters[0].name
+        merged: Array = self._lora.pop(name).merge(to_float32(weight), name, adapter)
         return merged
 
-    def _mismatch(self, detail: str) -> Exception:
-        name = self._model.adapters[0].name
-        return loading.ADAPTER_MISMATCH.error(name=name, detail=detail, base="see its config")
 
-
-def _updates(adapter: Adapter) -> dict[str, tuple[Array, Array]]:
-    """Merged, since the pipeline's own adapters are silently left out of `add_request`."""
-    tensors, config, updates = (
-        mapped(adapter.folder / "adapter_model.safetensors"),
-        adapter.config,
-        {},
-    )
-    for key, down in tensors.items():
-        if match := _LORA.fullmatch(key):
-            scale = config.get("lora_alpha", 8) / len(down) ** (
-                0.5 if config.get("use_rslora") else 1
-            )
-            up = widened(tensors[key.replace(".lora_A.", ".lora_B.")]) * numpy.float32(scale)
-            updates[f"{match[1]}.weight"] = up, widened(down)
-    return updates
+def _lora_layers(adapter: Adapter) -> dict[str, LoraLayer]:
+    """By the name of their weight. They are merged, since `add_request` ignores adapters."""
+    stored = map_safetensors(adapter.folder / "adapter_model.safetensors")
+    layers = lora_layers(adapter.config, {name: to_float32(each) for name, each in stored.items()})
+    return {f"{module}.weight": layer for module, layer in layers.items()}

@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from moorage.artifact.model import Adapter, change_to_base
+from moorage.artifact.lora import change_to_base
+from moorage.artifact.model import Adapter
 from moorage.artifact.weights import ADAPTER_WEIGHTS, first_present
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH, UNSUPPORTED_ADAPTER
 from moorage.core.findings import MoorageError

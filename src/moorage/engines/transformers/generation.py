@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from moorage.artifact.model import change_to_base
+from moorage.artifact.lora import change_to_base
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.requests import Chat, Generate, Message, ModelRequest, Request, Sampling
 from moorage.core.wording import size

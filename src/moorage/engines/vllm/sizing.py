@@ -4,15 +4,15 @@ import subprocess
 from dataclasses import dataclass
 
 from moorage.core.wording import size
-from moorage.planning.fit import cached_values, context_of
 from moorage.planning.machine import cpu_has_bfloat16, free_memory, visible_gpus
 from moorage.planning.placement import (
     GPU_RESERVE,
-    PARAMETER_BYTES,
     Gpu,
     Hardware,
     cache_tokens,
     choose_dtype,
+    context_of,
+    kv_bytes_per_token,
     saved_dtype,
     weight_bytes,
 )
@@ -80,7 +80,7 @@ def size_engine(plan: Plan, machine: Machine) -> Sizes:
         fewest = next((n for n in ways if n * room >= weights), max(ways, default=1))
         return Sizes(dtype, True, options.tensor_parallel or fewest, options.cache_memory, share)
     cache = options.cache_memory or _USUAL_CACHE_BYTES
-    token_bytes = int(cached_values(config) * PARAMETER_BYTES[dtype])
+    token_bytes = kv_bytes_per_token(config, dtype)
     if token_bytes and not options.cache_memory:
         context = options.max_context or context_of(config) or _USUAL_CONTEXT
         free = max(0, machine.free_memory - weights)

@@ -25,7 +25,7 @@ from moorage.planning.plan import GgufPlan, Plan
 from moorage.planning.planner import make_plan
 from moorage.targets.packing.contents import Contents, Files, files_in, under
 from moorage.targets.packing.engine_choice import for_target
-from moorage.targets.packing.weights import Weights, why_apart
+from moorage.targets.packing.weights import Weights, unmergeable_reason
 
 _TRAINING_STATE = re.compile(
     r"(^|/)(optimizer\.(pt|bin)|scheduler\.(pt|bin)|scaler\.pt|rng_state.*\.pth|trainer_state\.json"
@@ -169,7 +169,7 @@ def _transformers(
     if left := [n for n in present if n not in files and not n.startswith(("adapter", "code/"))]:
         repairs.append(f"Left out what serving does not read: {some(left, 5)}.")
 
-    reason = "that was asked for" if choices.keep_adapters else why_apart(plan)
+    reason = "that was asked for" if choices.keep_adapters else unmergeable_reason(plan)
     derived = choices.weights.derive(files, None if reason else model.adapters[0])
     files, repairs = derived.files, [*repairs, *derived.repairs]
     manifest = replace(

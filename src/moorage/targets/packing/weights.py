@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from moorage.artifact import lora
 from moorage.artifact.configs import read_json
 from moorage.artifact.model import Adapter
 from moorage.artifact.package import is_intact, read_manifest, sha256_of
@@ -37,7 +38,7 @@ class Derived:
     repairs: tuple[str, ...] = ()
 
 
-def why_apart(plan: Plan) -> str | None:
+def unmergeable_reason(plan: Plan) -> str | None:
     """None if the one adapter may be merged, as far as configs tell."""
     model = plan.model
     if len(model.adapters) != 1 or not model.default_adapter:
@@ -45,8 +46,8 @@ def why_apart(plan: Plan) -> str | None:
     if plan.options.quantize or "quantization_config" in model.config:
         return "quantising would round a merged adapter away"
     adapter = model.adapters[0]
-    if adapter.config.get("peft_type") != "LORA" or adapter.config.get("use_dora"):
-        return "only a plain LoRA is merged"
+    if reason := lora.unmergeable_reason(adapter.config, None):
+        return reason
     if (adapter.folder / "tokenizer_config.json").is_file() and _templated(
         model.folder
     ) > _templated(adapter.folder):

@@ -1,0 +1,100 @@
+"""The merge and the KV size, compared with what PEFT and transformers compute."""
+
+import json
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from moorage.artifact.lora import change_to_base, is_plain_lora, lora_layers, unmergeable_reason
+from moorage.artifact.model import Adapter
+from moorage.core.findings import MoorageError
+from moorage.planning.placement import kv_values_per_token
+from support import tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+TOKENS = torch.arange(3, 12)[None]
+
+
+def trained(folder, model_type="llama", **settings):
+    """An adapter whose matrices have moved from where they began."""
+    config = peft.LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", **settings)
+    model = peft.get_peft_model(tiny.decoder(model_type), config)
+    for name, parameter in model.named_parameters():
+        if ".lora_" in name:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return Adapter("tuned", folder, json.loads((folder / "adapter_config.json").read_text()))
+
+
+@torch.no_grad()
+def merge_matches_peft(adapter, model_type="llama"):
+    expected = peft.PeftModel.from_pretrained(tiny.decoder(model_type), adapter.folder)(TOKENS)
+    merged, tensors = (
+        tiny.decoder(model_type),
+        load_file(adapter.folder / "adapter_model.safetensors"),
+    )
+    for name, layer in lora_layers(adapter.config, tensors).items():
+        weight = merged.get_submodule(name).weight
+        weight.copy_(layer.merge(weight, name, adapter.name))
+    return torch.allclose(merged(TOKENS).logits, expected.logits, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "mergeable"),
+    [
+        ({}, True),
+        ({"use_rslora": True}, True),
+        ({"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 3}}, True),
+        ({"init_lora_weights": "gaussian"}, True),
+        ({"init_lora_weights": "eva"}, True),
+        ({"init_lora_weights": "orthogonal"}, True),
+        ({"init_lora_weights": "mica"}, True),
+        ({"init_lora_weights": "nora"}, True),
+        ({"init_lora_weights": "pissa"}, False),
+        ({"init_lora_weights": "OLoRA"}, False),
+        ({"use_dora": True}, False),
+        ({"lora_bias": True}, False),
+    ],
+    ids=str,
+)
+def test_an_adapter_is_mergeable_exactly_if_the_merge_answers_as_peft(
+    tmp_path, settings, mergeable
+):
+    adapter = trained(tmp_path, **settings)
+    assert (is_plain_lora(adapter), merge_matches_peft(adapter)) == (mergeable, mergeable)
+
+
+def test_transposed_weights_are_merged_as_peft_does(tmp_path):
+    assert merge_matches_peft(trained(tmp_path, "gpt2"), "gpt2")
+
+
+@pytest.mark.parametrize("method", ["astra", "corda", "loftq", "pissa_niter_4", "not_known_yet"])
+def test_other_initialisations_are_taken_to_change_the_base(method):
+    config = {"peft_type": "LORA", "init_lora_weights": method}
+    assert method in change_to_base(config)
+    assert unmergeable_reason(config, None) == "only a plain LoRA is merged"
+
+
+def test_an_engine_can_narrow_the_definition(tmp_path):
+    adapter = trained(tmp_path, alpha_pattern={"v_proj": 3})
+    assert is_plain_lora(adapter, modules=".*_proj", unsupported=["rank_pattern"])
+    assert not is_plain_lora(adapter, modules=".*q_proj")
+    assert not is_plain_lora(adapter, unsupported=["alpha_pattern"])
+
+
+def test_an_update_of_another_shape_is_refused(tmp_path):
+    adapter = trained(tmp_path)
+    layers = lora_layers(adapter.config, load_file(tmp_path / "adapter_model.safetensors"))
+    with pytest.raises(MoorageError, match=r"q is \[3, 5\], and its update"):
+        layers["model.layers.0.self_attn.q_proj"].merge(torch.zeros(3, 5), "q", "tuned")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gpt_bigcode"])
+@torch.no_grad()
+def test_the_kv_size_is_that_of_the_real_cache(model_type):
+    model = tiny.decoder(model_type)
+    layers = model(TOKENS, use_cache=True).past_key_values.layers
+    values = sum(layer.keys.numel() + layer.values.numel() for layer in layers)
+    assert kv_values_per_token(model.config.to_dict()) * TOKENS.numel() == values

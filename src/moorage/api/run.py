@@ -181,9 +181,9 @@ async def _predict(ctx: RequestContext, task: Task, prompt: str, image: Image | 
     if prompt.lstrip().startswith("{"):
         with suppress(ValueError):
             body = json.loads(prompt)
-    elif image and "candidate_labels" in task.parameters:
+    elif image and task.zero_shot:
         body = {"parameters": {"candidate_labels": prompt}}
-    elif task.name == "visual-question-answering":
+    elif task.asks_about_image:
         body = {"question": prompt}
     elif image and prompt:
         ctx.notice(f"PROMPT was not used: a {task.name} model only looks at the image.")

@@ -62,6 +62,8 @@ class Task:
 
     # What a pipeline task accepts in `parameters`. Nothing here may name a file or a URL.
     parameters: tuple[str, ...] = ()
+    # The type of any parameter that is not already in `tasks.parameters.PipelineParameters`.
+    parameter_types: Mapping[str, Any] = field(default_factory=dict, hash=False)
     ignored_parameters: tuple[str, ...] = ()
     parameter_aliases: Mapping[str, str] = field(default_factory=dict, hash=False)
 
@@ -92,6 +94,10 @@ class Task:
     @property
     def asks_about_image(self) -> bool:
         return self.family == "vision" or (self.medium == "image" and "question" in self.input_keys)
+
+    @property
+    def compares_texts(self) -> bool:
+        return self.family == "embedding" and bool(self.input_keys)
 
     @property
     def context_keys(self) -> tuple[str, ...]:
@@ -268,7 +274,7 @@ _DECLARATIONS = (
         parameter_aliases={"topk": "top_k"},
         unwraps_single=True,
         scored=True,
-        pipeline_class="moorage.engines.transformers.question_answering:QuestionAnswering",
+        pipeline_class="moorage.engines.transformers.question_answering:QuestionAnsweringPipeline",
         removed_pipeline=(
             "QuestionAnsweringPipeline",
             "distilbert/distilbert-base-cased-distilled-squad",
@@ -289,7 +295,7 @@ _DECLARATIONS = (
         parameters=("top_k", "max_new_tokens"),
         answer_key="answer",
         scored=True,
-        pipeline_class="moorage.engines.transformers.question_answering:VisualQuestions",
+        pipeline_class="moorage.engines.transformers.question_answering:VisualQAPipeline",
         batched=False,
         removed_pipeline=("VisualQuestionAnsweringPipeline", "dandelin/vilt-b32-finetuned-vqa"),
     ),
@@ -414,6 +420,13 @@ TASKS = {task.name: task for task in _DECLARATIONS}
 
 # The keys under which generated text can stand in an answer.
 ANSWER_KEYS = tuple(dict.fromkeys(task.answer_key for task in _DECLARATIONS if task.generates))
+# The keys that an input of several texts can have.
+TEXT_INPUT_KEYS = tuple(
+    key
+    for task in reversed(_DECLARATIONS)
+    if task.medium == "text"
+    for key in (*task.input_keys, *task.optional_input_keys)
+)
 
 # A model that a script's model_fn loads. Only the script knows what it does.
 SCRIPT_TASK = Task("what its script says", "script", ())

@@ -1,16 +1,29 @@
-"""What stands in for each hook that a script leaves out."""
+"""The default of each hook, for a script that leaves it out."""
 
-import asyncio
 import os
 import sys
 from importlib.metadata import version
 from typing import Any
 
 from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.tasks import Task, get_task
 from moorage.core.wording import some
+from moorage.handlers.script_media import current_call
+from moorage.handlers.transformers_v4 import with_old_keywords
 from moorage.planning.plan import Plan
 from moorage.tasks import decoding, encoding
 from moorage.tasks.media_types import media_type
+from moorage.tasks.messages import IMAGE_KEYS, QUESTION_KEYS
+from moorage.tasks.validation import invalid, shown
+
+_SAMPLING_KEYS = (
+    "max_new_tokens",
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "repetition_penalty",
+)
 
 
 def has_old_transformers() -> bool:
@@ -38,34 +51,30 @@ def load(plan: Plan) -> tuple[Any, Any]:
     from moorage.engines.transformers.pipelines import stock_pipeline
     from moorage.handlers.stock_pipelines import guard_media
     from moorage.handlers.task_pipeline import TaskPipeline
-    from moorage.handlers.transformers_v4 import REMOVED, with_old_keywords
 
     os.environ["HF_TASK"] = plan.task.name
     core = Core.start(plan, scripted=True)
-    if plan.task.generates or plan.task.name in (*REMOVED, "sentence-similarity"):
+    if plan.task.generates or plan.task.pipeline_class or plan.task.compares_texts:
         return TaskPipeline(core), core
     parts = core.loaded.processors[plan.model.default_adapter]
     return guard_media(with_old_keywords(stock_pipeline(core.loaded, parts))), core
 
 
 def decode(content: Any, content_type: str | None = "application/json") -> Any:
-    """As the toolkit does: a picture for an image, and an array for NumPy input."""
+    """As in the toolkit, an image becomes a PIL image, and NumPy input an array."""
     kind = media_type(content_type)
     content = content if isinstance(content, str) else bytes(content)
     if kind.format == "npy":
         return decoding.read_npy(content)
     if kind.format == "image":
-        from moorage.engines.media import decode_image
-        from moorage.handlers.script_media import ScriptMedia
+        from moorage.handlers.stock_pipelines import load_image
 
-        return {"inputs": decode_image(asyncio.run(ScriptMedia().image(content)))}
+        return {"inputs": load_image(content)}
     return decoding.decode(content, kind)
 
 
 def predict(data: Any, model: Any) -> Any:
-    from moorage.handlers.script_media import current_call
     from moorage.handlers.stock_pipelines import ask_about_image, guard_media
-    from moorage.tasks.validation import invalid, shown
 
     body = {"inputs": data.tolist()} if type(data).__name__ == "ndarray" else data
     if not isinstance(body, dict):
@@ -82,11 +91,12 @@ def predict(data: Any, model: Any) -> Any:
 
     pipelines = sys.modules.get("transformers.pipelines.base")
     is_pipeline = bool(pipelines and isinstance(model, pipelines.Pipeline))
-    known = _known_keys(model.task) if is_pipeline else ()
+    task = get_task(model.task) if is_pipeline else None
+    known = _known_keys(task) if task else ()
     parameters = {key: rest.pop(key) for key in known if key in rest} | parameters
     if rest:
         current_call.notices[f"Ignored top-level keys: {some(rest, 10)}"] = None
-    if is_pipeline and model.task == "image-text-to-text":
+    if task and task.family == "vision" and task.chat:
         return ask_about_image(model, inputs, parameters)
     return (guard_media(model) if is_pipeline else model)(inputs, **parameters)
 
@@ -95,21 +105,10 @@ def encode(prediction: Any, accept: str | None = "application/json") -> str | by
     return encoding.encode(prediction, encoding.negotiate(accept))
 
 
-def _known_keys(task_name: str) -> tuple[str, ...]:
-    """The parameters of a pipeline that are honoured at the top of a body too."""
-    from moorage.catalog.tasks import get_task
-    from moorage.tasks.messages import IMAGE_KEYS, QUESTION_KEYS
-
-    task = get_task(task_name)
-    if task is None or not task.generates:
-        return task.parameters if task else ()
-    sampling = (
-        "max_new_tokens",
-        "do_sample",
-        "temperature",
-        "top_k",
-        "top_p",
-        "repetition_penalty",
-    )
-    placed = {"image-text-to-text": (*QUESTION_KEYS, *IMAGE_KEYS), "image-to-text": ("prompt",)}
-    return (*sampling, *placed.get(task.name, ()))
+def _known_keys(task: Task) -> tuple[str, ...]:
+    """The parameters of a pipeline that also count at the top level of a body."""
+    if not task.generates:
+        return task.parameters
+    if task.family != "vision":
+        return _SAMPLING_KEYS
+    return (*_SAMPLING_KEYS, *((*QUESTION_KEYS, *IMAGE_KEYS) if task.chat else ("prompt",)))

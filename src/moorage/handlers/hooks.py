@@ -21,7 +21,7 @@ from moorage.handlers import defaults
 from moorage.handlers.context import Context
 from moorage.handlers.failures import explain_failure
 from moorage.handlers.script_media import current_call
-from moorage.handlers.transformers_v4 import supply_old_pipelines
+from moorage.handlers.transformers_v4 import patch_transformers_on_import
 from moorage.tasks.decoding import Records, as_text
 from moorage.tasks.encoding import negotiate, write_json
 from moorage.tasks.media_types import JSON, JSON_LINES, media_type
@@ -40,7 +40,7 @@ def import_script(script: Script) -> Any:
     sys.path.append(str(_SUPPLIED / "fallback"))
     # No __pycache__ in the model's folder, also for modules that a hook imports later.
     sys.dont_write_bytecode = True
-    supply_old_pipelines()
+    patch_transformers_on_import()
     return importlib.import_module(script.module)
 
 

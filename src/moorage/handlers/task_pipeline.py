@@ -9,7 +9,6 @@ from moorage.engines.transformers.core import Core
 from moorage.handlers.inline import InlineEngine
 from moorage.handlers.script_media import current_call
 
-_INPUT_NAMES = ("inputs", "text_inputs")
 # Python objects, which only transformers' own pipeline can pass on to `generate`.
 _OBJECT_PARAMETERS = {
     *("streamer", "stopping_criteria", "logits_processor", "generation_config", "tokenizer"),
@@ -17,10 +16,9 @@ _OBJECT_PARAMETERS = {
     "add_special_tokens",
 }
 _TOKENIZER_KEYWORDS = ("truncation", "padding", "max_length")
-_TOKEN_KEYS = {"summarization": "summary", "translation": "translation"}
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     texts = getattr(getattr(value, "dtype", None), "kind", None) in ("U", "O")  # NumPy or pandas.
     if texts:
         return value.tolist()
@@ -40,7 +38,7 @@ class TaskPipeline:
         self.generation_config = getattr(loaded.model, "generation_config", None)
 
     def __call__(self, *inputs: Any, **parameters: Any) -> Any:
-        if self.task == "text-generation" and parameters.keys() & _OBJECT_PARAMETERS:
+        if self._task.family == "decoder" and parameters.keys() & _OBJECT_PARAMETERS:
             return self._stock(*inputs, **self._defaults | parameters)
         if self._task.family == "seq2seq" and parameters.keys() & _OBJECT_PARAMETERS:
             body = self._body(inputs, parameters)
@@ -50,23 +48,25 @@ class TaskPipeline:
     def answer(self, body: dict[str, Any]) -> Any:
         """Answer a whole toolkit body, as the server would without a script."""
         if isinstance(given := body.get("parameters") or {}, dict):
-            body = body | {"parameters": self._as_before(self._defaults | given)}
+            body = body | {"parameters": self._without_legacy_keywords(self._defaults | given)}
         return self._engine.answer(body)
 
-    def _as_before(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """Without the keywords that transformers 4 let pass, and Moorage would refuse."""
-        if self.task == "text-generation":
+    def _without_legacy_keywords(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Drop or rename the keywords that transformers 4 accepted and Moorage would refuse."""
+        task = self._task
+        if task.family == "decoder":
             parameters.pop("padding", None)
-        elif self.task == "question-answering":
-            if "topk" in parameters:
-                parameters.setdefault("top_k", parameters.pop("topk"))
+        for old, new in task.parameter_aliases.items():
+            if old in parameters:
+                parameters.setdefault(new, parameters.pop(old))
+        if task.long_input == "window":
             if ignored := [name for name in _TOKENIZER_KEYWORDS if name in parameters]:
                 current_call.notices[f"Ignored parameters: {some(ignored)}"] = None
             return {name: value for name, value in parameters.items() if name not in ignored}
         return parameters
 
     def _generate(self, inputs: Any, options: dict[str, Any]) -> Any:
-        """transformers 4's text-to-text pipelines, for what only `generate` itself can take."""
+        """Imitate transformers 4's text-to-text pipelines, for options that are Python objects."""
         own = dict(
             (getattr(self.model.config, "task_specific_params", None) or {}).get(self.task, {})
         )
@@ -78,7 +78,7 @@ class TaskPipeline:
         options |= options.pop("generate_kwargs", None) or {}
         if "generation_config" not in options:
             options = own | options
-        key = _TOKEN_KEYS.get(self.task.partition("_")[0], "generated")
+        key = self._task.answer_key.removesuffix("_text")
         answers = []
         for text in inputs if isinstance(inputs, list) else [inputs]:
             ids = self.tokenizer(prefix + text, truncation=cut, return_tensors="pt").to(self.device)
@@ -97,16 +97,13 @@ class TaskPipeline:
         return transformers.TextGenerationPipeline(self.model, self.tokenizer)
 
     def _body(self, arguments: tuple[Any, ...], parameters: dict[str, Any]) -> dict[str, Any]:
-        names = ("inputs", "images") if self.task == "image-to-text" else _INPUT_NAMES
+        captions = self._task.family == "vision" and not self._task.chat
+        names = ("inputs", "images" if captions else "text_inputs")
         named = [parameters.pop(name) for name in names if name in parameters]
-        values = [_listed(value) for value in (*arguments, *named)]
-        # These two could be called with each part of the input as an argument.
-        parts = {"question-answering": ("question", "context")}.get(
-            self.task, ("image", "question")
-        )
-        if self.task.endswith("question-answering") and not (
-            values and isinstance(values[0], dict | list)
-        ):
-            given = dict(zip(parts, values, strict=False))
-            values = [given | {name: parameters.pop(name) for name in parts if name in parameters}]
+        values = [_as_list(value) for value in (*arguments, *named)]
+        # The question answering pipelines also took each part of the input as an argument.
+        keys = self._task.input_keys
+        if "question" in keys and not (values and isinstance(values[0], dict | list)):
+            given = dict(zip(keys, values, strict=False))
+            values = [given | {name: parameters.pop(name) for name in keys if name in parameters}]
         return {"inputs": values[0] if values else None, "parameters": parameters}

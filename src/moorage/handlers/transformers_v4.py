@@ -12,23 +12,20 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-# The tasks that transformers 5 removed, with the model that each had by default.
-REMOVED = {
-    "summarization": "sshleifer/distilbart-cnn-12-6",
-    "translation": "google-t5/t5-base",
-    "text2text-generation": "google-t5/t5-base",
-    "question-answering": "distilbert/distilbert-base-cased-distilled-squad",
-    "image-to-text": "ydshieh/vit-gpt2-coco-en",
-    "visual-question-answering": "dandelin/vilt-b32-finetuned-vqa",
-    "vqa": "dandelin/vilt-b32-finetuned-vqa",
+from moorage.catalog.tasks import TASKS, get_task
+
+_RENAMED = {"AutoModelForVision2Seq": "AutoModelForImageTextToText"}
+_PIPELINE_TASKS = {
+    task.removed_pipeline[0]: task.name for task in TASKS.values() if task.removed_pipeline
 }
+_OLD_KEYWORDS = {"return_all_scores", "grouped_entities"}
 
 
-def supply_old_pipelines() -> None:
+def patch_transformers_on_import() -> None:
     sys.meta_path[:0] = [
         _PatchOnImport("transformers.pipelines", _patch_pipelines),
-        _PatchOnImport("transformers.utils.import_utils", add_removed_classes),
-        _PatchOnImport("transformers.tokenization_utils_base", add_tokenizer_methods),
+        _PatchOnImport("transformers.utils.import_utils", _add_removed_classes),
+        _PatchOnImport("transformers.tokenization_utils_base", _add_tokenizer_methods),
     ]
 
 
@@ -52,43 +49,43 @@ class _PatchOnImport(MetaPathFinder):
 
 
 def _patch_pipelines(module: Any) -> None:
-    if "summarization" not in module.SUPPORTED_TASKS:
+    if not hasattr(module, "SummarizationPipeline"):  # transformers 4 needs no patch.
         module.pipeline = _with_removed_tasks(module.pipeline)
 
 
 def _with_removed_tasks(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def pipeline(task: str | None = None, model: Any = None, *more: Any, **options: Any) -> Any:
-        default = REMOVED.get(str(task).partition("_")[0])
-        if default is None or task is None:
-            made = stock(task, model, *more, **_renamed(options))
-            return _hearing_without_ffmpeg(with_old_keywords(made))
+        known = get_task(str(task).partition("_")[0])
+        if not (task and known and known.removed_pipeline):
+            made = stock(task, model, *more, **_modern_keywords(options))
+            return _with_audio_decoding(with_old_keywords(made))
         from moorage.handlers.adoption import adopt
 
         options |= dict(zip(("config", "tokenizer"), more, strict=False))
-        return adopt(task, default if model is None else model, options)
+        return adopt(task, known.removed_pipeline[1] if model is None else model, options)
 
     return pipeline
 
 
-def _hearing_without_ffmpeg(pipeline: Any) -> Any:
-    """The toolkit's image has ffmpeg, with which these pipelines read an audio file's bytes."""
-    hears = str(pipeline.task).endswith(("speech-recognition", "audio-classification"))
-    if not hears or shutil.which("ffmpeg"):
+def _with_audio_decoding(pipeline: Any) -> Any:
+    """Audio pipelines decode files with ffmpeg, which the toolkit's image has and ours may lack."""
+    task = get_task(pipeline.task)
+    if not (task and task.medium == "audio") or shutil.which("ffmpeg"):
         return pipeline
-    from moorage.handlers.stock_pipelines import samples
+    from moorage.handlers.stock_pipelines import load_audio
 
     stock = type(pipeline)
 
     def preprocess(self: Any, item: Any, **options: Any) -> Any:
-        item = samples(self, item) if isinstance(item, str | bytes | bytearray) else item
+        item = load_audio(self, item) if isinstance(item, str | bytes | bytearray) else item
         return stock.preprocess(self, item, **options)
 
     pipeline.__class__ = type(stock.__name__, (stock,), {"preprocess": preprocess})
     return pipeline
 
 
-def _renamed(options: dict[str, Any]) -> dict[str, Any]:
+def _modern_keywords(options: dict[str, Any]) -> dict[str, Any]:
     if options.pop("return_all_scores", False):
         options["top_k"] = None
     if options.pop("grouped_entities", False):
@@ -101,38 +98,23 @@ def _renamed(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_old_keywords(pipeline: Any) -> Any:
-    """transformers 5 would take `return_all_scores` silently, and give one score."""
-    if pipeline.task not in (
-        "text-classification",
-        "sentiment-analysis",
-        "token-classification",
-        "ner",
-    ):
+    """transformers 5 would ignore `return_all_scores` and `grouped_entities` silently."""
+    task = get_task(pipeline.task)
+    if not (task and _OLD_KEYWORDS.intersection(task.parameters)):
         return pipeline
     stock = type(pipeline)
 
     def call(self: Any, inputs: Any, *more: Any, **options: Any) -> Any:
         if options.get("return_all_scores") and isinstance(inputs, str):
             inputs = [inputs]
-        return stock.__call__(self, inputs, *more, **_renamed(options))
+        return stock.__call__(self, inputs, *more, **_modern_keywords(options))
 
     pipeline.__class__ = type(stock.__name__, (stock,), {"__call__": call})
     return pipeline
 
 
-_RENAMED = {"AutoModelForVision2Seq": "AutoModelForImageTextToText"}
-_PIPELINE_TASKS = {
-    "SummarizationPipeline": "summarization",
-    "TranslationPipeline": "translation",
-    "Text2TextGenerationPipeline": "text2text-generation",
-    "QuestionAnsweringPipeline": "question-answering",
-    "ImageToTextPipeline": "image-to-text",
-    "VisualQuestionAnsweringPipeline": "visual-question-answering",
-}
-
-
-def add_removed_classes(import_utils: Any) -> None:
-    """On the package's class, since transformers replaces its own module object as it loads."""
+def _add_removed_classes(import_utils: Any) -> None:
+    """Patch the module's class, because transformers replaces its module object as it loads."""
     stock = import_utils._LazyModule.__getattr__
 
     def find(package: Any, name: str) -> Any:
@@ -158,14 +140,14 @@ def _pipeline_class(name: str) -> type:
 
 
 def _refuse_subclass(subclass: type) -> None:
-    """Its methods would never be called."""
+    """The stand-in is no real pipeline, so a subclass's methods would never be called."""
     raise TypeError(
         f"{subclass.__name__} extends a pipeline that transformers 5 removed: "
         "put transformers<5 in code/requirements.txt"
     )
 
 
-def add_tokenizer_methods(module: Any) -> None:
+def _add_tokenizer_methods(module: Any) -> None:
     base = module.PreTrainedTokenizerBase
     for method in (encode_plus, batch_encode_plus):
         if not hasattr(base, method.__name__):

@@ -85,14 +85,14 @@ async def toolkit(ctx: RequestContext, body: Any, accept: str | None = None) -> 
 def _streams(ctx: RequestContext, body: dict[str, Any]) -> bool:
     """A stream has room for one answer. Beside several, `stream` is only an ignored key."""
     one = generation.has_one_answer(body)
-    return body.get("stream") is True and ctx.engine.info.task.generates and one
+    return body.get("stream") is True and ctx.task.generates and one
 
 
 async def _record(ctx: RequestContext, numbered: tuple[int, dict[str, Any]]) -> Any:
     line, body = numbered
     body = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
     try:
-        reply = await handler_for(body, ctx.engine.info.task)(ctx, body)
+        reply = await handler_for(body, ctx.task)(ctx, body)
     except MoorageError as error:
         message = f"Line {line}: {error.finding.message}"
         raise MoorageError(replace(error.finding, message=message)) from error

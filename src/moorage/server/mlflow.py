@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from moorage.catalog.tasks import TEXT_INPUT_KEYS
 from moorage.core.findings import MoorageError
 from moorage.core.wording import some
 from moorage.engines.calls import each
@@ -16,11 +17,7 @@ from moorage.tasks.request import MAX_INPUTS, RequestContext
 from moorage.tasks.validation import StrictModel, invalid, parse, shown
 
 # In a row without `inputs`, these together are its input.
-INPUT_COLUMNS = (
-    *QUESTION_KEYS,
-    *IMAGE_KEYS,
-    *("context", "text_pair", "source_sentence", "sentences"),
-)
+INPUT_COLUMNS = tuple(dict.fromkeys((*QUESTION_KEYS, *IMAGE_KEYS, *TEXT_INPUT_KEYS)))
 
 _FORMS = ("dataframe_records", "dataframe_split", "instances", "inputs")
 _OPENAI = {"messages": chat, "prompt": completions, "input": embeddings}
@@ -121,21 +118,21 @@ async def _numbered(ctx: RequestContext, numbered: tuple[int, Json]) -> Any:
 
 
 async def _answer(ctx: RequestContext, row: Json, streams: bool) -> Reply:
-    task = ctx.engine.info.task
+    task = ctx.task
     streams = streams and task.generates
     if key := _openai_key(row):
         return await _OPENAI[key](ctx, _as_openai(row) | ({"stream": True} if streams else {}))
     inputs, parameters = _input_and_parameters(row)
-    if task.name == "feature-extraction":
+    if task.family == "embedding":
         parameters.setdefault("pool", True)
     body = {"inputs": inputs, "parameters": parameters}
     if streams and generation.has_one_answer(body):
         return EventStreamReply(generation.stream(ctx, body))
     value = await predict(ctx, body)
     # These tasks put the answer to one input in a list of its own.
-    classified = task.name == "text-classification" and "top_k" not in parameters
+    wrapped = task.generates or (task.wraps_single and "top_k" not in parameters)
     alone = not isinstance(inputs, list) and isinstance(value, list) and len(value) == 1
-    return JsonReply(value[0] if alone and (task.generates or classified) else value)
+    return JsonReply(value[0] if alone and wrapped else value)
 
 
 def _as_openai(row: Json) -> Json:

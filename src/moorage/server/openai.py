@@ -27,7 +27,7 @@ from moorage.tasks.parameters import (
     TokenIds,
     TopLogprobs,
 )
-from moorage.tasks.request import RequestContext, copies
+from moorage.tasks.request import RequestContext, child_requests
 from moorage.tasks.validation import StrictModel, invalid, parse
 
 Json = dict[str, Any]
@@ -99,15 +99,15 @@ def finish_reason(finished: Finished) -> str:
     return "stop" if finished.reason == "eos" else finished.reason
 
 
-def usage(answers: Sequence[Finished], copies: int) -> Json:
+def usage(answers: Sequence[Finished], n: int) -> Json:
     """A prompt counts once, however many answers it got."""
-    prompt = sum(answer.prompt_tokens for answer in answers[::copies])
+    prompt = sum(answer.prompt_tokens for answer in answers[::n])
     completion = sum(answer.new_tokens for answer in answers)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(a.cached_tokens for a in answers[::copies])},
+        "prompt_tokens_details": {"cached_tokens": sum(a.cached_tokens for a in answers[::n])},
     }
 
 
@@ -158,7 +158,7 @@ class ChatBody(GenerationBody):
 async def chat(ctx: RequestContext, data: Any) -> Reply:
     body = parse(ChatBody, data)
     ctx.require_generation()
-    requests = copies(await _chat_request(ctx, body), body.n)
+    requests = child_requests(await _chat_request(ctx, body), body.n)
     if body.stream:
         started: set[int] = set()
 
@@ -281,7 +281,7 @@ async def completions(ctx: RequestContext, data: Any) -> Reply:
         raise invalid("'echo' works only for text, and without 'logprobs'.", "Leave it out.")
     rest = {"logprobs": body.logprobs, "default_new_tokens": _DEFAULT_TOKENS}
     asked = (body.request(ctx, prompt, body.max_tokens, **rest) for prompt in body.prompt)
-    requests = [copy for request in asked for copy in copies(request, body.n)]
+    requests = [copy for request in asked for copy in child_requests(request, body.n)]
     envelope = body.envelope(ctx, "cmpl", "text_completion")
     offsets: Counter[int] = Counter()
 

@@ -159,22 +159,16 @@ def _settled(request: Generate, job: Job, question: Question, context: int | Non
 async def _predict(
     ctx: RequestContext, job: Job, _: Question, cells: Mapping[str, str], image: Image | None
 ) -> Outcome:
-    task, text = ctx.engine.info.task, filled(job.prompt, cells)
+    task, text = ctx.task, filled(job.prompt, cells)
     parameters = _parameters(job, cells)
-    inputs: Any = image.data if image else text
-    if task.medium == "audio":
-        inputs = _media(text, job.folder)
-    elif task.name == "question-answering":
-        inputs = {"question": text, "context": parameters.pop("context", None)}
-    elif task.name == "visual-question-answering":
-        inputs = {"question": text, "image": inputs}
-    elif task.family == "embedding":
+    media = _media(text, job.folder) if task.medium == "audio" else image and image.data
+    inputs = task.row_input(text, media, parameters)
+    if task.family == "embedding":
         parameters["pool"] = True
     data = await predict(ctx, {"inputs": inputs, "parameters": parameters})
     if task.family == "embedding":
         return Outcome(data)
-    scored = len(job.added(task)) > 3
-    if scored and (best := _best(data)):
+    if task.scored and (best := _best(data)):
         whole = {"top_k", "multi_label", "return_all_scores"} & parameters.keys()
         return Outcome(json.dumps(data) if whole else best[0], fields={"score": best[1]})
     if isinstance(data, dict) and data.keys() == {"text"}:

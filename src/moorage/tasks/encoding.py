@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moorage.catalog.problems.payload import NOT_ACCEPTABLE
+from moorage.catalog.tasks import ANSWER_KEYS
 from moorage.core.wording import shorten
 from moorage.tasks.media_types import JSON, MediaType, accepted
 
@@ -19,7 +20,7 @@ _IMAGE_FORMATS = {"jpeg": "JPEG", "jpg": "JPEG", "x-image": "PNG"} | {
     name: name.upper() for name in ("png", "tiff", "bmp", "gif", "webp")
 }
 _WAV = ("audio/wav", "audio/wave", "audio/x-wav")
-_TEXT_KEYS = ("generated_text", "summary_text", "translation_text", "text", "answer", "label")
+_TEXT_KEYS = (*ANSWER_KEYS, "text", "answer", "label")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@](?![\d.,]*\s*$)")
 _HINT = "Accept application/json, application/jsonlines, text/csv, text/plain or application/x-npy."
 

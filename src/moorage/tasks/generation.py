@@ -1,4 +1,4 @@
-"""The tasks that write text, in the shapes of transformers' pipelines and of TGI."""
+"""Answer a toolkit body for a generative task, as transformers' pipelines and TGI do."""
 
 import re
 from collections.abc import AsyncGenerator, Mapping
@@ -18,17 +18,17 @@ from moorage.tasks.messages import (
     split_item,
 )
 from moorage.tasks.parameters import TextParameters
-from moorage.tasks.request import RequestContext, copies, items_of, read_toolkit_body, wrong_input
+from moorage.tasks.request import (
+    RequestContext,
+    child_requests,
+    items_of,
+    read_toolkit_body,
+    wrong_input,
+)
 from moorage.tasks.validation import StrictModel, invalid, parse
 
 _TGI_REASONS = {"length": "length", "stop": "stop_sequence"}
-_ANSWER_KEYS = {
-    "summarization": "summary_text",
-    "translation": "translation_text",
-    "visual-question-answering": "answer",
-}
 _SPACE_BEFORE_PUNCTUATION = re.compile(r" (?=[.?!,]|n't|'(m|s|ve|re)\b)")
-_EXAMPLE = '"some text"'
 
 
 class _Conversation(StrictModel):
@@ -36,10 +36,10 @@ class _Conversation(StrictModel):
 
 
 @dataclass(frozen=True, slots=True)
-class _Input:
+class _GenerationInput:
     request: Generate
     # The text or the messages that `return_full_text` puts before the answer.
-    written: Any
+    original: Any
 
 
 def is_chat(value: Any) -> bool:
@@ -56,20 +56,19 @@ def has_one_answer(body: Mapping[str, Any]) -> bool:
 
 
 async def answer(ctx: RequestContext, body: Mapping[str, Any]) -> Any:
-    inputs, several, parameters = await _read(ctx, body)
-    task = ctx.engine.info.task
-    key = _ANSWER_KEYS.get(task.name.partition("_")[0], "generated_text")
+    inputs, is_list, parameters = await _read_inputs(ctx, body)
+    task = ctx.task
 
-    async def answer_one(item: _Input) -> list[dict[str, Any]]:
+    async def answer_one(item: _GenerationInput) -> list[dict[str, Any]]:
         echo = parameters.return_full_text
         if echo is None:
-            echo = task.family == "decoder" or is_chat(item.written)
+            echo = task.family == "decoder" or is_chat(item.original)
         entries = []
         for finished in await _sequences(ctx, item.request, parameters):
             for text in (finished.text, *finished.other_texts):
                 if parameters.clean_up_tokenization_spaces and task.family == "seq2seq":
                     text = _SPACE_BEFORE_PUNCTUATION.sub("", text)
-                entries.append({key: _echoed(item, text) if echo else text})
+                entries.append({task.answer_key: _full_text(item, text) if echo else text})
                 if item.request.logprobs is not None:
                     entries[-1]["details"] = _details(finished) | _token_details(
                         finished, parameters
@@ -77,15 +76,15 @@ async def answer(ctx: RequestContext, body: Mapping[str, Any]) -> Any:
         return entries
 
     answers = await each(answer_one, inputs)
-    if not several:
+    if not is_list:
         return answers[0]
     flat = task.family == "seq2seq" and parameters.num_return_sequences == 1
     return [entries[0] for entries in answers] if flat else answers
 
 
 async def stream(ctx: RequestContext, body: Mapping[str, Any]) -> AsyncGenerator[dict[str, Any]]:
-    """TGI's events: one for each token, the last with the whole text."""
-    inputs, _, parameters = await _read(ctx, body)
+    """Yield TGI's events. There is one for each token, and the last has the whole text."""
+    inputs, _, parameters = await _read_inputs(ctx, body)
     request = inputs[0].request
     # A beam search has no logprobs to give.
     beams = parameters.num_beams or (1 if request.grammar else ctx.engine.info.default_beams)
@@ -105,34 +104,38 @@ async def stream(ctx: RequestContext, body: Mapping[str, Any]) -> AsyncGenerator
                     yield last | {"generated_text": None, "details": None}
             elif isinstance(event, Finished):
                 ctx.notice(*event.notices)
-                text = _echoed(inputs[0], event.text) if parameters.return_full_text else event.text
+                text = (
+                    _full_text(inputs[0], event.text) if parameters.return_full_text else event.text
+                )
                 details = _details(event) | {"input_length": event.prompt_tokens}
                 yield last | {"generated_text": text, "details": details}
 
 
-async def _read(
+async def _read_inputs(
     ctx: RequestContext, body: Mapping[str, Any]
-) -> tuple[list[_Input], bool, TextParameters]:
+) -> tuple[list[_GenerationInput], bool, TextParameters]:
     """The inputs, whether they came as a list, and the parameters."""
-    family = ctx.engine.info.task.family
+    family = ctx.task.family
     vision = family == "vision"
-    placed = (*QUESTION_KEYS, *IMAGE_KEYS) if vision else ()
-    payload = read_toolkit_body(ctx, body, TextParameters, (*TextParameters.model_fields, *placed))
+    image_keys = (*QUESTION_KEYS, *IMAGE_KEYS) if vision else ()
+    payload = read_toolkit_body(
+        ctx, body, TextParameters, (*TextParameters.model_fields, *image_keys)
+    )
     given = dict(payload.parameters)
     for nested in ("generate_kwargs", "generate_parameters", "generation_parameters"):
         if isinstance(given.get(nested), dict):
             given |= given.pop(nested)
-    beside = {key: given.pop(key) for key in placed if key in given}
+    shared = {key: given.pop(key) for key in image_keys if key in given}
     parameters = parse(TextParameters, given, "parameters")
     if parameters.decoder_input_details:
         ctx.notice("decoder_input_details: the prompt's tokens are not reported.")
 
-    async def read_one(item: Any) -> _Input:
+    async def read_one(item: Any) -> _GenerationInput:
         sources: list[Any] = []
         if vision and not is_chat(item):
-            sources, item = split_item(item, beside)
+            sources, item = split_item(item, shared)
         elif vision:
-            sources, question = split_item(None, beside)
+            sources, question = split_item(None, shared)
             if question:
                 raise invalid("There are both messages and a prompt.", "Send only one of them.")
         if parameters.prefix and (vision or is_chat(item)):
@@ -150,12 +153,12 @@ async def _read(
         elif isinstance(item, str):
             prompt = (parameters.prefix or "") + item if family == "decoder" else item
         else:
-            raise wrong_input(item, _EXAMPLE)
-        return _Input(parameters.request(prompt, payload.adapter), item)
+            raise wrong_input(item, ctx.task)
+        return _GenerationInput(parameters.request(prompt, payload.adapter), item)
 
-    if is_chat(payload.inputs) or (beside and payload.inputs is None):
+    if is_chat(payload.inputs) or (shared and payload.inputs is None):
         return [await read_one(payload.inputs)], False, parameters
-    items = items_of(payload.inputs, "IMAGE" if vision else _EXAMPLE)
+    items = items_of(payload.inputs, ctx.task)
     return await each(read_one, items), isinstance(payload.inputs, list), parameters
 
 
@@ -166,17 +169,17 @@ async def _sequences(
     if count > 1 and (parameters.num_beams or ctx.engine.info.default_beams) > 1:
         options = {**request.generate_options, "num_return_sequences": count}
         return [await ctx.generate(replace(request, generate_options=options))]
-    return await each(ctx.generate, copies(request, count))
+    return await each(ctx.generate, child_requests(request, count))
 
 
-def _echoed(item: _Input, text: str) -> Any:
-    if isinstance(item.written, str):
-        return item.written + text
-    *earlier, last = item.written
+def _full_text(item: _GenerationInput, text: str) -> Any:
+    if isinstance(item.original, str):
+        return item.original + text
+    *earlier, last = item.original
     prompt = item.request.prompt
     if isinstance(prompt, Chat) and prompt.continue_final_message:
         return [*earlier, last | {"content": prompt.messages[-1].text + text}]
-    return [*item.written, {"role": "assistant", "content": text}]
+    return [*item.original, {"role": "assistant", "content": text}]
 
 
 def _token(token: Token) -> dict[str, Any]:

@@ -108,7 +108,7 @@ async def read_messages(
 
 def require_images(ctx: RequestContext, count: int) -> None:
     """Checked before anything is fetched."""
-    able = ctx.engine.info.task.family == "vision"
+    able = ctx.task.family == "vision"
     ctx.require(able, "answer about images", "Use a vision-language model.")
     if count > MAX_IMAGES:
         what = f"A chat with {count} images"

@@ -1,21 +1,22 @@
-"""The generation parameters of every protocol, with their accepted ranges."""
+"""The parameters that a request can have, with their accepted ranges."""
 
 from dataclasses import fields
+from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, StrictBool
+from pydantic import BeforeValidator, Field, StrictBool, create_model
 
 from moorage.catalog.tasks import Task
 from moorage.core.requests import Generate, Grammar, Sampling
 from moorage.tasks.validation import StrictModel, invalid, parse, unknown_parameter
 
 
-def listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-TokenIds = Annotated[list[TokenId], BeforeValidator(listed), Field(max_length=4096)]
+TokenIds = Annotated[list[TokenId], BeforeValidator(_as_list), Field(max_length=4096)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 SequenceCount = Annotated[int, Field(ge=1, le=16)]
@@ -24,11 +25,11 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Factor = Annotated[float, Field(ge=0.01, le=100)]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
-Stops = Annotated[list[Stop], BeforeValidator(listed), Field(max_length=32)]
+Stops = Annotated[list[Stop], BeforeValidator(_as_list), Field(max_length=32)]
 
 
 class SamplingFields(StrictModel):
-    """What OpenAI's bodies and the toolkit's spell alike."""
+    """The fields that have the same names in OpenAI's bodies and in the toolkit's."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
@@ -45,11 +46,11 @@ class SamplingFields(StrictModel):
     ignore_eos: bool = False
     adapter_id: str | None = None
 
-    def sampling(self, **settled: Any) -> Sampling:
+    def sampling(self, **overrides: Any) -> Sampling:
         values = {f.name: getattr(self, f.name) for f in fields(Sampling) if hasattr(self, f.name)}
         values["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
         values["stop"] = tuple(self.stop)
-        return Sampling(**(values | settled))
+        return Sampling(**(values | overrides))
 
 
 class GenerateKwargs(StrictModel):
@@ -113,7 +114,7 @@ class TextParameters(SamplingFields, GenerateKwargs):
     decoder_input_details: bool = False
     top_n_tokens: TopLogprobs | None = None
     grammar: TgiGrammar | None = None
-    # Accepted only at the value which asks for nothing.
+    # These are accepted only with their default values.
     best_of: Literal[1] = 1
     watermark: Literal[False] = False
     return_text: Literal[True] = True
@@ -155,7 +156,7 @@ class EmbeddingParameters(StrictModel):
     batch_size: int | None = None
 
 
-def _labels(value: Any) -> Any:
+def _split_labels(value: Any) -> Any:
     return [label.strip() for label in value.split(",")] if isinstance(value, str) else value
 
 
@@ -173,7 +174,7 @@ class _SpeechOptions(StrictModel):
 
 
 class PipelineParameters(StrictModel):
-    """Every pipeline's parameters. Which of them a task takes is in the catalog."""
+    """The parameters of all pipelines. Each task declares which of them it takes."""
 
     top_k: Annotated[int, Field(ge=1, le=100_000)] | None = None
     function_to_apply: Literal["sigmoid", "softmax", "none"] | None = None
@@ -185,8 +186,8 @@ class PipelineParameters(StrictModel):
     grouped_entities: bool | None = None
     ignore_labels: Words | None = None
     stride: Count | None = None
-    targets: Annotated[Words, BeforeValidator(listed)] | None = None
-    candidate_labels: Annotated[Words, BeforeValidator(_labels)] | None = None
+    targets: Annotated[Words, BeforeValidator(_as_list)] | None = None
+    candidate_labels: Annotated[Words, BeforeValidator(_split_labels)] | None = None
     hypothesis_template: (
         Annotated[str, Field(max_length=1000, pattern=r"^[^{}]*\{\}[^{}]*$")] | None
     ) = None
@@ -210,25 +211,33 @@ class PipelineParameters(StrictModel):
     max_new_tokens: Positive | None = None
 
 
+@cache
+def pipeline_parameters(task: Task) -> type[PipelineParameters]:
+    own: dict[str, Any] = {name: (kind | None, None) for name, kind in task.parameter_types.items()}
+    return (
+        create_model(task.name, __base__=PipelineParameters, **own) if own else PipelineParameters
+    )
+
+
 def pipeline_options(task: Task, given: dict[str, Any]) -> dict[str, Any]:
-    given.pop("batch_size", None)  # Moorage batches by itself.
-    if task.name == "question-answering":
-        given.pop("truncation", None)  # A long context is read in windows.
-        given |= {"top_k": given.pop("topk")} if "topk" in given else {}
+    """Validate a request's parameters, and turn them into the pipeline's keyword arguments."""
+    for name in ("batch_size", *task.ignored_parameters):  # Moorage chooses its own batch size.
+        given.pop(name, None)
+    given |= {new: given.pop(old) for old, new in task.parameter_aliases.items() if old in given}
     for name in given:
         if name not in task.parameters:
             raise unknown_parameter(name, task.parameters, "parameters")
-    options = parse(PipelineParameters, given, "parameters").model_dump(exclude_none=True)
-    # Neither changes an answer; transformers 4 read the second only for slow tokenizers.
+    options = parse(pipeline_parameters(task), given, "parameters").model_dump(exclude_none=True)
+    # Neither changes an answer. transformers 4 read max_question_len only for slow tokenizers.
     options.pop("padding", None)
     options.pop("max_question_len", None)
     # transformers 5 dropped these two older spellings.
     all_scores = options.pop("return_all_scores", False) or given.get("top_k", 1) is None
-    if all_scores and task.name == "text-classification":
+    if all_scores and "return_all_scores" in task.parameters:
         options["top_k"] = None
     if options.pop("grouped_entities", False):
         options.setdefault("aggregation_strategy", "simple")
-    if "candidate_labels" in task.parameters and not options.get("candidate_labels"):
+    if task.zero_shot and not options.get("candidate_labels"):
         raise invalid(
             "'parameters.candidate_labels' is missing.", 'List the labels, such as ["cat", "dog"].'
         )

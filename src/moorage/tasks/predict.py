@@ -10,7 +10,7 @@ from moorage.catalog.tasks import Task
 from moorage.core.requests import Embed, Predict
 from moorage.engines.calls import each
 from moorage.tasks import generation
-from moorage.tasks.parameters import EmbeddingParameters, PipelineParameters, pipeline_options
+from moorage.tasks.parameters import EmbeddingParameters, pipeline_options, pipeline_parameters
 from moorage.tasks.request import (
     MAX_INPUTS,
     RequestContext,
@@ -21,42 +21,36 @@ from moorage.tasks.request import (
 from moorage.tasks.validation import StrictModel, parse
 
 
-async def predict(ctx: RequestContext, body: Mapping[str, Any]) -> Any:
-    task = ctx.engine.info.task
-    if task.generates:
-        return await generation.answer(ctx, body)
-    if task.family == "embedding":
-        return await _embed(ctx, body)
-    return await _run_pipeline(ctx, body)
-
-
-_EXAMPLE = '"some text"'
-
-
-class _Comparison(StrictModel):
+class _SimilarityInput(StrictModel):
     source_sentence: str
     sentences: Annotated[list[str], Field(min_length=1, max_length=MAX_INPUTS)]
+
+
+async def predict(ctx: RequestContext, body: Mapping[str, Any]) -> Any:
+    if ctx.task.generates:
+        return await generation.answer(ctx, body)
+    if ctx.task.family == "embedding":
+        return await _embed(ctx, body)
+    return await _run_pipeline(ctx, body)
 
 
 async def _embed(ctx: RequestContext, body: Mapping[str, Any]) -> Any:
     payload = read_toolkit_body(ctx, body, EmbeddingParameters, EmbeddingParameters.model_fields)
     parameters = parse(EmbeddingParameters, payload.parameters, "parameters")
-    comparing = (
-        isinstance(payload.inputs, dict) or ctx.engine.info.task.name == "sentence-similarity"
-    )
+    comparing = isinstance(payload.inputs, dict) or ctx.task.compares_texts
     pooled = parameters.pool or comparing
 
     async def embed(text: Any) -> Any:
         if not isinstance(text, str):
-            raise wrong_input(text, _EXAMPLE)
+            raise wrong_input(text, ctx.task)
         result = await ctx.predict(Embed(text, pooled, parameters.truncation, payload.adapter))
         return result.value if pooled else [result.value]
 
     if comparing:
-        texts = parse(_Comparison, payload.inputs, "inputs")
+        texts = parse(_SimilarityInput, payload.inputs, "inputs")
         source, *others = await each(embed, [texts.source_sentence, *texts.sentences])
         return [_cosine(source, other) for other in others]
-    vectors = await each(embed, items_of(payload.inputs, _EXAMPLE))
+    vectors = await each(embed, items_of(payload.inputs, ctx.task))
     return vectors if isinstance(payload.inputs, list) else vectors[0]
 
 
@@ -65,78 +59,75 @@ def _cosine(one: list[float], other: list[float]) -> float:
     return sum(a * b for a, b in zip(one, other, strict=True)) / lengths if lengths else 0.0
 
 
-_EXAMPLES = {
-    "question-answering": '{"question": "Who?", "context": "some text"}',
-    "visual-question-answering": '{"image": URL_OR_BASE64, "question": "What is this?"}',
-    "fill-mask": '"some text with the mask token"',
-}
-
-
 async def _run_pipeline(ctx: RequestContext, body: Mapping[str, Any]) -> Any:
-    task = ctx.engine.info.task
-    asks = task.name == "visual-question-answering"
-    beside = ("image", "question", "prompt") if asks else ()
-    payload = read_toolkit_body(ctx, body, PipelineParameters, (*task.parameters, *beside))
+    task = ctx.task
+    # Clients put an image's question inside the input, among the parameters or at the top level.
+    movable = (*task.input_keys, "prompt") if task.asks_about_image else ()
+    payload = read_toolkit_body(ctx, body, pipeline_parameters(task), (*task.parameters, *movable))
     inputs, given = payload.inputs, dict(payload.parameters)
-    if asks:
-        inputs = _with_question(inputs, {key: given.pop(key) for key in beside if key in given})
+    if task.asks_about_image:
+        inputs = _with_question(inputs, {key: given.pop(key) for key in movable if key in given})
     elif task.medium == "image" and isinstance(inputs, dict) and "image" in inputs:
         given |= {key: value for key, value in inputs.items() if key != "image"}
         inputs = inputs["image"]
+    elif task.context_keys:
+        inputs = _broadcast(task, inputs)
     options = pipeline_options(task, given)
-    example = _EXAMPLES.get(task.name, '"some text"' if task.medium == "text" else "URL_OR_BASE64")
 
     async def answer_one(item: Any) -> Any:
-        item = await _item(ctx, task, item, example)
-        return (await ctx.predict(Predict(item, options, payload.adapter))).value
+        request = Predict(await _load_input(ctx, item), options, payload.adapter)
+        return (await ctx.predict(request)).value
 
-    inputs = _question_pairs(inputs) if task.name == "question-answering" else inputs
-    answers = await each(answer_one, items_of(inputs, example))
-    if not isinstance(inputs, list):
-        wrapped = task.name == "text-classification" and isinstance(inputs, str)
-        return answers if wrapped and "top_k" not in given else answers[0]
-    # These two pipelines unwrap a list of one.
-    unwrapped = task.name in ("fill-mask", "question-answering") and len(answers) == 1
-    return answers[0] if unwrapped else answers
+    answers = await each(answer_one, items_of(inputs, task))
+    if isinstance(inputs, list):
+        return answers[0] if task.unwraps_single and len(answers) == 1 else answers
+    wrapped = task.wraps_single and isinstance(inputs, str) and "top_k" not in given
+    return answers if wrapped else answers[0]
 
 
-def _question_pairs(inputs: Any) -> Any:
-    """Lists of questions or contexts, as a list of pairs."""
-    if not isinstance(inputs, dict) or not isinstance(questions := inputs.get("question"), list):
+def _broadcast(task: Task, inputs: Any) -> Any:
+    """Turn an object of lists, such as questions with one context or many, into a list."""
+    if not isinstance(inputs, dict) or not isinstance(
+        first := inputs.get(task.input_keys[0]), list
+    ):
         return inputs
-    context = inputs.get("context")
-    matched = isinstance(context, list) and len(context) == len(questions)
-    contexts: Any = context if matched else [context] * len(questions)
-    return [{"question": q, "context": c} for q, c in zip(questions, contexts, strict=True)]
+    columns = [
+        value if isinstance(value, list) and len(value) == len(first) else [value] * len(first)
+        for value in map(inputs.get, task.input_keys)
+    ]
+    return [dict(zip(task.input_keys, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _with_question(inputs: Any, beside: dict[str, Any]) -> Any:
+def _with_question(inputs: Any, shared: dict[str, Any]) -> Any:
     """Each input as an object that has its image and its question."""
     if isinstance(inputs, list):
-        return [_with_question(item, beside) for item in inputs]
+        return [_with_question(item, shared) for item in inputs]
     if isinstance(inputs, dict):
-        return beside | inputs
-    return beside if inputs is None else beside | {"image": inputs}
+        return shared | inputs
+    return shared if inputs is None else shared | {"image": inputs}
 
 
-async def _item(ctx: RequestContext, task: Task, item: Any, example: str) -> Any:
-    """Given a string, an image or audio pipeline would open it as a path: it only gets bytes."""
-    if task.name == "visual-question-answering":
+async def _load_input(ctx: RequestContext, item: Any) -> Any:
+    """Media are loaded here, because a pipeline would open a client's string as a path."""
+    task = ctx.task
+    if task.asks_about_image:
         question = isinstance(item, dict) and (item.get("question") or item.get("prompt"))
         if not isinstance(question, str):
-            raise wrong_input(item, example)
+            raise wrong_input(item, task)
         return {"image": await ctx.media.image(item.get("image")), "question": question}
     if task.medium == "image":
         return await ctx.media.image(item)
     if task.medium == "audio":
         return await ctx.media.audio(item)
-    keys = {key for key in item if isinstance(item[key], str)} if isinstance(item, dict) else set()
-    if task.name == "question-answering":
-        pair = {key: item[key] for key in keys & {"question", "context"} if item[key].strip()}
-        if len(pair) == 2:
-            return pair
-    elif isinstance(item, str):
+    if isinstance(item, str) and not task.context_keys:
         return item
-    elif task.name == "text-classification" and keys - {"text_pair"} == {"text"}:
-        return {key: item[key] for key in keys}
-    raise wrong_input(item, example)
+    if isinstance(item, dict) and task.input_keys:
+        texts = {key: value for key, value in item.items() if isinstance(value, str)}
+        declared = (*task.input_keys, *task.optional_input_keys)
+        if task.context_keys:
+            valid = all(texts.get(key, "").strip() for key in task.input_keys)
+        else:
+            valid = {*task.input_keys} <= texts.keys() <= {*declared}
+        if valid:
+            return {key: texts[key] for key in declared if key in texts}
+    raise wrong_input(item, task)

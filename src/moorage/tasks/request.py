@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from moorage.catalog.problems.payload import UNKNOWN_ADAPTER, UNSUPPORTED_REQUEST
+from moorage.catalog.tasks import TEXT_INPUT_KEYS, Task
 from moorage.core.events import Finished, Result
 from moorage.core.requests import Embed, Generate, Predict
 from moorage.core.wording import choices, shorten, some
@@ -21,10 +22,16 @@ _PLACEHOLDERS = ("", "tgi")
 
 @dataclass(slots=True)
 class RequestContext:
+    """Submits the engine requests for one client request, and collects their notices."""
+
     engine: Engine
     media: MediaLoader
-    # What the client should know although it gets its answer, without repeats.
+    # Warnings that go back with the answer. A dict keeps their order and drops repeats.
     notices: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def task(self) -> Task:
+        return self.engine.info.task
 
     def notice(self, *texts: str) -> None:
         self.notices.update(dict.fromkeys(texts))
@@ -40,7 +47,7 @@ class RequestContext:
         return result
 
     def adapter(self, adapter_id: str | None, model: str | None = None) -> str | None:
-        """The adapter that these two fields choose; None is the model's default."""
+        """The adapter that these two fields choose. None means the model's default."""
         info = self.engine.info
         for name in (model, adapter_id):
             if name not in (None, *info.adapters, info.name, *info.aliases, *_PLACEHOLDERS):
@@ -49,19 +56,15 @@ class RequestContext:
                 raise UNKNOWN_ADAPTER.error(name=shorten(name, 100), hint=hint)
         return next((name for name in (adapter_id, model) if name in info.adapters), None)
 
-    def require(self, able: bool, action: str, hint: str) -> None:
-        if not able:
-            raise UNSUPPORTED_REQUEST.error(
-                task=self.engine.info.task.name, action=action, hint=hint
-            )
+    def require(self, supported: bool, action: str, hint: str) -> None:
+        if not supported:
+            raise UNSUPPORTED_REQUEST.error(task=self.task.name, action=action, hint=hint)
 
     def require_generation(self) -> None:
         hint = "Post the body that it takes to /invocations."
-        self.require(self.engine.info.task.generates, "generate text", hint)
+        self.require(self.task.generates, "generate text", hint)
 
 
-# Where a body has no `inputs`, these keys together are its input.
-_INPUT_KEYS = ("question", "context", "text", "text_pair", "source_sentence", "sentences")
 MAX_INPUTS = 100_000
 
 
@@ -75,9 +78,9 @@ class ToolkitBody:
 def read_toolkit_body(
     ctx: RequestContext, body: Mapping[str, Any], schema: type[StrictModel], known: Collection[str]
 ) -> ToolkitBody:
-    """A top-level key that is a `known` parameter with a fitting value is honoured.
+    """A top-level key counts as a parameter if it is `known` and its value is valid.
 
-    Any other only gets a notice, since the stock toolkit lets it pass.
+    Any other key only causes a notice, because the stock toolkit accepts it.
     """
     rest = dict(body)
     given = rest.pop("parameters", None) or {}
@@ -86,13 +89,13 @@ def read_toolkit_body(
     if "inputs" in rest:
         inputs = rest.pop("inputs")
     else:
-        inputs = {key: rest.pop(key) for key in _INPUT_KEYS if key in rest} or None
-    honoured = [key for key in known if key in rest and _fits(schema, key, rest[key])]
+        inputs = {key: rest.pop(key) for key in TEXT_INPUT_KEYS if key in rest} or None
+    honoured = [key for key in known if key in rest and _is_valid(schema, key, rest[key])]
     parameters = {key: rest.pop(key) for key in (*honoured, "adapter_id") if key in rest} | given
     adapter_id, model = parameters.pop("adapter_id", None), rest.pop("model", None)
     if not isinstance(adapter_id, str | None):
         raise invalid(f"'adapter_id' cannot be {shown(adapter_id)}.", "It must be a name.")
-    # With no adapter to choose, `model` is one more key that the stock toolkit would let pass.
+    # Without adapters, `model` is just another top-level key that the stock toolkit accepts.
     if model is not None and not (isinstance(model, str) and ctx.engine.info.adapters):
         rest["model"], model = model, None
     if ignored := [key for key, value in rest.items() if (key, value) != ("stream", False)]:
@@ -100,29 +103,35 @@ def read_toolkit_body(
     return ToolkitBody(inputs, parameters, ctx.adapter(adapter_id, model))
 
 
-def _fits(schema: type[StrictModel], key: str, value: Any) -> bool:
+def _is_valid(schema: type[StrictModel], key: str, value: Any) -> bool:
     try:
         return key not in schema.model_fields or bool(schema.model_validate({key: value}))
     except ValidationError:
         return False
 
 
-def items_of(inputs: Any, example: str) -> list[Any]:
+def items_of(inputs: Any, task: Task) -> list[Any]:
     """The inputs as a list, whether one came or several."""
     if inputs is None or inputs == []:
-        raise invalid("'inputs' is missing or empty.", f'Send {{"inputs": {example}}}.')
+        raise invalid("'inputs' is missing or empty.", _example_hint(task))
     items = inputs if isinstance(inputs, list) else [inputs]
     if len(items) > MAX_INPUTS:
         raise invalid(f"'inputs' has {len(items):,} items.", f"Send at most {MAX_INPUTS:,}.")
     return items
 
 
-def wrong_input(item: Any, example: str) -> Exception:
-    return invalid(f"An input cannot be {shown(item)}.", f'Send {{"inputs": {example}}}.')
+def wrong_input(item: Any, task: Task) -> Exception:
+    return invalid(f"An input cannot be {shown(item)}.", _example_hint(task))
 
 
-def copies(request: Generate, count: int) -> list[Generate]:
-    """Independent samples of one request; a seed gives the same set again."""
+def _example_hint(task: Task) -> str:
+    media = "IMAGE" if task.generates else "URL_OR_BASE64"
+    example = task.example or ('"some text"' if task.medium == "text" else media)
+    return f'Send {{"inputs": {example}}}.'
+
+
+def child_requests(request: Generate, count: int) -> list[Generate]:
+    """A request for each of `count` independent samples. One seed always gives the same set."""
     sampling = request.sampling
     if count == 1:
         return [request]

@@ -14,13 +14,13 @@ from moorage.core.wording import cause
 from moorage.planning.plan import Plan
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken", "tekken.json")
-# These spell with bytes or characters, and have no vocabulary file.
+# These work on bytes or characters, so they have no vocabulary file.
 _SELF_CONTAINED = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
 
 
 @dataclass(frozen=True, slots=True)
 class Processors:
-    """Named as `transformers.pipeline` names them. Each is None unless the task needs it."""
+    """The preprocessors, as `transformers.pipeline` names them. Any that is not needed is None."""
 
     tokenizer: Any = None
     processor: Any = None
@@ -83,15 +83,13 @@ def _load(plan: Plan, folder: Path, tokenizer_folder: Path, config: Any) -> Proc
             ) from error
 
     tokenizer = None
-    asks = task.family == "vision" or task.name == "visual-question-answering"
-    reads_text = task.medium == "text" or asks or task.name.startswith("zero-shot")
-    if reads_text or task.name == "automatic-speech-recognition":
-        # Without its files, transformers makes a tokenizer with no words in it.
+    if task.needs_tokenizer:
+        # Without its files, transformers makes a tokenizer with an empty vocabulary.
         if not _has_vocabulary(tokenizer_folder):
             absent = "there is no tokenizer.json, tokenizer.model or vocabulary file."
             raise MISSING_TOKENIZER.error(plan.model.folder, part="tokenizer", cause=absent)
         tokenizer = part("tokenizer", transformers.AutoTokenizer, tokenizer_folder, config=config)
-    if asks:
+    if task.asks_about_image:
         processor = part("processor", transformers.AutoProcessor, folder)
         if not hasattr(processor, "image_processor"):
             processor = ImagesOnly(part("image processor", _auto_image(), folder), tokenizer)

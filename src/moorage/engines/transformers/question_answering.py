@@ -11,15 +11,14 @@ from torch import Tensor
 
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.engines.media import decode_image
+from moorage.engines.transformers.processors import Processors
 
 _WINDOWS_AT_ONCE = 16
 
 
-class QuestionAnswering:
-    """Called like the pipeline of transformers 4, on a list, and answers in its shapes."""
-
-    def __init__(self, model: Any, tokenizer: Any, context: int) -> None:
-        self.model, self.tokenizer, self._context = model, tokenizer, context
+class QuestionAnsweringPipeline:
+    def __init__(self, model: Any, processors: Processors, context: int) -> None:
+        self.model, self.tokenizer, self._context = model, processors.tokenizer, context
 
     def __call__(
         self,
@@ -39,16 +38,16 @@ class QuestionAnswering:
         found: list[list[dict[str, Any]]] = [[] for _ in pairs]
         no_answer = [1.0] * len(pairs)
         for index, (starts, ends) in enumerate(self._probabilities(windows)):
-            owner = windows["overflow_to_sample_mapping"][index]
-            no_answer[owner] = min(no_answer[owner], float(starts[0] * ends[0]))
+            sample = windows["overflow_to_sample_mapping"][index]
+            no_answer[sample] = min(no_answer[sample], float(starts[0] * ends[0]))
             starts[0] = ends[0] = 0
             scores = torch.outer(starts, ends).triu().tril(max_answer_len - 1).flatten()
             for score, place in zip(*scores.topk(min(top_k, len(scores))), strict=True):
                 if score > 0:
                     first, last = divmod(int(place), len(starts))
-                    start, end = _characters(windows[index], first, last, align_to_words)
-                    text = pairs[owner]["context"][start:end]
-                    found[owner].append(
+                    start, end = _character_span(windows[index], first, last, align_to_words)
+                    text = pairs[sample]["context"][start:end]
+                    found[sample].append(
                         {"score": float(score), "start": start, "end": end, "answer": text}
                     )
         for answers, score in zip(found, no_answer, strict=True):
@@ -59,11 +58,11 @@ class QuestionAnswering:
 
     def _windows(self, pairs: list[dict[str, str]], width: int, stride: int) -> Any:
         questions = [pair["question"] for pair in pairs]
-        asked = max(len(self.tokenizer.encode(question, "a")) for question in questions)
-        if asked + stride >= width:
+        question_tokens = max(len(self.tokenizer.encode(question, "a")) for question in questions)
+        if question_tokens + stride >= width:
             raise INVALID_PAYLOAD.error(
-                reason=f"A question of {asked} tokens and a doc_stride of {stride} leave no room "
-                f"for the context in a window of {width}.",
+                reason=f"A question of {question_tokens} tokens and a doc_stride of {stride} "
+                f"leave no room for the context in a window of {width}.",
                 hint="Shorten the question, lower doc_stride or raise max_seq_len.",
             )
         return self.tokenizer(
@@ -92,18 +91,18 @@ class QuestionAnswering:
                 yield starts, ends
 
 
-def _characters(window: Any, first: int, last: int, whole_words: bool) -> tuple[int, int]:
+def _character_span(window: Any, first: int, last: int, whole_words: bool) -> tuple[int, int]:
     if not whole_words:
         return window.offsets[first][0], window.offsets[last][1]
     start, end = (window.word_to_chars(window.token_to_word(t), 1) for t in (first, last))
     return start[0], end[1]
 
 
-class VisualQuestions:
-    """Called like the pipeline of transformers 4, on a list, and answers in its shapes."""
+class VisualQAPipeline:
+    """For ViLT, which chooses among labels, and BLIP, which generates its answer."""
 
-    def __init__(self, model: Any, processor: Any) -> None:
-        self.model, self.processor = model, processor
+    def __init__(self, model: Any, processors: Processors, context: None) -> None:
+        self.model, self.processor = model, processors.processor
 
     def __call__(
         self,
@@ -116,8 +115,8 @@ class VisualQuestions:
         return [self._answer(item, top_k or 5, max_new_tokens) for item in items]
 
     def _answer(self, item: dict[str, Any], top_k: int, max_new_tokens: int) -> list[Any]:
-        model, picture = self.model, decode_image(item["image"])
-        inputs = self.processor(images=picture, text=item["question"], return_tensors="pt")
+        model, image = self.model, decode_image(item["image"])
+        inputs = self.processor(images=image, text=item["question"], return_tensors="pt")
         inputs = inputs.to(device=model.device, dtype=model.dtype)
         if hasattr(model, "classifier"):
             scores = model(**inputs).logits[0].float().sigmoid()

@@ -12,8 +12,8 @@ from moorage.server.openai import ChatBody, CompletionBody, EmbeddingBody
 from moorage.tasks.messages import ChatMessage
 from moorage.tasks.parameters import (
     EmbeddingParameters,
-    PipelineParameters,
     TextParameters,
+    pipeline_parameters,
 )
 
 Json = dict[str, Any]
@@ -44,7 +44,7 @@ def signature(task: Task) -> dict[str, str]:
 
 def _fields(task: Task) -> Iterator[tuple[str, Json]]:
     """The JSON schema of each key that the task's bodies take."""
-    bodies: list[type[BaseModel]] = [PipelineParameters]
+    bodies: list[type[BaseModel]] = [pipeline_parameters(task)]
     if task.generates:
         bodies = [ChatBody, CompletionBody, TextParameters]
     elif task.family == "embedding":

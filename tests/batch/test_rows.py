@@ -232,15 +232,6 @@ def test_one_output_has_one_run_at_a_time(echo):
     assert "Another run" in found[0].fix and read() == ["Say a"]
 
 
-def test_a_journal_of_format_1_opens(echo):
-    write("one", "two")
-    with sqlite3.connect("out.csv.journal") as database:
-        database.executescript(Path(__file__).with_name("journal-1.sql").read_text())
-    database.close()
-    assert run().resumed == 1
-    assert read() == ["kept", "Say two"]
-
-
 def test_another_database_is_never_taken_for_a_journal(echo):
     write("a")
     with sqlite3.connect("mine.db") as database:

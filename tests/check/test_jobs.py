@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import moorage
-from moorage.catalog.pages import manual
+from moorage.checks.pages import problems_page
 from support.checking import faults, write
 from support.headers import sparse_llama
 from support.processes import command
@@ -238,7 +238,7 @@ def test_working_code_raises_no_alarm(path):
 
 
 def test_every_problem_is_in_the_manual_and_has_its_page():
-    assert (ROOT / "docs/problems.md").read_text("utf-8") == manual(), "run make docs"
+    assert (ROOT / "docs/problems.md").read_text("utf-8") == problems_page(), "run make docs"
     page = command("explain", "--code", "missing-shard")
     assert page.stdout.startswith("missing-shard (weights, error)")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from moorage.api.options import PathLike
 from moorage.api.report import Report, ignored_codes, problem_of, without
 from moorage.catalog.problems.files import FILE_UNREADABLE, PATH_NOT_FOUND
-from moorage.checks.logs import explain_log
+from moorage.checks.logs.explain import explain_log
 from moorage.core.findings import Finding
 from moorage.core.wording import cause
 

@@ -1,4 +1,4 @@
-"""Find every problem, and write the reference page: `python -m moorage.checks.pages`."""
+"""Find every problem, and write the reference page that lists them."""
 
 import functools
 import importlib
@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import get_args
 
 from moorage.catalog.problem import Problem
+from moorage.checks.logs.rules import log_rules
 from moorage.core.findings import Category
 
-# A problem is a module-level `Problem` anywhere below one of these packages.
+# Every module-level `Problem` below these packages is found, so none is listed.
 _PACKAGES = ("moorage.checks", "moorage.catalog.problems")
 _INTRODUCTION = """# Problems
 
@@ -24,19 +25,20 @@ moorage explain --code missing-shard
 
 
 def all_problems() -> list[Problem]:
-    return list(dict.fromkeys(problem for name in _PACKAGES for problem in _problems_in(name)))
+    declared = [problem for package in _PACKAGES for problem in _problems_in(package)]
+    return list(dict.fromkeys(declared + [rule.problem for rule in log_rules() if rule.problem]))
 
 
 @functools.cache
 def by_code() -> dict[str, Problem]:
-    """Each code's page: its wording that has an `about`, or else one that needs no facts."""
+    """Choose each code's general wording: one with an `about`, or else one that needs no facts."""
     ranked = sorted(
         all_problems(), key=lambda problem: (bool(problem.about), "{" not in problem.message)
     )
     return {problem.code: problem for problem in ranked}
 
 
-def manual() -> str:
+def problems_page() -> str:
     parts, listed = [_INTRODUCTION], sorted(by_code().items())
     for category in get_args(Category):
         parts.append(f"## {category}")
@@ -53,7 +55,3 @@ def _problems_in(package: str) -> Iterator[Problem]:
     for found in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
         values = vars(importlib.import_module(found.name)).values()
         yield from (value for value in values if isinstance(value, Problem))
-
-
-if __name__ == "__main__":
-    print(manual(), end="")

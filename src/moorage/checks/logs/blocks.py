@@ -13,11 +13,12 @@ from dataclasses import dataclass, replace
 from typing import IO, cast
 
 BLOCK_BYTES = 128 * 1024
-_OVERLAP = 4096
-_REACH = 1000
+_OVERLAP_BYTES = 4096
+_MAX_LINE_BYTES = 1000
 
-# A vertical tab stands for a break inside one line of the file, so line numbers stay true.
-_CLEANING = [
+# These remove colours, and undo the escapes of JSON, syslog and HTML. A vertical tab stands for a
+# break inside one line of the file, so that line numbers stay true.
+_REPLACEMENTS = [
     (re.compile(pattern), plain)
     for pattern, plain in (
         (rb"\x1b\[[0-9;]{0,20}[A-Za-z]", b""),
@@ -37,43 +38,43 @@ _CLEANING = [
 
 
 @dataclass(frozen=True, slots=True)
-class Block:
-    """What starts at `own` or later comes again in the next block."""
+class LogBlock:
+    """A part of a log. The text from `overlap_start` on comes again in the next block."""
 
     text: bytes
-    own: int
+    overlap_start: int
     first_line: int
 
     def line_number(self, at: int) -> int:
         return self.first_line + self.text.count(b"\n", 0, at)
 
     def line_start(self, at: int) -> int:
-        floor = max(at - _REACH, 0)
+        floor = max(at - _MAX_LINE_BYTES, 0)
         return max(floor, *(self.text.rfind(end, floor, at) + 1 for end in (b"\n", b"\v")))
 
     def line_end(self, at: int) -> int:
-        ceiling = min(at + _REACH, len(self.text))
+        ceiling = min(at + _MAX_LINE_BYTES, len(self.text))
         found = (self.text.find(end, at, ceiling) for end in (b"\n", b"\v"))
         return min((index for index in found if index >= 0), default=ceiling)
 
-    def unwrapped(self) -> "Block":
-        """As it was before a terminal broke its lines in the middle of words."""
+    def unwrapped(self) -> "LogBlock":
+        """Join the words that a terminal broke when it wrapped long lines."""
         return replace(self, text=re.sub(rb"(?<=\w)(\r?\n)(\w+)", rb"\2\1", self.text))
 
 
-def read_blocks(file: IO[bytes]) -> Iterator[Block]:
-    """At least one block, even of an empty log."""
+def read_blocks(file: IO[bytes]) -> Iterator[LogBlock]:
+    """Yield at least one block, even for an empty log."""
     text, line = b"", 1
     for chunk in _decoded(_chunks(file)):
         text += chunk.encode(errors="replace")
         if len(text) >= BLOCK_BYTES:
             text = _clean(text)
-            own = _cut(text)
-            yield Block(text, own, line)
-            line += text.count(b"\n", 0, own)
-            text = text[own:]
+            overlap_start = _overlap_start(text)
+            yield LogBlock(text, overlap_start, line)
+            line += text.count(b"\n", 0, overlap_start)
+            text = text[overlap_start:]
     text = _clean(text)
-    yield Block(text, len(text), line)
+    yield LogBlock(text, len(text), line)
 
 
 def _chunks(file: IO[bytes]) -> Iterator[bytes]:
@@ -96,13 +97,14 @@ def _decoded(chunks: Iterator[bytes]) -> Iterator[str]:
 
 
 def _clean(text: bytes) -> bytes:
-    for pattern, plain in _CLEANING:
+    for pattern, plain in _REPLACEMENTS:
         text = pattern.sub(plain, text)
     return text
 
 
-def _cut(text: bytes) -> int:
-    """Between lines if there are any, else between words."""
-    latest = max(len(text) - _OVERLAP, 0)
-    found = (text.rfind(gap, max(latest - _OVERLAP, 0), latest) for gap in (b"\n", b"\v", b" "))
+def _overlap_start(text: bytes) -> int:
+    """Choose a place between two lines if there is one, or else between two words."""
+    latest = max(len(text) - _OVERLAP_BYTES, 0)
+    earliest = max(latest - _OVERLAP_BYTES, 0)
+    found = (text.rfind(gap, earliest, latest) for gap in (b"\n", b"\v", b" "))
     return next((index + 1 for index in found if index >= 0), latest)

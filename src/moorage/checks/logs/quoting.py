@@ -2,10 +2,10 @@
 
 import re
 
-from moorage.checks.logs.blocks import Block
+from moorage.checks.logs.blocks import LogBlock
 from moorage.core.wording import shorten
 
-_LEAD = 140
+_MAX_LEAD = 140
 _PREFIX = re.compile(
     r"""(?: .*?(?:WorkerLifeCycle\ -|MODEL_LOG\ -|-std(?:out|err):)
           | [\s:\d,]*"message":\ ?"
@@ -38,14 +38,14 @@ def without_prefix(line: bytes) -> str:
     return _PREFIX.sub("", line.decode(errors="replace"), count=1)
 
 
-def quote(block: Block, start: int, end: int) -> str:
-    """The lines from `start` to `end`; of many, the first and the last."""
+def quote(block: LogBlock, start: int, end: int) -> str:
+    """Quote the lines from `start` to `end`, or only the first and the last of many."""
     first = block.line_start(start)
     lines = re.split(rb"[\n\v]", block.text[first : block.line_end(end)])
     shown = lines if len(lines) <= 3 else [lines[0], b"...", lines[-1]]
-    # Secrets go before anything is cut, since half of one would not be recognised.
+    # Secrets are redacted before the text is cut, since half of one would not be recognised.
     text = " ".join(redact(" ".join(map(without_prefix, shown))).split())
     lead = len(redact(without_prefix(block.text[first:start])))
-    if lead > _LEAD:
-        text = "..." + text[lead - _LEAD // 2 :]
+    if lead > _MAX_LEAD:
+        text = "..." + text[lead - _MAX_LEAD // 2 :]
     return shorten(text.removesuffix('",').rstrip(" │"), 400)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from moorage.catalog.problems.deploying import LEFT_BEHIND
 from moorage.catalog.variables import TRUTHS
-from moorage.checks.logs import explain_log
+from moorage.checks.logs.explain import explain_log
 from moorage.core.findings import Finding, MoorageError
 
 _SECRET_NAME = re.compile(

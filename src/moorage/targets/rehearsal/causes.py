@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from moorage.catalog.pages import by_code
 from moorage.catalog.problems import rehearsal
-from moorage.checks.logs import explain_log
+from moorage.checks.logs.explain import explain_log
+from moorage.checks.pages import by_code
 from moorage.core.findings import Finding
 from moorage.core.wording import shorten
 from moorage.targets.rehearsal.answers import parsed

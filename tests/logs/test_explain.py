@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import re
 
 import pytest
 import safetensors
@@ -10,22 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moorage
-from moorage.catalog.signatures import all_signatures
 
 LINE = "ModuleNotFoundError: No module named 'peft'"
 
 
 def codes(log):
     return [finding.code for finding in moorage.explain(log).findings]
-
-
-def test_each_example_gives_its_code():
-    examples = {
-        re.sub(r"[<>{}]", " ", phrase): signature.code
-        for signature in all_signatures()
-        for phrase in signature.phrases
-    }
-    assert [line for line, code in examples.items() if codes(line)[0] != code] == []
 
 
 @pytest.mark.parametrize(

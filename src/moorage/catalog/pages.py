@@ -1,3 +1,0 @@
-from moorage.checks.pages import by_code, manual  # TRANSITIONAL
-
-__all__ = ["by_code", "manual"]

@@ -1,0 +1,102 @@
+"""How a log rule is declared, and how its messages are matched."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+
+from moorage.catalog.problem import Problem
+
+# This bounds the work on a block that repeats one message endlessly.
+MAX_MATCHES = 100
+
+_WORDS_ONLY = re.sub(rb"[^\w\n\v]", b" ", bytes(range(256)).lower())
+_WILDCARD = re.compile(r"(\*\*?|\{\})")
+_SPACE = rb"\s{1,120}+"
+
+
+class Rank(IntEnum):
+    """How much a message proves. Lower ranks are reported first."""
+
+    CAUSE = 0
+    LIKELY = 1  # The failure has other causes too.
+    WARNING = 2  # The program carries on after printing it.
+    SYMPTOM = 3  # It says only that something failed.
+
+
+class Signature:
+    """Messages of other programs that mean one problem, and that share a fix and a rank.
+
+    Only words are compared, so case, quotes, punctuation and line breaks do not matter. `*` stands
+    for any text within a line, and `**` for text that may span lines. `{}` stands for a name,
+    which fills the `{}` of `fix`. Where two messages overlap in a log, the lower rank wins, and
+    then the one with more words.
+
+    `fix` replaces the problem's own, and `caveat` says how the message misleads. `search` finds
+    what words cannot describe. `raised_in` lists parts of file paths: when a log shows no known
+    cause, the file that raised its last exception is compared with them.
+    """
+
+    def __init__(
+        self,
+        *messages: str,
+        search: Callable[[bytes], Iterator[re.Match[bytes]]] | None = None,
+        raised_in: tuple[str, ...] = (),
+        fix: str = "",
+        caveat: str = "",
+        rank: Rank = Rank.CAUSE,
+    ) -> None:
+        self.patterns = [MessagePattern(message) for message in messages]
+        self.search = search
+        self.raised_in = raised_in
+        self.fix = fix
+        self.caveat = caveat
+        self.rank = rank
+
+
+class LogRule:
+    """A problem with its signatures. A problem that is defined elsewhere is given by its code."""
+
+    def __init__(self, problem: Problem | str, *signatures: Signature) -> None:
+        self.problem = None if isinstance(problem, str) else problem
+        self.code = problem if isinstance(problem, str) else problem.code
+        self.signatures = signatures
+
+
+class MessagePattern:
+    """One message of a signature. It is compiled only when a log has all its words."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+        self.words = frozenset(normalise(message.encode()).split())
+
+    def finditer(self, normalised: bytes) -> Iterator[re.Match[bytes]]:
+        for start in itertools.islice(self._start.finditer(normalised), MAX_MATCHES):
+            if match := self._whole.match(normalised, start.start()):
+                yield match
+
+    @functools.cached_property
+    def _start(self) -> re.Pattern[bytes]:
+        return re.compile(_literal(_WILDCARD.split(self.message)[0]))
+
+    @functools.cached_property
+    def _whole(self) -> re.Pattern[bytes]:
+        """Each wildcard is bounded and atomic, so nothing backtracks."""
+        first, *rest = _WILDCARD.split(self.message)
+        pattern = rb"\b" + _literal(first)
+        for wildcard, after in zip(rest[::2], rest[1::2], strict=True):
+            gap = rb".{0,1200}?" if wildcard == "**" else rb"[^\n\v]{0,240}?\s{0,40}+"
+            pattern += _SPACE + (rb"(?P<name>)" if wildcard == "{}" else b"")
+            if normalise(after.encode()).strip():
+                pattern += rb"(?>%b\b%b)" % (gap, _literal(after))
+        return re.compile(pattern, re.DOTALL)
+
+
+def normalise(text: bytes) -> bytes:
+    """Lower the case and blank the punctuation, byte for byte, so that positions stay true."""
+    return text.translate(_WORDS_ONLY)
+
+
+def _literal(text: str) -> bytes:
+    return _SPACE.join(normalise(text.encode()).split()) + rb"\b"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moorage.server.openai import ChatBody
+from moorage.server.openai_bodies import ChatBody
 from moorage.tasks.parameters import TextParameters
 from support.running import invoke, served
 

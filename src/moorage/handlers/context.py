@@ -16,7 +16,7 @@ class PredictionException(Exception):  # noqa: N818 - Scripts import it by this 
 
 
 class _Headers(Mapping[str, str]):
-    """Found in any case, since the spelling that a client used does not reach us."""
+    """Names are case-insensitive, because the client's own spelling is not kept."""
 
     def __init__(self, headers: Mapping[str, str]) -> None:
         self._headers = {name.lower(): value for name, value in headers.items()}
@@ -32,7 +32,7 @@ class _Headers(Mapping[str, str]):
 
 
 class _Properties(dict[str, str]):
-    """A real dict, so that it can be written as JSON, which still finds names in any case."""
+    """Headers as a real dict, which can be written as JSON. Look-ups are case-insensitive."""
 
     def __init__(self, headers: _Headers) -> None:
         super().__init__(headers)

@@ -8,13 +8,13 @@ from typing import Any
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.catalog.tasks import Task, get_task
 from moorage.core.wording import some
-from moorage.handlers.script_media import current_call
+from moorage.handlers.script_media import current_request
 from moorage.handlers.transformers_v4 import with_old_keywords
 from moorage.planning.plan import Plan
 from moorage.tasks import decoding, encoding
 from moorage.tasks.media_types import media_type
 from moorage.tasks.messages import IMAGE_KEYS, QUESTION_KEYS
-from moorage.tasks.validation import invalid, shown
+from moorage.tasks.validation import invalid, preview
 
 _SAMPLING_KEYS = (
     "max_new_tokens",
@@ -78,13 +78,13 @@ def predict(data: Any, model: Any) -> Any:
 
     body = {"inputs": data.tolist()} if type(data).__name__ == "ndarray" else data
     if not isinstance(body, dict):
-        raise invalid(f"The body cannot be {shown(body)}.", 'Send an object: {"inputs": ...}.')
+        raise invalid(f"The body cannot be {preview(body)}.", 'Send an object: {"inputs": ...}.')
     if type(model).__module__ == "moorage.handlers.task_pipeline":
         return model.answer(body)
     rest = dict(body)
     parameters = rest.pop("parameters", None) or {}
     if not isinstance(parameters, dict):
-        raise invalid(f"'parameters' cannot be {shown(parameters)}.", "It must be an object.")
+        raise invalid(f"'parameters' cannot be {preview(parameters)}.", "It must be an object.")
     if "inputs" not in rest:
         rest = {"inputs": rest}
     inputs = rest.pop("inputs")
@@ -95,7 +95,7 @@ def predict(data: Any, model: Any) -> Any:
     known = _known_keys(task) if task else ()
     parameters = {key: rest.pop(key) for key in known if key in rest} | parameters
     if rest:
-        current_call.notices[f"Ignored top-level keys: {some(rest, 10)}"] = None
+        current_request.notices[f"Ignored top-level keys: {some(rest, 10)}"] = None
     if task and task.family == "vision" and task.chat:
         return ask_about_image(model, inputs, parameters)
     return (guard_media(model) if is_pipeline else model)(inputs, **parameters)

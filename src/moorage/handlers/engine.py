@@ -17,7 +17,7 @@ from moorage.handlers import defaults
 from moorage.handlers.context import Context
 from moorage.handlers.failures import explain_failure
 from moorage.handlers.hooks import Invocation, hooks_of, import_script
-from moorage.handlers.script_media import current_call
+from moorage.handlers.script_media import current_request
 from moorage.planning.plan import ScriptPlan
 from moorage.planning.planner import plan_default_model
 
@@ -33,7 +33,7 @@ class ScriptEngine:
         self._arrivals: queue.SimpleQueue[tuple[Request, Ticket]] = queue.SimpleQueue()
         self._context = Context("model", str(plan.script.model_dir), gpu=plan.gpu)
         self._core: Any = None
-        current_call.trusted_hosts = plan.trusted_hosts
+        current_request.trusted_hosts = plan.trusted_hosts
         if plan.options.task:
             os.environ["HF_TASK"] = plan.options.task
         module = self._starting(f"Importing {plan.script.path.name}", import_script, plan.script)

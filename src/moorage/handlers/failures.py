@@ -15,11 +15,11 @@ from moorage.catalog.problems.versions import RELATIVE_IMPORT
 from moorage.core.findings import EngineLostError, Finding, MoorageError
 from moorage.core.wording import cause, shorten
 
-# What a script raises, or meets, when it is given a body that it does not expect.
-_REJECTIONS = (ValueError, AssertionError)
-_NEVER_THE_REQUEST = (NameError, ImportError, AttributeError, FileNotFoundError, SystemExit)
+# A script raises these when it gets a body that it does not expect.
+_VALIDATION_ERRORS = (ValueError, AssertionError)
+_SCRIPT_ERRORS = (NameError, ImportError, AttributeError, FileNotFoundError, SystemExit)
 # What `data["inputs"]` and `data.pop("inputs", data)` raise for a body that is no object.
-_NO_OBJECT = re.compile(
+_NOT_AN_OBJECT = re.compile(
     r"(list|string) indices must be|pop expected at most|cannot be interpreted as an integer"
     r"|object is not subscriptable|object has no attribute '(pop|get|items|keys)'"
 )
@@ -48,7 +48,7 @@ def explain_failure(
         raise EngineLostError(CUDA_FAULT.finding(location, cause=f"{where}: {cause(error)}"))
 
     facts = {"where": where, "cause": cause(error)}
-    # By name, since an installed multi-model-server has a class of its own.
+    # Compare names, because an installed multi-model-server has a class of its own.
     if any(kind.__name__ == "PredictionException" for kind in type(error).__mro__):
         code = getattr(error, "error_code", None)
         status = code if isinstance(code, int) and 400 <= code <= 599 else 500
@@ -59,10 +59,10 @@ def explain_failure(
     if stage in ("predict_fn", "transform_fn") and _is_too_long(error):
         hint = "The input is longer than the model reads: shorten it, or pass truncation=True."
         return HOOK_REFUSED.finding(location, hint=hint, **facts), None
-    if stage == "predict_fn" and _is_no_object(error, data):
+    if stage == "predict_fn" and _is_not_an_object(error, data):
         hint = 'Send an object: {"inputs": ...}.'
         return HOOK_REFUSED.finding(location, hint=hint, **facts), None
-    if _is_the_requests_fault(error, stage, data):
+    if _is_client_error(error, stage, data):
         hint = "Send what the script expects."
         if isinstance(error, KeyError) and isinstance(data, dict):
             hint = f"Add {error} to the body."
@@ -91,16 +91,16 @@ def _innermost(error: BaseException, script: Script) -> tuple[str | None, str]:
 
 
 def _is_too_long(error: BaseException) -> bool:
-    """Encoders check no length: adding their position embeddings is what fails."""
+    """Encoders do not check the length, so they fail when they add position embeddings."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return frame.f_code.co_qualname.endswith("Embeddings.forward") and bool(
         _TOO_LONG.search(str(error))
     )
 
 
-def _is_no_object(error: BaseException, data: object) -> bool:
+def _is_not_an_object(error: BaseException, data: object) -> bool:
     """The script's own line took the body, which is an array or a scalar, for an object."""
-    if not isinstance(data, list | str | int | float) or not _NO_OBJECT.search(str(error)):
+    if not isinstance(data, list | str | int | float) or not _NOT_AN_OBJECT.search(str(error)):
         return False
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     line = traceback.extract_tb(error.__traceback__)[-1].line or ""
@@ -111,15 +111,15 @@ def _is_no_object(error: BaseException, data: object) -> bool:
 
 
 def _lacks_ffmpeg(error: BaseException) -> bool:
-    """transformers raises ValueError for this."""
+    """transformers raises ValueError for this, which would look like a client's error."""
     return "ffmpeg was not found" in str(error)
 
 
-def _is_the_requests_fault(error: BaseException, stage: str, data: object) -> bool:
+def _is_client_error(error: BaseException, stage: str, data: object) -> bool:
     if _lacks_ffmpeg(error):
         return False
     if stage == "input_fn":
-        return not isinstance(error, _NEVER_THE_REQUEST)
+        return not isinstance(error, _SCRIPT_ERRORS)
     if stage == "output_fn":
         return isinstance(error, ValueError) and any(
             words in str(error).lower() for words in ("accept", "content type", "content-type")
@@ -127,15 +127,15 @@ def _is_the_requests_fault(error: BaseException, stage: str, data: object) -> bo
     if stage not in ("predict_fn", "transform_fn"):
         return False
     if isinstance(error, KeyError):
-        return stage == "transform_fn" or (isinstance(data, dict) and _lacks(data, error))
-    return isinstance(error, _REJECTIONS)
+        return stage == "transform_fn" or (isinstance(data, dict) and _body_lacks_key(data, error))
+    return isinstance(error, _VALIDATION_ERRORS)
 
 
-def _lacks(data: dict[object, object], error: KeyError) -> bool:
+def _body_lacks_key(data: dict[object, object], error: KeyError) -> bool:
     """Whether the missing key was looked for in the body, and not in a table of the script's."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     key = error.args[0] if error.args else None
-    # A key that is spelt out in the code is one that the script demands.
+    # A key that is a literal in the code is one that the script requires.
     return isinstance(key, str) and key in frame.f_code.co_consts and key not in data
 
 

@@ -20,7 +20,7 @@ from moorage.engines.protocol import Ticket
 from moorage.handlers import defaults
 from moorage.handlers.context import Context
 from moorage.handlers.failures import explain_failure
-from moorage.handlers.script_media import current_call
+from moorage.handlers.script_media import current_request
 from moorage.handlers.transformers_v4 import patch_transformers_on_import
 from moorage.tasks.decoding import Records, as_text
 from moorage.tasks.encoding import negotiate, write_json
@@ -29,6 +29,8 @@ from moorage.tasks.media_types import JSON, JSON_LINES, media_type
 Hook = Callable[..., Any]
 
 _SUPPLIED = Path(__file__).with_name("supplied")
+# Only under these exact types does the toolkit give a hook text instead of bytes.
+_TEXT_TYPES = (JSON, "text/csv")
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ def import_script(script: Script) -> Any:
     # The real toolkit cannot be imported beside transformers 5; the two that it builds on can.
     sys.path[:0] = [str(script.code_dir), str(_SUPPLIED / "first")]
     sys.path.append(str(_SUPPLIED / "fallback"))
-    # No __pycache__ in the model's folder, also for modules that a hook imports later.
+    # Keep __pycache__ out of the model's folder, also for modules that a hook imports later.
     sys.dont_write_bytecode = True
     patch_transformers_on_import()
     return importlib.import_module(script.module)
@@ -51,10 +53,10 @@ def hooks_of(module: Any, script: Script, context: Context) -> dict[str, Hook]:
         log.warning("%s", NO_HOOKS.finding(script.path, hooks=", ".join(HOOKS)))
     if "transform_fn" in found and (others := [n for n in REPLACED_BY_TRANSFORM if n in found]):
         raise CONFLICTING_HOOKS.error(script.path, names=" and ".join(others))
-    return {name: _bound(name, hook, script, context) for name, hook in found.items()}
+    return {name: _bind_context(name, hook, script, context) for name, hook in found.items()}
 
 
-def _bound(name: str, hook: Hook, script: Script, context: Context) -> Hook:
+def _bind_context(name: str, hook: Hook, script: Script, context: Context) -> Hook:
     parameters = list(inspect.signature(hook).parameters.values())
     is_async = inspect.iscoroutinefunction(hook) or inspect.isasyncgenfunction(hook)
     for finding in check_signature(name, [p.name for p in parameters], is_async, script.path):
@@ -69,12 +71,8 @@ def _bound(name: str, hook: Hook, script: Script, context: Context) -> Hook:
     return lambda *arguments: hook(*arguments, context)
 
 
-# Only under these exact types does the toolkit give a hook text instead of bytes.
-_TEXT_TYPES = (JSON, "text/csv")
-
-
-def _whole(answer: Any) -> Any:
-    """A record has one answer, so what a hook yields for it is gathered."""
+def _gather(answer: Any) -> Any:
+    """A record has one answer, so everything that a hook yields for it is joined."""
     if not isinstance(answer, Iterator):
         return answer
     items = list(answer)
@@ -84,6 +82,8 @@ def _whole(answer: Any) -> Any:
 
 
 class Invocation:
+    """One request on its way through input_fn, predict_fn and output_fn, or transform_fn."""
+
     def __init__(
         self, script: Script, hooks: dict[str, Hook], model: Any, context: Context, request: Invoke
     ) -> None:
@@ -97,7 +97,7 @@ class Invocation:
 
     def run(self, ticket: Ticket) -> None:
         self._context.start_request(self._request.headers)
-        current_call.begin()
+        current_request.begin()
         try:
             answer = self._answer()
             if isinstance(answer, Iterator):
@@ -109,7 +109,7 @@ class Invocation:
         except (Exception, SystemExit) as error:
             ticket.emit(Failed(*explain_failure(error, self._stage, self._script, self._data)))
         else:
-            ticket.emit(Result(last, notices=tuple(current_call.notices)))
+            ticket.emit(Result(last, notices=tuple(current_request.notices)))
 
     def _call(self, name: str, default: Hook, *arguments: Any) -> Any:
         self._stage = name
@@ -125,20 +125,20 @@ class Invocation:
         data = self._call("input_fn", defaults.decode, body, self._content_type)
         if not isinstance(data, Records):
             return self._encoded(self._predict(data))
-        predictions = [_whole(self._predict(record)) for record in data.bodies.values()]
+        predictions = [_gather(self._predict(record)) for record in data.bodies.values()]
         if "output_fn" not in self._hooks:
-            # One table or array, and not one for each record.
+            # All records go into one table or array.
             if self._request.wants_array or negotiate(self._accept).format in ("csv", "npy"):
                 return self._encoded(predictions)
         elif self._request.wants_array:
             # The script's output_fn was written for one prediction.
-            return b"[" + b",".join(map(self._element, predictions)) + b"]"
+            return b"[" + b",".join(map(self._array_element, predictions)) + b"]"
         if self._request.accept in (None, "", "*/*"):
             self._answer_type = JSON_LINES
         return b"".join(self._line(prediction) for prediction in predictions)
 
     def _predict(self, data: Any) -> Any:
-        # Any other shape that the script's own input_fn made says nothing about the request.
+        # An error is blamed on the body's shape only if that is what the client sent.
         sent = None if "input_fn" in self._hooks else data
         self._data = data.copy() if isinstance(data, dict) else sent
         return self._call("predict_fn", defaults.predict, data, self._model)
@@ -169,16 +169,16 @@ class Invocation:
             self._stage = "predict_fn"
 
     def _line(self, prediction: Any) -> bytes:
-        """One record's answer. Batch transform joins answers to records by their lines."""
+        """One record's answer. Batch transform matches answers to records by line."""
         accept = JSON if media_type(self._accept).format == "lines" else self._accept
-        answer = _whole(self._call("output_fn", defaults.encode, prediction, accept))
+        answer = _gather(self._call("output_fn", defaults.encode, prediction, accept))
         line = self._bytes(answer).rstrip(b"\r\n")
         if b"\n" in line:
             with suppress(ValueError):  # Only indented JSON can be put on one line.
                 line = write_json(json.loads(line)).encode()
         return line + b"\n"
 
-    def _element(self, prediction: Any) -> bytes:
+    def _array_element(self, prediction: Any) -> bytes:
         line = self._line(prediction)[:-1]
         try:
             json.loads(line)

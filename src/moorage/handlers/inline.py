@@ -8,7 +8,7 @@ from typing import Any
 from moorage.core.requests import Request
 from moorage.engines.protocol import Cancel, Emit, EngineInfo, Ticket
 from moorage.engines.transformers.core import Core
-from moorage.handlers.script_media import ScriptMedia, current_call
+from moorage.handlers.script_media import ScriptMediaLoader, current_request
 from moorage.tasks.predict import predict
 from moorage.tasks.request import RequestContext
 
@@ -44,7 +44,7 @@ class InlineEngine:
             return thread.submit(self._answer, body).result()
 
     def _answer(self, body: dict[str, Any]) -> Any:
-        ctx = RequestContext(self, ScriptMedia(), current_call.notices)
+        ctx = RequestContext(self, ScriptMediaLoader(), current_request.notices)
         with self._lock:
             self._stepping = False
             try:

@@ -1,4 +1,4 @@
-"""code/requirements.txt: installed for a container's worker, and only compared anywhere else."""
+"""Install code/requirements.txt for a container's worker. Elsewhere, only warn if it is unmet."""
 
 import logging
 import subprocess
@@ -24,10 +24,10 @@ log = logging.getLogger(__name__)
 
 
 def install_over(requirements: Path, folder: Path, *, for_script: bool) -> str:
-    """A Python that has the requirements on top of this one's packages, which stay untouched.
+    """Install into a new environment that inherits this one's packages, and return its Python.
 
-    So a pin can replace transformers for a script, and cannot break the front. Without a script,
-    pins of the engine's own libraries were meant for the stock image, and are left out.
+    A pin can then replace transformers for a script without breaking the front. If there is no
+    script, pins of the engine's libraries were meant for the stock image, and are left out.
     """
     log.info("Installing %s", requirements)
     venv.create(folder, symlinks=True)
@@ -84,7 +84,7 @@ def _requirement(line: str) -> Requirement | None:
     try:
         return Requirement(line.partition(" #")[0].strip())
     except InvalidRequirement:
-        return None  # Comments, options and paths are pip's to judge.
+        return None  # This is a comment, an option or a path, which pip will handle.
 
 
 def _without_engine_pins(requirements: Path, folder: Path) -> Path:

@@ -14,8 +14,8 @@ from moorage.tasks.media import Fetcher, MediaLoader
 
 
 @dataclass(slots=True)
-class CurrentCall:
-    """The request that the hooks are working on; there is only ever one in a worker."""
+class CurrentRequest:
+    """The request that the hooks are working on. A worker has only one at a time."""
 
     trusted_hosts: tuple[str, ...] = ()
     started: float = 0.0
@@ -26,14 +26,14 @@ class CurrentCall:
         self.started, self.notices = time.time() - 0.02, {}
 
 
-current_call = CurrentCall()
+current_request = CurrentRequest()
 
 
-class ScriptMedia(MediaLoader):
-    """Also takes pictures, and files that the script itself has named or just written."""
+class ScriptMediaLoader(MediaLoader):
+    """Also loads PIL images, and files that the script itself has named or just written."""
 
     def __init__(self) -> None:
-        super().__init__(Fetcher(current_call.trusted_hosts))
+        super().__init__(Fetcher(current_request.trusted_hosts))
 
     async def content(self, source: Any, invalid: Problem) -> bytes:
         if hasattr(source, "getbands"):
@@ -49,5 +49,5 @@ def _just_written(source: Any) -> bool:
     """A client can send any string, but cannot make a file appear during its request."""
     with suppress(OSError, ValueError):
         if isinstance(source, str) and Path(source).is_file():
-            return Path(source).stat().st_mtime >= current_call.started
+            return Path(source).stat().st_mtime >= current_request.started
     return False

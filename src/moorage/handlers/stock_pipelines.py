@@ -9,9 +9,9 @@ from moorage.core.requests import Image
 from moorage.engines.media import decode_audio, decode_image
 from moorage.engines.text.chat import template_messages
 from moorage.engines.text.handwritten import messages_about
-from moorage.handlers.script_media import ScriptMedia
+from moorage.handlers.script_media import ScriptMediaLoader
 from moorage.tasks.generation import is_chat
-from moorage.tasks.messages import IMAGE_KEYS, QUESTION_KEYS, split_item
+from moorage.tasks.messages import IMAGE_KEYS, QUESTION_KEYS, images_and_question
 from moorage.tasks.validation import invalid
 
 # A script may also build a pipeline that Moorage does not declare. Its name gives its medium.
@@ -47,12 +47,12 @@ def guard_media(pipeline: Any) -> Any:
 
 
 def load_audio(pipeline: Any, source: Any) -> Any:
-    audio = asyncio.run(ScriptMedia().audio(source))
+    audio = asyncio.run(ScriptMediaLoader().audio(source))
     return decode_audio(audio, pipeline.feature_extractor.sampling_rate)
 
 
 def load_image(source: Any) -> Any:
-    return decode_image(asyncio.run(ScriptMedia().image(source)))
+    return decode_image(asyncio.run(ScriptMediaLoader().image(source)))
 
 
 def ask_about_image(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
@@ -62,7 +62,7 @@ def ask_about_image(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> A
     }
     if isinstance(inputs, list) and not is_chat(inputs):
         return [ask_about_image(pipeline, each, shared | parameters) for each in inputs]
-    sources, question = split_item(None if is_chat(inputs) else inputs, shared)
+    sources, question = images_and_question(None if is_chat(inputs) else inputs, shared)
     question = inputs if is_chat(inputs) else question
     images = [load_image(source) for source in sources]
     if is_chat(question):

@@ -7,7 +7,7 @@ from typing import Any
 from moorage.core.wording import some
 from moorage.engines.transformers.core import Core
 from moorage.handlers.inline import InlineEngine
-from moorage.handlers.script_media import current_call
+from moorage.handlers.script_media import current_request
 
 # Python objects, which only transformers' own pipeline can pass on to `generate`.
 _OBJECT_PARAMETERS = {
@@ -61,7 +61,7 @@ class TaskPipeline:
                 parameters.setdefault(new, parameters.pop(old))
         if task.long_input == "window":
             if ignored := [name for name in _TOKENIZER_KEYWORDS if name in parameters]:
-                current_call.notices[f"Ignored parameters: {some(ignored)}"] = None
+                current_request.notices[f"Ignored parameters: {some(ignored)}"] = None
             return {name: value for name, value in parameters.items() if name not in ignored}
         return parameters
 

@@ -16,10 +16,10 @@ from moorage.core.findings import MoorageError
 from moorage.server.errors import error_response, wire_format_of
 from moorage.server.metrics import Metrics
 
-# Probes and scrapers have no key. Every other path is guarded, including any added later.
+# Probes and scrapers have no API key. Every other path needs one, including any added later.
 OPEN_ROUTES = ("/ping", "/health", "/metrics", "/execution-parameters")
 BODY_SECONDS = 60
-_CLIENT_LEFT = 499
+_CLIENT_CLOSED_REQUEST = 499
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class Limits:
     api_key: str | None = None
     max_requests: int = 128
     max_body: int = 25_000_000
-    # What batch transform is told to send at once.
+    # How many requests batch transform is told to send at once.
     concurrent_transforms: int = 8
 
 
@@ -49,23 +49,23 @@ class AdmissionMiddleware:
         if scope["type"] != "http" or scope["path"] in OPEN_ROUTES:
             await self._app(scope, receive, send)
             return
-        started, status = time.monotonic(), _CLIENT_LEFT
+        started, status = time.monotonic(), _CLIENT_CLOSED_REQUEST
 
-        async def send_and_note(message: Message) -> None:
+        async def send_wrapper(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            await self._admit(scope, receive, send_and_note)
+            await self._admit(scope, receive, send_wrapper)
         except MoorageError as error:
             await error_response(error.finding, wire_format_of(scope["path"]))(
-                scope, receive, send_and_note
+                scope, receive, send_wrapper
             )
         except ClientDisconnect:
             pass
         finally:
-            # Any other label would let clients create series without end.
+            # With any path as a label, clients could create unlimited time series.
             route = scope["path"] if scope["path"] in self._routes else "other"
             self._metrics.requests.labels(route, status).inc()
             self._metrics.seconds.labels(route).observe(time.monotonic() - started)
@@ -77,8 +77,8 @@ class AdmissionMiddleware:
             raise OVERLOADED.error(limit=self._limits.max_requests)
         self._admitted += 1
         try:
-            body = await self._read(Request(scope, receive))
-            await self._until_client_leaves(scope, body, receive, send)
+            body = await self._read_body(Request(scope, receive))
+            await self._run_until_disconnect(scope, body, receive, send)
         finally:
             self._admitted -= 1
 
@@ -89,40 +89,40 @@ class AdmissionMiddleware:
             if scheme.lower() != "bearer" or not matches:
                 raise UNAUTHORISED.error()
 
-    async def _read(self, request: Request) -> bytes:
+    async def _read_body(self, request: Request) -> bytes:
         too_large = BODY_TOO_LARGE.error(limit=f"{self._limits.max_body:,}")
         if int(request.headers.get("content-length", 0)) > self._limits.max_body:
             raise too_large
         body = bytearray()
         try:
             async with asyncio.timeout(BODY_SECONDS):
-                async for piece in request.stream():
-                    body += piece
+                async for chunk in request.stream():
+                    body += chunk
                     if len(body) > self._limits.max_body:
                         raise too_large
         except TimeoutError:
             raise BODY_TOO_SLOW.error(seconds=BODY_SECONDS) from None
         return bytes(body)
 
-    async def _until_client_leaves(
+    async def _run_until_disconnect(
         self, scope: Scope, body: bytes, receive: Receive, send: Send
     ) -> None:
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": body})
         answered = False
 
-        async def send_and_note(message: Message) -> None:
+        async def send_wrapper(message: Message) -> None:
             nonlocal answered
             answered = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
-        work = asyncio.ensure_future(self._app(scope, replay.get, send_and_note))
-        # With the body read, the only message left is a disconnect, which also follows an answer.
-        leaving = asyncio.ensure_future(receive())
+        work = asyncio.ensure_future(self._app(scope, replay.get, send_wrapper))
+        # After the body, the only message is a disconnect. One also follows a complete answer.
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if answered or work.done():
                 await work
         finally:
             work.cancel()
-            leaving.cancel()
+            disconnect.cancel()

@@ -1,6 +1,9 @@
 """The one place where a finding becomes an HTTP status and an error body."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic_core import to_json
@@ -10,6 +13,7 @@ from moorage.catalog.problems.running import INTERNAL_ERROR
 from moorage.core.findings import Finding, MoorageError, StatusError
 from moorage.core.wording import cause, shorten
 
+# Each of these APIs has its own shape for errors and for server-sent events.
 WireFormat = Literal["openai", "toolkit", "mlflow"]
 
 _STATUS = {
@@ -44,6 +48,16 @@ def finding_of(error: Exception) -> Finding:
         return error.finding
     log.error("A request failed", exc_info=error)
     return INTERNAL_ERROR.finding(cause=cause(error))
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Say in an error which line or row of a body caused it."""
+    try:
+        yield
+    except MoorageError as error:
+        message = f"{place}: {error.finding.message}"
+        raise MoorageError(replace(error.finding, message=message)) from error
 
 
 def status_of(finding: Finding) -> int:

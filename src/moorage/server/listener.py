@@ -1,4 +1,4 @@
-"""Run the app on a socket, on its own thread so that a notebook's event loop is no obstacle."""
+"""Run the app with uvicorn. It gets its own thread, so it also works inside a notebook's loop."""
 
 import os
 import socket
@@ -34,7 +34,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 class Listener:
     def __init__(self, app: ASGIApp, host: str | Path, port: int = 0) -> None:
-        """A path as the `host` is a unix socket."""
+        """If `host` is a path, listen on a Unix socket there."""
         if isinstance(host, Path):
             bound = socket.create_server(str(host), family=socket.AF_UNIX, backlog=2048)
             self.url = f"unix:{host}"
@@ -48,7 +48,7 @@ class Listener:
             lifespan="off",
             ws="none",
             server_header=False,
-            # Longer than a load balancer's, which would otherwise reuse a closing connection.
+            # This is longer than a load balancer's, which might reuse a closing connection.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )

@@ -1,56 +1,58 @@
 """MLflow's scoring protocol: rows with `params`, answered under `predictions`."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from moorage.catalog.tasks import TEXT_INPUT_KEYS
-from moorage.core.findings import MoorageError
 from moorage.core.wording import some
 from moorage.engines.calls import each
-from moorage.server.openai import Json, chat, completions, embeddings
+from moorage.server.errors import located
+from moorage.server.openai import chat, completions, embeddings
+from moorage.server.openai_bodies import Json
 from moorage.server.responses import EventStreamReply, JsonReply, Reply
 from moorage.tasks import generation
 from moorage.tasks.messages import IMAGE_KEYS, QUESTION_KEYS
 from moorage.tasks.predict import predict
 from moorage.tasks.request import MAX_INPUTS, RequestContext
-from moorage.tasks.validation import StrictModel, invalid, parse, shown
+from moorage.tasks.validation import StrictModel, invalid, parse, preview
 
-# In a row without `inputs`, these together are its input.
+# In a row without `inputs`, these columns together are its input.
 INPUT_COLUMNS = tuple(dict.fromkeys((*QUESTION_KEYS, *IMAGE_KEYS, *TEXT_INPUT_KEYS)))
 
-_FORMS = ("dataframe_records", "dataframe_split", "instances", "inputs")
-_OPENAI = {"messages": chat, "prompt": completions, "input": embeddings}
-_SPELLINGS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
+_DATA_KEYS = ("dataframe_records", "dataframe_split", "instances", "inputs")
+_OPENAI_HANDLERS = {"messages": chat, "prompt": completions, "input": embeddings}
+_OPENAI_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 _NO_INPUT = (
     "The body has nothing that this model takes as its input.",
     'Send {"messages": [...]}, {"inputs": ...} or {"dataframe_records": [{"inputs": ...}]}.',
 )
 
 
-class _Split(StrictModel):
+class _DataframeSplit(StrictModel):
     data: list[list[Any]]
     columns: list[str] = ["inputs"]
     index: Any = None
 
 
 def is_mlflow(body: Any) -> bool:
-    """`inputs` is the toolkit's too, so it counts only beside `params`."""
+    """The toolkit also uses `inputs`, so that key means MLflow only together with `params`."""
     keys = body.keys() if isinstance(body, dict) else set()
-    return keys >= {"inputs", "params"} or ("inputs" not in keys and bool(keys & {*_FORMS}))
+    return keys >= {"inputs", "params"} or ("inputs" not in keys and bool(keys & {*_DATA_KEYS}))
 
 
 async def predictions(ctx: RequestContext, body: Json) -> Reply:
-    params = _given(body.get("params"), "params") | _given(body.get("parameters"), "parameters")
+    params = _without_nulls(body.get("params"), "params") | _without_nulls(
+        body.get("parameters"), "parameters"
+    )
     streams = params.pop("stream", None) is True or body.get("stream") is True
-    if ignored := body.keys() - {*_FORMS, "params", "parameters", "stream"}:
+    if ignored := body.keys() - {*_DATA_KEYS, "params", "parameters", "stream"}:
         ctx.notice(f"Ignored top-level keys: {some(sorted(ignored), 10)}")
-    rows = [_settled(ctx, params, row) for row in _rows(body)]
+    rows = [_with_params(ctx, params, row) for row in _rows(body)]
     if rows[1:]:
         if streams:
             raise invalid(f"A stream has one answer, and there are {len(rows)} rows.", "Send one.")
         return JsonReply(
-            {"predictions": await each(partial(_numbered, ctx), list(enumerate(rows)))}
+            {"predictions": await each(partial(_answer_row, ctx), list(enumerate(rows)))}
         )
     reply = await _answer(ctx, rows[0], streams)
     if not isinstance(reply, JsonReply):
@@ -59,19 +61,19 @@ async def predictions(ctx: RequestContext, body: Json) -> Reply:
     return JsonReply({"predictions": reply.value if _openai_key(rows[0]) else [reply.value]})
 
 
-def _given(value: Any, name: str) -> Json:
+def _without_nulls(value: Any, name: str) -> Json:
     if not isinstance(value, dict | None):
-        raise invalid(f"'{name}' cannot be {shown(value)}.", "It must be an object.")
+        raise invalid(f"'{name}' cannot be {preview(value)}.", "It must be an object.")
     return {key: item for key, item in (value or {}).items() if item is not None}
 
 
 def _rows(body: Json) -> list[Json]:
-    form, *others = (form for form in _FORMS if form in body)
+    form, *others = (form for form in _DATA_KEYS if form in body)
     if others:
         raise invalid(f"The body has both '{form}' and '{others[0]}'.", "Send only one of them.")
     data = _records(body[form]) if form == "dataframe_split" else body[form]
     if form == "dataframe_records" and not isinstance(data, list):
-        raise invalid(f"'{form}' cannot be {shown(data)}.", "Send a list of rows.")
+        raise invalid(f"'{form}' cannot be {preview(data)}.", "Send a list of rows.")
     items = data if isinstance(data, list) and not generation.is_chat(data) else [data]
     if not items:
         raise invalid(*_NO_INPUT)
@@ -81,16 +83,16 @@ def _rows(body: Json) -> list[Json]:
 
 
 def _records(split: Any) -> list[Json]:
-    table = parse(_Split, split, "dataframe_split")
+    table = parse(_DataframeSplit, split, "dataframe_split")
     if any(len(row) != len(table.columns) for row in table.data):
         raise invalid("A row of 'dataframe_split' does not match its 'columns'.", "Name each cell.")
     return [dict(zip(table.columns, row, strict=True)) for row in table.data]
 
 
-def _settled(ctx: RequestContext, params: Json, row: Json) -> Json:
-    """The row with its parameters beside its input. Its own come before the request's."""
-    row = _given(row, "row")
-    row = params | _given(row.pop("parameters", None), "parameters") | row
+def _with_params(ctx: RequestContext, params: Json, row: Json) -> Json:
+    """Flatten the parameters into the row. A row's own override those of the request."""
+    row = _without_nulls(row, "row")
+    row = params | _without_nulls(row.pop("parameters", None), "parameters") | row
     row.pop("stream", None)
     # OpenAI's clients send the name of the endpoint, which a package cannot know.
     if (model := row.pop("model", None)) in ctx.engine.info.adapters:
@@ -103,16 +105,13 @@ def _settled(ctx: RequestContext, params: Json, row: Json) -> Json:
 def _openai_key(row: Json) -> str | None:
     if row.keys() & {"inputs", *IMAGE_KEYS}:
         return None
-    return next((key for key in _OPENAI if key in row), None)
+    return next((key for key in _OPENAI_HANDLERS if key in row), None)
 
 
-async def _numbered(ctx: RequestContext, numbered: tuple[int, Json]) -> Any:
+async def _answer_row(ctx: RequestContext, numbered: tuple[int, Json]) -> Any:
     index, row = numbered
-    try:
+    with located(f"Row {index + 1}"):
         reply = await _answer(ctx, row, streams=False)
-    except MoorageError as error:
-        message = f"Row {index + 1}: {error.finding.message}"
-        raise MoorageError(replace(error.finding, message=message)) from error
     assert isinstance(reply, JsonReply)
     return reply.value
 
@@ -121,7 +120,9 @@ async def _answer(ctx: RequestContext, row: Json, streams: bool) -> Reply:
     task = ctx.task
     streams = streams and task.generates
     if key := _openai_key(row):
-        return await _OPENAI[key](ctx, _as_openai(row) | ({"stream": True} if streams else {}))
+        return await _OPENAI_HANDLERS[key](
+            ctx, _as_openai(row) | ({"stream": True} if streams else {})
+        )
     inputs, parameters = _input_and_parameters(row)
     if task.family == "embedding":
         parameters.setdefault("pool", True)
@@ -131,13 +132,13 @@ async def _answer(ctx: RequestContext, row: Json, streams: bool) -> Reply:
     value = await predict(ctx, body)
     # These tasks put the answer to one input in a list of its own.
     wrapped = task.generates or (task.wraps_single and "top_k" not in parameters)
-    alone = not isinstance(inputs, list) and isinstance(value, list) and len(value) == 1
-    return JsonReply(value[0] if alone and wrapped else value)
+    single = not isinstance(inputs, list) and isinstance(value, list) and len(value) == 1
+    return JsonReply(value[0] if single and wrapped else value)
 
 
 def _as_openai(row: Json) -> Json:
-    """One `params` serves every kind of row, so the toolkit's spellings count here too."""
-    body = {_SPELLINGS.get(key, key): value for key, value in row.items()}
+    """All rows share one `params`, so the toolkit's parameter names must work here too."""
+    body = {_OPENAI_NAMES.get(key, key): value for key, value in row.items()}
     if isinstance(body.get("do_sample"), bool):
         body["temperature"] = body.get("temperature", 1) if body.pop("do_sample") else 0
     if "input" in body and "adapter_id" in body:

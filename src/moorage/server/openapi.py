@@ -1,4 +1,4 @@
-"""The routes as an OpenAPI document, with the very models that check their bodies."""
+"""The OpenAPI document, built from the same pydantic models that validate the bodies."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from moorage.server.openai import ChatBody, CompletionBody, EmbeddingBody
+from moorage.server.openai_bodies import ChatBody, CompletionBody, EmbeddingBody
 from moorage.tasks.messages import Messages
 from moorage.tasks.parameters import TextParameters
 

@@ -1,7 +1,7 @@
 """What a route replies, and how that becomes an HTTP response."""
 
 import logging
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,8 +13,12 @@ from starlette.types import Send
 
 from moorage.core.findings import MoorageError
 from moorage.core.wording import shorten
-from moorage.server.errors import WireFormat, error_body, finding_of
+from moorage.server.errors import WireFormat, error_body, failure_response, finding_of
 from moorage.tasks.request import RequestContext
+
+NOTICE_HEADER = "X-Moorage-Notice"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,14 +28,12 @@ class JsonReply:
 
 @dataclass(frozen=True, slots=True)
 class EventStreamReply:
-    """Server-sent events."""
-
     events: AsyncGenerator[dict[str, Any]]
 
 
 @dataclass(frozen=True, slots=True)
 class BytesReply:
-    """Bytes of any type. With `more`, the start of a chunked answer."""
+    """Bytes of any content type. If there is `more`, they start a chunked response."""
 
     content: bytes
     content_type: str
@@ -43,28 +45,34 @@ class BytesReply:
 Reply = JsonReply | EventStreamReply | BytesReply
 
 
-NOTICE_HEADER = "X-Moorage-Notice"
+async def respond(
+    ctx: RequestContext, reply: Awaitable[Reply], wire_format: WireFormat
+) -> Response:
+    try:
+        return await _response(ctx, await reply, wire_format)
+    except Exception as error:
+        return failure_response(error, wire_format)
 
-log = logging.getLogger(__name__)
 
-
-async def respond(reply: Reply, ctx: RequestContext, wire_format: WireFormat) -> Response:
+async def _response(ctx: RequestContext, reply: Reply, wire_format: WireFormat) -> Response:
     if isinstance(reply, JsonReply):
-        return Response(to_json(reply.value), headers=_notices(ctx), media_type="application/json")
+        return Response(
+            to_json(reply.value), headers=_report_notices(ctx), media_type="application/json"
+        )
     if isinstance(reply, BytesReply):
-        headers = {**reply.headers, **_notices(ctx), "content-type": reply.content_type}
+        headers = {**reply.headers, **_report_notices(ctx), "content-type": reply.content_type}
         if reply.more:
-            return _Chunked(_chunks(reply.content, reply.more, ctx), reply.status, headers)
+            return _ChunkedResponse(_chunks(reply.content, reply.more, ctx), reply.status, headers)
         return Response(b"" if reply.status in (204, 304) else reply.content, reply.status, headers)
-    # Until the first event, a refusal can still have its own status.
+    # Wait for the first event, so that an early error can still set the status.
     first = await anext(reply.events)
-    headers = _notices(ctx) | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    headers = _report_notices(ctx) | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     frames = _frames(first, reply.events, ctx, wire_format)
     return StreamingResponse(frames, headers=headers, media_type="text/event-stream")
 
 
-class _Chunked(StreamingResponse):
-    """Raw bytes have no place for an error, so a failed stream is left visibly unfinished."""
+class _ChunkedResponse(StreamingResponse):
+    """Raw bytes cannot carry an error, so a failed stream is left visibly unfinished."""
 
     async def stream_response(self, send: Send) -> None:
         try:
@@ -80,18 +88,18 @@ async def _chunks(
         yield first
         async for chunk in more:
             yield chunk
-    _notices(ctx)
+    _report_notices(ctx)
 
 
 async def _frames(
     first: Any, events: AsyncGenerator[Any], ctx: RequestContext, wire_format: WireFormat
 ) -> AsyncGenerator[bytes]:
     # TGI writes no space after the colon, and clients written for it count on that.
-    start = b"data: " if wire_format == "openai" else b"data:"
+    prefix = b"data: " if wire_format == "openai" else b"data:"
 
     def frame(value: Any) -> bytes:
-        # ASCII, since some clients split lines at Unicode's own separators.
-        return start + to_json(value, ensure_ascii=True) + b"\n\n"
+        # Only ASCII is sent, because some clients also split lines at Unicode's separators.
+        return prefix + to_json(value, ensure_ascii=True) + b"\n\n"
 
     async with aclosing(events):
         try:
@@ -103,13 +111,13 @@ async def _frames(
             body = error_body(finding, wire_format)
             tgi = {"error": body.get("message"), "error_type": finding.code}
             yield frame(tgi if wire_format == "toolkit" else body)
-    _notices(ctx)
+    _report_notices(ctx)
     if wire_format == "openai":
         yield b"data: [DONE]\n\n"
 
 
-def _notices(ctx: RequestContext) -> dict[str, str]:
-    """Logs them, and gives the header. They quote the client, so they are escaped."""
+def _report_notices(ctx: RequestContext) -> dict[str, str]:
+    """Log the notices and return their header. They quote the client, so they are escaped."""
     texts = [text.encode("unicode_escape").decode() for text in ctx.notices]
     for text in texts:
         _log_once(text)

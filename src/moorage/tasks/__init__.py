@@ -1,1 +1,1 @@
-"""Each task's payload and answer, over an engine."""
+"""Turn a client's body into engine requests, and their results into an answer, for each task."""

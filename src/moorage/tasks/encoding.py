@@ -1,4 +1,4 @@
-"""From an answer to the bytes of the type that the client accepts."""
+"""Encode an answer in the content type that the client accepts."""
 
 import base64
 import csv
@@ -29,9 +29,9 @@ def negotiate(header: str | None, default: str = JSON) -> MediaType:
     for kind in accepted(header):
         if kind.name in _ANYTHING:
             return MediaType(default)
-        drawable = kind.format == "image" and kind.name.partition("/")[2] in _IMAGE_FORMATS
-        textual = kind.format in ("lines", "csv", "text", "npy") or kind.name == JSON
-        if textual or drawable or kind.name in _WAV:
+        is_image = kind.format == "image" and kind.name.partition("/")[2] in _IMAGE_FORMATS
+        is_data = kind.format in ("lines", "csv", "text", "npy") or kind.name == JSON
+        if is_data or is_image or kind.name in _WAV:
             return kind
     raise NOT_ACCEPTABLE.error(
         accept=shorten(str(header), 100), reason="Moorage does not write", hint=_HINT
@@ -57,7 +57,7 @@ def encode(value: Any, kind: MediaType) -> str | bytes:
     return write_json(value)
 
 
-def _plain(value: Any) -> Any:
+def _json_default(value: Any) -> Any:
     if hasattr(value, "tolist"):  # Tensors, and NumPy's arrays and numbers.
         return value.tolist()
     if isinstance(value, datetime.date | datetime.time):
@@ -77,12 +77,12 @@ def write_json(value: Any, indent: int | None = None) -> str:
         allow_nan=False,
         indent=indent,
         separators=separators,
-        default=_plain,
+        default=_json_default,
     )
 
 
 def write_csv(value: Any) -> str:
-    """A row for each object. Where inputs have several each, `index` says whose they are."""
+    """Write a row for each object. If inputs have several each, add an `input_index` column."""
     items = json.loads(write_json(value))
     items = items if isinstance(items, list) else [items]
     if items and all(isinstance(i, list) and all(isinstance(r, dict) for r in i) for i in items):
@@ -116,7 +116,7 @@ def _text_of(value: Any) -> str:
     return value if isinstance(value, str) else write_json(value)
 
 
-def _unfit(kind: MediaType) -> Exception:
+def _not_acceptable(kind: MediaType) -> Exception:
     return NOT_ACCEPTABLE.error(
         accept=kind.name, reason="this answer does not fit", hint=f"Accept {JSON}."
     )
@@ -130,7 +130,7 @@ def _write_npy(value: Any, kind: MediaType) -> bytes:
         array = value if isinstance(value, np.ndarray) else np.array(json.loads(write_json(value)))
         np.save(file, array, allow_pickle=False)
     except ValueError:
-        raise _unfit(kind) from None
+        raise _not_acceptable(kind) from None
     return file.getvalue()
 
 
@@ -140,7 +140,7 @@ def write_image(value: Any, kind: MediaType) -> bytes:
     if isinstance(value, dict) and isinstance(value.get("depth"), str):
         value = PIL.Image.open(io.BytesIO(base64.b64decode(value["depth"])))
     if not isinstance(value, PIL.Image.Image):
-        raise _unfit(kind)
+        raise _not_acceptable(kind)
     name, file = _IMAGE_FORMATS[kind.name.partition("/")[2]], io.BytesIO()
     (value.convert("RGB") if name == "JPEG" else value).save(file, name)
     return file.getvalue()
@@ -150,7 +150,7 @@ def _write_wav(value: Any, kind: MediaType) -> bytes:
     import numpy as np
 
     if not isinstance(value, Mapping) or not {"audio", "sampling_rate"} <= value.keys():
-        raise _unfit(kind)
+        raise _not_acceptable(kind)
     channels = np.atleast_2d(np.squeeze(value["audio"]))
     file = io.BytesIO()
     with wave.open(file, "wb") as sound:

@@ -13,9 +13,9 @@ from moorage.tasks.messages import (
     IMAGE_KEYS,
     QUESTION_KEYS,
     Messages,
-    chat_about,
+    image_chat,
+    images_and_question,
     read_messages,
-    split_item,
 )
 from moorage.tasks.parameters import TextParameters
 from moorage.tasks.request import (
@@ -133,9 +133,9 @@ async def _read_inputs(
     async def read_one(item: Any) -> _GenerationInput:
         sources: list[Any] = []
         if vision and not is_chat(item):
-            sources, item = split_item(item, shared)
+            sources, item = images_and_question(item, shared)
         elif vision:
-            sources, question = split_item(None, shared)
+            sources, question = images_and_question(None, shared)
             if question:
                 raise invalid("There are both messages and a prompt.", "Send only one of them.")
         if parameters.prefix and (vision or is_chat(item)):
@@ -149,7 +149,7 @@ async def _read_inputs(
             continues = messages[-1].role == "assistant" if continues is None else continues
             prompt = Chat(messages, continue_final_message=continues)
         elif vision:
-            prompt, item = await chat_about(ctx, sources, item), item or ""
+            prompt, item = await image_chat(ctx, sources, item), item or ""
         elif isinstance(item, str):
             prompt = (parameters.prefix or "") + item if family == "decoder" else item
         else:

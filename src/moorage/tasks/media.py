@@ -26,6 +26,15 @@ from moorage.catalog.problems.payload import (
 from moorage.core.requests import Audio, Detail, Image
 from moorage.core.wording import cause, shorten, size
 
+MAX_BYTES = 25_000_000
+MAX_PIXELS = 50_000_000
+MAX_ASPECT = 200
+MAX_URLS = 16
+MAX_AUDIO_SECONDS = 1800
+_MAX_AUDIO_SAMPLES = MAX_AUDIO_SECONDS * 48_000 * 2
+# Some of Pillow's other decoders, such as the one for EPS, start programs.
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_DATA_URI = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
 MAX_REDIRECTS = 5
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
@@ -41,7 +50,7 @@ async def system_resolver(host: str) -> list[str]:
 def is_public(address: str) -> bool:
     ip = ipaddress.ip_address(address)
     if isinstance(ip, ipaddress.IPv6Address):
-        # Each of these forms leads to an IPv4 address, which is the one to judge.
+        # Each of these forms wraps an IPv4 address, which is the one to check.
         translated = ipaddress.IPv4Address(int(ip) & 0xFFFFFFFF) if ip in _NAT64 else None
         if inner := ip.ipv4_mapped or ip.sixtofour or translated:
             return is_public(str(inner))
@@ -51,7 +60,9 @@ def is_public(address: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Fetcher:
-    # Hosts that may be private; None trusts every host, for a URL that the user typed.
+    """Fetches a URL that a client named, without letting it reach a private address."""
+
+    # These hosts may be private. None trusts every host, for a URL that the user typed.
     trusted_hosts: Collection[str] | None = ()
     seconds: float = 10
     resolve: Callable[[str], Awaitable[list[str]]] = system_resolver
@@ -106,9 +117,9 @@ class Fetcher:
             if int(response.headers.get("content-length", 0)) > limit:
                 raise too_large
             content = bytearray()
-            # Raw, so that a small compressed body cannot expand past the limit.
-            async for piece in response.aiter_raw():
-                content += piece
+            # Nothing is decompressed, so a small body cannot expand past the limit.
+            async for chunk in response.aiter_raw():
+                content += chunk
                 if len(content) > limit:
                     raise too_large
             return bytes(content)
@@ -120,19 +131,8 @@ class Fetcher:
         trusted = self.trusted_hosts is None or url.host in self.trusted_hosts
         if not trusted and not all(map(is_public, addresses)):
             raise URL_REFUSED.error(url=shown, reason="it leads to a private or local address")
-        # IPv4 first: many containers resolve IPv6 addresses and cannot reach them.
+        # Prefer IPv4, because many containers resolve IPv6 addresses and cannot reach them.
         return min(addresses, key=lambda address: ":" in address)
-
-
-MAX_BYTES = 25_000_000
-MAX_PIXELS = 50_000_000
-MAX_ASPECT = 200
-MAX_URLS = 16
-MAX_AUDIO_SECONDS = 1800
-_MAX_AUDIO_SAMPLES = MAX_AUDIO_SECONDS * 48_000 * 2
-# Other decoders, such as EPS's, start programs.
-_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
-_DATA_URI = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
 
 
 def is_url(source: str) -> bool:

@@ -1,4 +1,4 @@
-"""Content-Type and Accept."""
+"""Parse the Content-Type and Accept headers."""
 
 from dataclasses import dataclass
 from email.message import Message

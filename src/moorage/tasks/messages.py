@@ -11,9 +11,13 @@ from moorage.core.requests import Chat, Detail, Image, Message, ToolCall
 from moorage.engines.text.handwritten import messages_about
 from moorage.tasks.media import is_url
 from moorage.tasks.request import RequestContext
-from moorage.tasks.validation import StrictModel, invalid, shown
+from moorage.tasks.validation import StrictModel, invalid, preview
 
 MAX_IMAGES = 16
+QUESTION_KEYS = ("prompt", "text", "question")
+IMAGE_KEYS = ("image", "images", "image_url", "url")
+_MARKDOWN_IMAGE = re.compile(r"!\[[^][\n]{0,200}\]\(([^()\s]+)\)")
+_FILE_NAME = re.compile(r"^([/~.]|\w:\\)|\.(jpe?g|png|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 
 
 class ImageUrl(StrictModel):
@@ -25,7 +29,7 @@ class Part(StrictModel):
     type: Literal["text", "image_url", "image"]
     text: str | None = None
     image_url: ImageUrl | str | None = None
-    # transformers' spellings.
+    # These are transformers' names for an image's source.
     url: str | None = None
     image: Any = None
     base64: str | None = None
@@ -47,7 +51,7 @@ class ChatMessage(StrictModel):
     name: str | None = None
     tool_calls: list[PastCall] = Field([], max_length=128)
     tool_call_id: str | None = None
-    # Clients send an earlier answer back whole; these parts of it are not for the model.
+    # Clients send an earlier answer back unchanged. The model does not get these fields.
     refusal: Any = None
     annotations: Any = None
     reasoning_content: Any = None
@@ -58,14 +62,14 @@ Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=4096)]
 
 
 async def read_messages(
-    ctx: RequestContext, messages: Sequence[ChatMessage], loose_images: Sequence[Any] = ()
+    ctx: RequestContext, messages: Sequence[ChatMessage], extra_images: Sequence[Any] = ()
 ) -> tuple[Message, ...]:
-    """An image part with no source takes the next of `loose_images`."""
+    """An image part with no source takes the next of `extra_images`."""
     parts = [p for m in messages if isinstance(m.content, list) for p in m.content]
     images = sum(part.type != "text" for part in parts)
     if images:
         require_images(ctx, images)
-    loose = iter(loose_images)
+    extra = iter(extra_images)
 
     async def read(part: Part) -> str | Image:
         if part.type == "text":
@@ -75,58 +79,52 @@ async def read_messages(
         if isinstance(part.image_url, ImageUrl):
             return await ctx.media.image(part.image_url.url, part.image_url.detail)
         source = part.image_url or part.url or part.image or part.base64
-        return await ctx.media.image(source or next(loose, None))
+        return await ctx.media.image(source or next(extra, None))
 
-    read_ones = []
+    result = []
     for index, message in enumerate(messages):
         content = message.content
         if content is None and not message.tool_calls:
             raise invalid(
                 f"'messages[{index}].content' is missing.", "Give text, or a list of parts."
             )
-        read_ones.append(
+        result.append(
             Message(
                 role="system" if message.role == "developer" else message.role,
                 parts=(content,)
                 if isinstance(content, str)
                 else tuple([await read(p) for p in content or ()]),
                 tool_calls=tuple(
-                    ToolCall(past.id, past.function.name, past.function.arguments)
-                    for past in message.tool_calls
+                    ToolCall(call.id, call.function.name, call.function.arguments)
+                    for call in message.tool_calls
                 ),
                 tool_call_id=message.tool_call_id,
                 name=message.name,
             )
         )
-    if next(loose, None) is not None:
+    if next(extra, None) is not None:
         raise invalid(
             "An image was sent that no message refers to.",
             'Add {"type": "image"} to the content of the message that it belongs to.',
         )
-    return tuple(read_ones)
+    return tuple(result)
 
 
 def require_images(ctx: RequestContext, count: int) -> None:
-    """Checked before anything is fetched."""
-    able = ctx.task.family == "vision"
-    ctx.require(able, "answer about images", "Use a vision-language model.")
+    """Call this before any image is fetched."""
+    supported = ctx.task.family == "vision"
+    ctx.require(supported, "answer about images", "Use a vision-language model.")
     if count > MAX_IMAGES:
         what = f"A chat with {count} images"
         raise MEDIA_TOO_LARGE.error(what=what, limit=MAX_IMAGES, hint="Send fewer.")
 
 
-QUESTION_KEYS = ("prompt", "text", "question")
-IMAGE_KEYS = ("image", "images", "image_url", "url")
-_MARKDOWN_IMAGE = re.compile(r"!\[[^][\n]{0,200}\]\(([^()\s]+)\)")
-_FILE_NAME = re.compile(r"^([/~.]|\w:\\)|\.(jpe?g|png|webp|gif|bmp|tiff?)$", re.IGNORECASE)
-
-
-def split_item(item: Any, beside: dict[str, Any]) -> tuple[list[Any], Any]:
-    """The image sources and the question of one input. `beside` are such keys from elsewhere."""
-    fields = beside | item if isinstance(item, dict) else beside
+def images_and_question(item: Any, shared: dict[str, Any]) -> tuple[list[Any], Any]:
+    """The image sources and the question of one input. `shared` has those given outside it."""
+    fields = shared | item if isinstance(item, dict) else shared
     if unknown := fields.keys() - {*QUESTION_KEYS, *IMAGE_KEYS}:
         raise invalid(
-            f"An input has the unknown key {shown(min(unknown))}.",
+            f"An input has the unknown key {preview(min(unknown))}.",
             'Send {"inputs": {"image": ..., "text": ...}}.',
         )
     question = next((fields[key] for key in QUESTION_KEYS if fields.get(key)), None)
@@ -135,10 +133,10 @@ def split_item(item: Any, beside: dict[str, Any]) -> tuple[list[Any], Any]:
     if item is None or isinstance(item, dict):
         return sources, question
     if question is None and isinstance(item, str):
-        # TGI's way to send an image.
+        # TGI's clients put images into the prompt as Markdown.
         if embedded := _MARKDOWN_IMAGE.findall(item):
             return sources + embedded, _MARKDOWN_IMAGE.sub("", item)
-        # No picture is as short as this in base64.
+        # No image is this short in base64.
         words = " " in item.strip() or len(item) < 32
         prose = words and not is_url(item) and not _FILE_NAME.search(item.strip())
         if sources or prose:
@@ -146,7 +144,7 @@ def split_item(item: Any, beside: dict[str, Any]) -> tuple[list[Any], Any]:
     return [item, *sources], question
 
 
-async def chat_about(ctx: RequestContext, sources: list[Any], question: Any) -> Chat:
+async def image_chat(ctx: RequestContext, sources: list[Any], question: Any) -> Chat:
     if not isinstance(question, str | None) or not (sources or question):
         raise invalid(
             "There is no image, or the question is not text.",

@@ -14,7 +14,7 @@ from moorage.core.wording import choices, shorten, some
 from moorage.engines import calls
 from moorage.engines.protocol import Engine
 from moorage.tasks.media import MediaLoader
-from moorage.tasks.validation import StrictModel, invalid, shown
+from moorage.tasks.validation import StrictModel, invalid, preview
 
 # TGI's documentation has clients send this as the model's name.
 _PLACEHOLDERS = ("", "tgi")
@@ -85,7 +85,7 @@ def read_toolkit_body(
     rest = dict(body)
     given = rest.pop("parameters", None) or {}
     if not isinstance(given, dict):
-        raise invalid(f"'parameters' cannot be {shown(given)}.", "It must be an object.")
+        raise invalid(f"'parameters' cannot be {preview(given)}.", "It must be an object.")
     if "inputs" in rest:
         inputs = rest.pop("inputs")
     else:
@@ -94,7 +94,7 @@ def read_toolkit_body(
     parameters = {key: rest.pop(key) for key in (*honoured, "adapter_id") if key in rest} | given
     adapter_id, model = parameters.pop("adapter_id", None), rest.pop("model", None)
     if not isinstance(adapter_id, str | None):
-        raise invalid(f"'adapter_id' cannot be {shown(adapter_id)}.", "It must be a name.")
+        raise invalid(f"'adapter_id' cannot be {preview(adapter_id)}.", "It must be a name.")
     # Without adapters, `model` is just another top-level key that the stock toolkit accepts.
     if model is not None and not (isinstance(model, str) and ctx.engine.info.adapters):
         rest["model"], model = model, None
@@ -121,7 +121,7 @@ def items_of(inputs: Any, task: Task) -> list[Any]:
 
 
 def wrong_input(item: Any, task: Task) -> Exception:
-    return invalid(f"An input cannot be {shown(item)}.", _example_hint(task))
+    return invalid(f"An input cannot be {preview(item)}.", _example_hint(task))
 
 
 def _example_hint(task: Task) -> str:

@@ -1,4 +1,4 @@
-"""Check a body against a pydantic model, and word the first fault as a finding."""
+"""Check a body against a pydantic model, and turn the first error into a finding."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -25,52 +25,52 @@ class StrictModel(BaseModel):
         given = {key: value for key, value in data.items() if value is not None}
         for name in given:
             if name not in cls.model_fields:
-                facts = {"name": name, "known": list(cls.model_fields)}
-                raise PydanticCustomError("unknown_key", "unknown key", facts)
+                context = {"name": name, "known": list(cls.model_fields)}
+                raise PydanticCustomError("unknown_key", "unknown key", context)
         return given
 
 
-ModelT = TypeVar("Model", bound=BaseModel)
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 def parse(model: type[ModelT], data: Any, within: str = "") -> ModelT:
-    """`within` is where `data` lies in the body, for the message."""
+    """`within` is the path of `data` in the body, which an error message shows."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        # Of a union's attempts, the one that got furthest is the one that the client meant.
-        faults = error.errors(include_url=False)
-        first = faults[0]["loc"][:1]
-        fault = max((f for f in faults if f["loc"][:1] == first), key=lambda f: len(f["loc"]))
-        raise _worded(fault, within) from None
+        # The client most likely meant the branch of a union that validated furthest.
+        errors = error.errors(include_url=False)
+        first = errors[0]["loc"][:1]
+        detail = max((f for f in errors if f["loc"][:1] == first), key=lambda f: len(f["loc"]))
+        raise _to_error(detail, within) from None
 
 
 def unknown_parameter(name: str, known: Collection[str], within: str = "") -> MoorageError:
-    shown = shorten(f"{within}.{name}".lstrip("."), 100)
-    return UNKNOWN_PARAMETER.error(name=shown, hint=choices(name, known))
+    path = shorten(f"{within}.{name}".lstrip("."), 100)
+    return UNKNOWN_PARAMETER.error(name=path, hint=choices(name, known))
 
 
 def invalid(reason: str, hint: str) -> MoorageError:
     return INVALID_PAYLOAD.error(reason=reason, hint=hint)
 
 
-def shown(value: Any) -> str:
+def preview(value: Any) -> str:
     return shorten(json.dumps(value, default=lambda _: "...", ensure_ascii=False), 80)
 
 
-def _worded(fault: ErrorDetails, within: str) -> MoorageError:
+def _to_error(detail: ErrorDetails, within: str) -> MoorageError:
     path = within
-    for step in fault["loc"]:
+    for step in detail["loc"]:
         # Other steps are pydantic's names for the branches of a union.
         if isinstance(step, int):
             path += f"[{step}]"
         elif step.isidentifier() and step.islower() and step not in ("str", "int", "bool", "float"):
             path += f".{step}"
     path = path.lstrip(".")
-    if fault["type"] == "unknown_key":
-        return unknown_parameter(str(fault["ctx"]["name"]), fault["ctx"]["known"], path)
-    if fault["type"] == "missing":
+    if detail["type"] == "unknown_key":
+        return unknown_parameter(str(detail["ctx"]["name"]), detail["ctx"]["known"], path)
+    if detail["type"] == "missing":
         return invalid(f"'{path}' is missing.", "Add it to the body.")
-    expected = fault["msg"].removeprefix("Value error, ").partition(" or instance of")[0]
+    expected = detail["msg"].removeprefix("Value error, ").partition(" or instance of")[0]
     where = f"'{path}'" if path else "The body"
-    return invalid(f"{where} cannot be {shown(fault['input'])}.", f"{expected.rstrip('.')}.")
+    return invalid(f"{where} cannot be {preview(detail['input'])}.", f"{expected.rstrip('.')}.")

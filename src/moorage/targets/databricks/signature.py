@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from moorage.catalog.tasks import Task
 from moorage.server.mlflow import INPUT_COLUMNS
-from moorage.server.openai import ChatBody, CompletionBody, EmbeddingBody
+from moorage.server.openai_bodies import ChatBody, CompletionBody, EmbeddingBody
 from moorage.tasks.messages import ChatMessage
 from moorage.tasks.parameters import (
     EmbeddingParameters,

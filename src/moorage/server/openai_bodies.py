@@ -1,0 +1,128 @@
+"""The request bodies of OpenAI's API. Their class names are public, in /openapi.json."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field, StrictInt
+
+from moorage.core.requests import Generate, Grammar
+from moorage.tasks.messages import Messages
+from moorage.tasks.parameters import (
+    Count,
+    Positive,
+    SamplingFields,
+    SequenceCount,
+    TokenIds,
+    TopLogprobs,
+)
+from moorage.tasks.request import RequestContext
+from moorage.tasks.validation import StrictModel, invalid
+
+Json = dict[str, Any]
+
+
+class StreamOptions(StrictModel):
+    include_usage: bool = False
+    include_obfuscation: bool = False
+
+
+class NamedSchema(BaseModel):
+    definition: Json = Field(alias="schema")
+
+
+class ResponseFormat(StrictModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    def grammar(self) -> Grammar | None:
+        if self.json_schema:
+            return Grammar("json", self.json_schema.definition)
+        if self.type == "json_schema":
+            raise invalid(
+                "'response_format.json_schema' is missing.",
+                'Send {"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}.',
+            )
+        return Grammar("json", {"type": "object"}) if self.type == "json_object" else None
+
+
+class GenerationBody(SamplingFields):
+    model: str | None = None
+    max_tokens: Positive | None = None
+    min_tokens: Count | None = None
+    stop_token_ids: TokenIds = []
+    n: SequenceCount = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
+    # These are for the provider's records, and cannot change an answer.
+    user: str | None = None
+    metadata: Json | None = None
+    store: bool | None = None
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+    def request(
+        self, ctx: RequestContext, prompt: Any, max_tokens: int | None, **options: Any
+    ) -> Generate:
+        sampling = self.sampling(
+            max_new_tokens=max_tokens,
+            min_new_tokens=self.min_tokens,
+            eos_token_id=tuple(self.stop_token_ids),
+        )
+        options.setdefault("grammar", self.response_format.grammar())
+        adapter = ctx.adapter(self.adapter_id, self.model)
+        return Generate(prompt, sampling, adapter, self.stream, require_room=True, **options)
+
+
+class Function(StrictModel):
+    name: Annotated[str, Field(min_length=1, max_length=128)]
+    description: str = ""
+    parameters: Json = {"type": "object", "properties": {}}
+    strict: bool = False
+
+
+class ToolEntry(StrictModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatBody(GenerationBody):
+    messages: Messages
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs | None = None
+    tools: list[ToolEntry] = Field([], max_length=128)
+    tool_choice: Literal["none", "auto", "required"] | ToolEntry = "auto"
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = {}
+
+
+def _as_prompts(value: Any) -> Any:
+    one = isinstance(value, str) or (
+        value and isinstance(value, list) and isinstance(value[0], int)
+    )
+    return [value] if one else value
+
+
+_Ids = Annotated[tuple[Annotated[StrictInt, Field(ge=0)], ...], Field(fail_fast=True)]
+# A text or its token ids, or a list of either.
+Texts = Annotated[
+    list[str | _Ids], BeforeValidator(_as_prompts), Field(min_length=1, max_length=2048)
+]
+
+
+class CompletionBody(GenerationBody):
+    prompt: Texts
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+    best_of: Literal[1] = 1
+
+
+class EmbeddingBody(StrictModel):
+    input: Texts
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Positive | None = None
+    truncate: bool = False
+    user: str | None = None

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from moorage.api.jobs import JobKeywords, make_job, refusal, require_suitable
 from moorage.api.options import ModelKeywords, PathLike, checked, model_options
 from moorage.api.run import warn_of_script
-from moorage.planning.planner import make_plan
+from moorage.engines.planner import make_plan
 from moorage.tables.identity import model_settings
 from moorage.tables.spark.frames import with_answers
 from moorage.tables.spark.work import Work, portable

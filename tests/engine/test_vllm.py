@@ -12,7 +12,7 @@ import pytest
 import transformers
 
 from moorage.core.requests import Chat, Generate, Grammar, Message, Sampling, Tool
-from moorage.engines.protocol import Ticket
+from moorage.engines.protocol import RequestHandle
 from moorage.engines.remote.describe import describe
 from moorage.engines.transformers.prompts import apply_template
 from moorage.engines.transformers.reception import receive
@@ -58,7 +58,7 @@ def body_of(tiny_llama):
     def body(grammar=None, options=None, **sampling):
         request = Generate("Hi", Sampling(**sampling), grammar=grammar)
         request = replace(request, generate_options=options or {})
-        settings = receive(request, Ticket(print), plan, prompts[None], defaults)[1]
+        settings = receive(request, RequestHandle(print), plan, prompts[None], defaults)[1]
         return completion_body(request, settings, tiny.VOCABULARY)
 
     return body

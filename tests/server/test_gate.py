@@ -63,7 +63,7 @@ def test_a_full_queue_answers_429_and_recovers(engine):
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         assert client.get("/ping").status_code == 200
         for each in held:
-            each.ticket.emit(DONE)
+            each.handle.emit(DONE)
         assert [future.result().status_code for future in waiting] == [200, 200]
         eventually(lambda: metric(client, "moorage_requests_in_flight") == 0)
         assert metric(client, 'moorage_requests_total{route="/v1/completions",status="200"}') == 2
@@ -75,8 +75,8 @@ def test_a_client_that_stops_waiting_cancels_its_request(engine, body):
     with client_for(engine) as client:
         with pytest.raises(httpx.ReadTimeout):
             client.post("/invocations", json=body, timeout=0.3)
-        ticket = engine.next().ticket
-        eventually(lambda: ticket.cancelled, 20)
+        handle = engine.next().handle
+        eventually(lambda: handle.cancelled, 20)
         assert metric(client, "moorage_engine_requests") == 0
 
 
@@ -84,18 +84,18 @@ def test_a_client_that_leaves_a_stream_cancels_its_request(engine):
     with client_for(engine) as client, ThreadPoolExecutor(1) as pool:
         request = client.build_request("POST", "/v1/completions", json=BODY | {"stream": True})
         opening = pool.submit(client.send, request, stream=True)
-        ticket = engine.next().ticket
-        ticket.emit(Delta("a"))
+        handle = engine.next().handle
+        handle.emit(Delta("a"))
         opening.result().close()
-        eventually(lambda: ticket.cancelled, 20)
+        eventually(lambda: handle.cancelled, 20)
 
 
 def test_a_stream_that_fails_says_why(engine):
     with client_for(engine) as client, ThreadPoolExecutor(1) as pool:
         streaming = pool.submit(client.post, "/v1/completions", json=BODY | {"stream": True})
-        ticket = engine.next().ticket
-        ticket.emit(Delta("a"))
-        ticket.emit(Failed(WORKER_KILLED.finding()))
+        handle = engine.next().handle
+        handle.emit(Delta("a"))
+        handle.emit(Failed(WORKER_KILLED.finding()))
         first, error, *_ = streaming.result().text.split("\n\n")
     assert '"text":"a"' in first
     assert "worker-killed" in error
@@ -105,9 +105,9 @@ def test_one_refused_input_cancels_the_rest_of_its_list(engine):
     with client_for(engine) as client, ThreadPoolExecutor(1) as pool:
         asking = pool.submit(client.post, "/invocations", json={"inputs": ["a", "b"]})
         first, second = engine.next(), engine.next()
-        first.ticket.emit(Failed(WORKER_KILLED.finding()))
+        first.handle.emit(Failed(WORKER_KILLED.finding()))
         assert asking.result().status_code == 503
-        eventually(lambda: second.ticket.cancelled, 20)
+        eventually(lambda: second.handle.cancelled, 20)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from moorage import MoorageError
 from moorage.api.options import command_with_base, model_options
 from moorage.engines import calls
-from moorage.planning.planner import make_plan
+from moorage.engines.planner import make_plan
 from moorage.server.admission import Limits
 from moorage.server.app import create_app
 from moorage.server.listener import Listener

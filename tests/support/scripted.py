@@ -4,13 +4,13 @@ import queue
 from dataclasses import dataclass
 
 from moorage.catalog.tasks import TASKS
-from moorage.engines.protocol import EngineInfo, Ticket
+from moorage.engines.protocol import EngineInfo, RequestHandle
 
 
 @dataclass
 class Held:
     request: object
-    ticket: Ticket
+    handle: RequestHandle
 
 
 class ScriptedEngine:
@@ -19,9 +19,9 @@ class ScriptedEngine:
         self._held = queue.Queue()
 
     def submit(self, request, emit):
-        ticket = Ticket(emit)
-        self._held.put(Held(request, ticket))
-        return ticket.cancel
+        handle = RequestHandle(emit)
+        self._held.put(Held(request, handle))
+        return handle.cancel
 
     def next(self):
         return self._held.get(timeout=30)

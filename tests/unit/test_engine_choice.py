@@ -3,13 +3,22 @@ from dataclasses import replace
 import pytest
 
 from moorage.api.options import model_options
-from moorage.planning.engines import Host
-from moorage.planning.planner import make_plan
+from moorage.engines.planner import make_plan
+from moorage.engines.registry import all_engines
+from moorage.planning.machine import Host
 from support import tiny
 from support.running import refusal
 
-EVERY = frozenset({"transformers", "llama.cpp", "openvino", "vllm"})
-CPU = Host(is_x86=True, cpu_has_bfloat16=True, has_gpu=False, memory=10**10, installed=EVERY)
+CPU = Host(is_x86=True, cpu_has_bfloat16=True, has_gpu=False, memory=10**10)
+
+
+@pytest.fixture(autouse=True)
+def missing(monkeypatch):
+    """Every engine counts as installed, unless a test adds its name to this set."""
+    names = set()
+    for spec in all_engines().values():
+        monkeypatch.setattr(type(spec), "is_installed", lambda self, _: self.name not in names)
+    return names
 
 
 def planned(model, host=CPU, **keywords):
@@ -26,11 +35,9 @@ def planned(model, host=CPU, **keywords):
         ({}, {"task": "feature-extraction"}, "transformers", "feature-extraction"),
         ({}, {"engine": "transformers"}, "transformers", "as asked"),
         ({"cpu_has_bfloat16": False}, {"dtype": "bfloat16"}, "transformers", "bfloat16"),
-        ({"installed": EVERY - {"openvino"}}, {}, "transformers", "openvino extra"),
         ({"is_x86": False}, {}, "transformers", "x86"),
         ({"memory": 10**9}, {}, "transformers", "room"),
         ({"has_gpu": True}, {}, "vllm", "GPU"),
-        ({"has_gpu": True, "installed": EVERY - {"vllm"}}, {}, "transformers", "pip install vllm"),
     ],
 )
 def test_the_choice_follows_the_host_and_the_options(tiny_llama, host, keywords, engine, reason):
@@ -74,6 +81,30 @@ def test_openvino_gets_only_one_plain_adapter_and_only_when_asked(tiny_llama, tm
     assert "between requests" in refusal(planned, tiny_llama, **named).message
 
 
-def test_an_engine_that_is_not_installed_is_named(tiny_llama):
-    finding = refusal(planned, tiny_llama, replace(CPU, installed=frozenset()), engine="openvino")
-    assert finding.fix == "pip install openvino-genai"
+def test_an_engine_that_is_not_installed_is_named(tiny_llama, missing):
+    missing |= {"openvino", "vllm"}
+    assert refusal(planned, tiny_llama, engine="openvino").fix == "pip install openvino-genai"
+    for has_gpu, advice in (False, "openvino extra"), (True, "pip install vllm"):
+        plan = planned(tiny_llama, replace(CPU, has_gpu=has_gpu))
+        assert (plan.engine, advice in plan.engine_reason) == ("transformers", True)
+
+
+def test_an_engine_is_refused_a_format_that_it_does_not_read(tiny_llama, tiny_gguf):
+    def message(model, engine):
+        return refusal(planned, model, engine=engine).message
+
+    assert "runs in llama.cpp or OpenVINO" in message(tiny_gguf, "transformers")
+    assert message(tiny_gguf, "vllm") == "vLLM is not given GGUF files here."
+    assert message(tiny_llama, "llama.cpp").startswith("--engine llama.cpp: it is for GGUF files")
+
+
+def test_an_option_of_one_engine_selects_it_and_is_refused_with_another(tiny_llama):
+    assert planned(tiny_llama, tensor_parallel=2).engine == "vllm"
+    finding = refusal(planned, tiny_llama, tensor_parallel=2, engine="openvino")
+    assert "it is for vLLM, and the engine is openvino" in finding.message
+
+
+def test_a_package_is_never_given_an_engine_that_it_cannot_install(tiny_llama):
+    assert planned(tiny_llama, replace(CPU, has_gpu=True, is_packaged=True)).engine == (
+        "transformers"
+    )

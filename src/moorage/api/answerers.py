@@ -13,8 +13,8 @@ from moorage.api.options import ModelKeywords, PathLike, checked, command_with_b
 from moorage.api.options import model_options as settle_options
 from moorage.api.run import warn_of_script
 from moorage.catalog.tasks import Task, find_task
+from moorage.engines.planner import make_plan
 from moorage.planning.plan import GgufPlan, Plan
-from moorage.planning.planner import make_plan
 from moorage.tables import endpoint as remote
 from moorage.tables.flow import answers
 from moorage.tables.identity import model_settings

@@ -12,12 +12,13 @@ from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.catalog.tasks import find_task
 from moorage.core.findings import MoorageError
-from moorage.core.options import DType, EngineName, ModelOptions, Quantization
+from moorage.core.options import DType, ModelOptions, Quantization
 from moorage.core.wording import choices
+from moorage.engines.registry import get_engine
 
 PathLike = str | os.PathLike[str]
 
-_CHOICES = {"dtype": DType, "quantize": Quantization, "engine": EngineName}
+_CHOICES = {"dtype": DType, "quantize": Quantization}
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
 
@@ -72,6 +73,8 @@ def model_options(model: PathLike, keywords: ModelKeywords) -> ModelOptions:
     for name, kind in _CHOICES.items():
         if name in given and given[name] not in get_args(kind):
             raise invalid_option(name, given[name], choices(str(given[name]), get_args(kind)))
+    if given.get("engine", "auto") != "auto":
+        get_engine(str(given["engine"]))
     for name, least in (("max_context", 8), ("max_batch", 1), ("tensor_parallel", 1)):
         if name in given:
             given[name] = checked(name, given[name], int, ge=least)

@@ -28,9 +28,9 @@ from moorage.catalog.tasks import Task
 from moorage.core.events import Delta, Finished
 from moorage.core.requests import Chat, Generate, Image, Message, Sampling
 from moorage.engines.calls import events
+from moorage.engines.planner import make_plan
 from moorage.engines.text.handwritten import messages_about
 from moorage.planning.plan import GgufPlan, Plan
-from moorage.planning.planner import make_plan
 from moorage.tasks.media import Fetcher, MediaLoader, is_url
 from moorage.tasks.predict import predict
 from moorage.tasks.request import RequestContext

@@ -19,14 +19,13 @@ from moorage.checks.rules.hook_definitions import bound_names, check_script, par
 from moorage.checks.rules.model_layout import check_absent_script
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
+from moorage.engines.planner import make_plan, require_able_to_run_hooks
+from moorage.engines.protocol import EngineProcess
 from moorage.handlers.requirements import install_over, warn_if_unmet
-from moorage.planning.engines import require_able_to_run_hooks
 from moorage.planning.machine import usable_cores, visible_gpus
 from moorage.planning.plan import ScriptPlan
-from moorage.planning.planner import make_plan
 from moorage.worker.launch import launcher
 from moorage.worker.process import WorkerProcess
-from moorage.worker.supervisor import Child
 
 WORKERS = "SAGEMAKER_MODEL_SERVER_WORKERS"
 
@@ -44,7 +43,7 @@ class Workers:
     # The container's own folder, which may hold the script of a Hub model.
     container_dir: Path | None
 
-    def launches(self) -> list[Callable[[], Child]]:
+    def launches(self) -> list[Callable[[], EngineProcess]]:
         """One for each worker."""
         script, own_folder = self._script()
         requirements = (
@@ -88,7 +87,7 @@ class Workers:
 
     def _script_worker(
         self, script: Script, python: str, index: int, count: int
-    ) -> Callable[[], Child]:
+    ) -> Callable[[], EngineProcess]:
         gpus = visible_gpus()[: self.options.max_gpus]
         plan = ScriptPlan(
             self.options,

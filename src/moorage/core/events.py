@@ -8,6 +8,8 @@ from moorage.core.findings import Finding
 from moorage.core.requests import ToolCall
 
 StopReason = Literal["eos", "stop", "length", "tool_calls"]
+# Stands for a logprob of -inf or NaN, neither of which JSON has.
+MIN_LOGPROB = -9999.0
 
 
 @dataclass(frozen=True, slots=True)

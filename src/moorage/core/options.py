@@ -5,7 +5,6 @@ from typing import Literal
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["nf4", "int8"]
-EngineName = Literal["auto", "transformers", "llama.cpp", "openvino", "vllm"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +18,7 @@ class ModelOptions:
     dtype: DType = "auto"
     quantize: Quantization | None = None
     max_context: int | None = None
-    engine: EngineName = "auto"
+    engine: str = "auto"
     max_batch: int = 32
     cache_memory: int | None = None
     mmproj: str | None = None

@@ -1,10 +1,36 @@
 """What an engine can be asked. Media arrive as bytes: an engine never opens a path or a URL."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
 Detail = Literal["auto", "low", "high"]
+
+# The options that only transformers' `generate` has, each with the value at which it does nothing.
+GENERATE_OPTIONS: dict[str, Any] = {
+    "num_beams": 1,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1.0,
+    "bad_words_ids": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "max_time": None,
+}
+# These do nothing without beams, and those do nothing in greedy decoding.
+BEAM_OPTIONS = ("length_penalty", "early_stopping", "num_return_sequences", "renormalize_logits")
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "seed")
+_NEUTRAL = (
+    GENERATE_OPTIONS
+    | dict.fromkeys(("top_p", "typical_p", "repetition_penalty"), 1)
+    | dict.fromkeys(("top_k", "min_p", "presence_penalty", "frequency_penalty"), 0)
+    | dict.fromkeys(("min_new_tokens", "min_length"), 0)
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,8 +117,7 @@ class Sampling:
 
     @property
     def asks_to_sample(self) -> bool:
-        shaping = (self.temperature, self.top_k, self.top_p, self.min_p, self.typical_p, self.seed)
-        return any(value is not None for value in shaping)
+        return any(getattr(self, name) is not None for name in SAMPLING_OPTIONS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +141,7 @@ class Generate:
     prefix: str | None = None
     source_language: str | None = None
     target_language: str | None = None
-    # Options that only transformers' `generate` has, such as num_beams.
+    # Any of `GENERATE_OPTIONS` and `BEAM_OPTIONS`.
     generate_options: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -152,3 +177,42 @@ class Invoke:
 
 ModelRequest = Generate | Embed | Predict
 Request = ModelRequest | Invoke
+
+
+def used_fields(request: ModelRequest) -> dict[str, Any]:
+    """The optional fields that would change the answer, which an engine must therefore declare.
+
+    They are read from the dataclasses, so a new field is refused until an engine declares it.
+    """
+    values = _changed_fields(request)
+    if isinstance(request, Generate):
+        values.pop("sampling", None)
+        values |= _changed_fields(request.sampling) | values.pop("generate_options", {})
+        if isinstance(request.prompt, Chat):
+            values |= _changed_fields(request.prompt) | {"images": request.prompt.images}
+        elif isinstance(request.prompt, tuple):
+            values["prompt_token_ids"] = request.prompt
+    return in_effect(values)
+
+
+def in_effect(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` without those that are neutral, and those that another value switches off."""
+    unused: list[str] = []
+    if values.get("do_sample") is False or values.get("temperature") == 0:
+        unused += ("do_sample", *SAMPLING_OPTIONS)
+    if values.get("num_beams", 1) == 1:
+        unused += BEAM_OPTIONS
+    return {
+        name: value
+        for name, value in values.items()
+        if name not in unused and value not in (_NEUTRAL.get(name), [], {})
+    }
+
+
+def _changed_fields(part: ModelRequest | Sampling | Chat) -> dict[str, Any]:
+    return {
+        each.name: value
+        for each in fields(part)
+        if (each.default, each.default_factory) != (MISSING, MISSING)
+        and (value := getattr(part, each.name)) != each.default
+    }

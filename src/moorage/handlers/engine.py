@@ -12,14 +12,14 @@ from moorage.catalog.problems.handler import HOOK_TIMEOUT, IGNORED_SETTING
 from moorage.catalog.tasks import SCRIPT_TASK
 from moorage.core.findings import MoorageError
 from moorage.core.requests import Invoke, Request
-from moorage.engines.protocol import Cancel, Emit, EngineInfo, Ticket
+from moorage.engines.planner import plan_default_model
+from moorage.engines.protocol import Cancel, Emit, EngineInfo, RequestHandle
 from moorage.handlers import defaults
 from moorage.handlers.context import Context
 from moorage.handlers.failures import explain_failure
 from moorage.handlers.hooks import Invocation, hooks_of, import_script
 from moorage.handlers.script_media import current_request
 from moorage.planning.plan import ScriptPlan
-from moorage.planning.planner import plan_default_model
 
 _LOADING_OPTIONS = ("adapter", "base", "dtype", "quantize", "max_context", "cache_memory")
 
@@ -30,7 +30,7 @@ class ScriptEngine:
     def __init__(self, plan: ScriptPlan, give_up: Callable[[Exception], object]) -> None:
         """`give_up` ends the process from another thread, when a hook does not return."""
         self._plan, self._give_up = plan, give_up
-        self._arrivals: queue.SimpleQueue[tuple[Request, Ticket]] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[tuple[Request, RequestHandle]] = queue.SimpleQueue()
         self._context = Context("model", str(plan.script.model_dir), gpu=plan.gpu)
         self._core: Any = None
         current_request.trusted_hosts = plan.trusted_hosts
@@ -51,26 +51,26 @@ class ScriptEngine:
             self.info = self._core.info.with_script(described)
 
     def submit(self, request: Request, emit: Emit) -> Cancel:
-        ticket = Ticket(emit)
-        self._arrivals.put((request, ticket))
-        return ticket.cancel
+        handle = RequestHandle(emit)
+        self._arrivals.put((request, handle))
+        return handle.cancel
 
     def run(self) -> None:
         busy = False
         while True:
             try:
-                request, ticket = self._arrivals.get(block=not busy)
+                request, handle = self._arrivals.get(block=not busy)
             except queue.Empty:
                 pass
             else:
-                self._start(request, ticket)
+                self._start(request, handle)
             # OpenAI's routes go straight to the default model, between the hooks' calls.
             busy = bool(self._core and self._core.step())
 
-    def _start(self, request: Request, ticket: Ticket) -> None:
+    def _start(self, request: Request, handle: RequestHandle) -> None:
         if not isinstance(request, Invoke):
-            self._core.accept(request, ticket)
-        elif not ticket.cancelled:
+            self._core.accept(request, handle)
+        elif not handle.cancelled:
             if self._core:
                 self._core.rest()
             seconds = self._plan.timeout
@@ -79,7 +79,7 @@ class ScriptEngine:
             )
             watchdog.start()
             Invocation(self._plan.script, self._hooks, self._model, self._context, request).run(
-                ticket
+                handle
             )
             watchdog.cancel()
 

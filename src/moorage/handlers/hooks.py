@@ -16,7 +16,7 @@ from moorage.checks.rules.hook_definitions import CONFLICTING_HOOKS, NO_HOOKS, c
 from moorage.core.events import Failed, Output, Result
 from moorage.core.findings import EngineLostError, MoorageError
 from moorage.core.requests import Invoke
-from moorage.engines.protocol import Ticket
+from moorage.engines.protocol import RequestHandle
 from moorage.handlers import defaults
 from moorage.handlers.context import Context
 from moorage.handlers.failures import explain_failure
@@ -95,21 +95,21 @@ class Invocation:
         self._stage = "input_fn"
         self._data: object = None
 
-    def run(self, ticket: Ticket) -> None:
+    def run(self, handle: RequestHandle) -> None:
         self._context.start_request(self._request.headers)
         current_request.begin()
         try:
             answer = self._answer()
             if isinstance(answer, Iterator):
-                self._stream(answer, ticket)
+                self._stream(answer, handle)
                 answer = b""
             last = self._output(self._bytes(answer, indent=2))
         except EngineLostError:
             raise
         except (Exception, SystemExit) as error:
-            ticket.emit(Failed(*explain_failure(error, self._stage, self._script, self._data)))
+            handle.emit(Failed(*explain_failure(error, self._stage, self._script, self._data)))
         else:
-            ticket.emit(Result(last, notices=tuple(current_request.notices)))
+            handle.emit(Result(last, notices=tuple(current_request.notices)))
 
     def _call(self, name: str, default: Hook, *arguments: Any) -> Any:
         self._stage = name
@@ -186,14 +186,14 @@ class Invocation:
             return write_json(line.decode(errors="replace")).encode()
         return line
 
-    def _stream(self, items: Iterator[Any], ticket: Ticket) -> None:
+    def _stream(self, items: Iterator[Any], handle: RequestHandle) -> None:
         with ExitStack() as stack:
             if inspect.isgenerator(items):
                 stack.callback(items.close)
             for item in items:
                 raw = isinstance(item, str | bytes | bytearray)
-                ticket.emit(self._output(self._bytes(item) + (b"" if raw else b"\n")))
-                if ticket.cancelled:
+                handle.emit(self._output(self._bytes(item) + (b"" if raw else b"\n")))
+                if handle.cancelled:
                     break
 
     def _bytes(self, value: Any, indent: int | None = None) -> bytes:

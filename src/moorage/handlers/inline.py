@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from moorage.core.requests import Request
-from moorage.engines.protocol import Cancel, Emit, EngineInfo, Ticket
+from moorage.engines.protocol import Cancel, Emit, EngineInfo, RequestHandle
 from moorage.engines.transformers.core import Core
 from moorage.handlers.script_media import ScriptMediaLoader, current_request
 from moorage.tasks.predict import predict
@@ -27,12 +27,12 @@ class InlineEngine:
         return self._core.info
 
     def submit(self, request: Request, emit: Emit) -> Cancel:
-        ticket = Ticket(emit)
-        self._core.accept(request, ticket)
+        handle = RequestHandle(emit)
+        self._core.accept(request, handle)
         if not self._stepping:
             self._stepping = True
             asyncio.get_running_loop().call_soon(self._step)
-        return ticket.cancel
+        return handle.cancel
 
     def answer(self, body: dict[str, Any]) -> Any:
         """Blocks. The hook may be on any thread, and inside an event loop of its own."""

@@ -36,14 +36,6 @@ class Sizes:
 
 
 def plan_gguf(path: Path, options: ModelOptions) -> GgufPlan:
-    for option, given in (
-        ("--engine transformers", options.engine == "transformers"),
-        ("--quantize", options.quantize),
-        ("--dtype", options.dtype != "auto"),
-    ):
-        if given:
-            reason = "a GGUF file runs in llama.cpp or OpenVINO, at the precision that it has."
-            raise INVALID_OPTION.error(option=option, reason=reason, hint="Leave it out.")
     model = resolve_gguf(path, options)
     if options.base and not model.default_adapter:
         reason = f"{options.model} is a whole model, not an adapter."
@@ -73,14 +65,14 @@ def gguf_task(header: Header, has_projector: bool, requested: str | None) -> Tas
     return TASKS["image-text-to-text" if has_projector else "text-generation"]
 
 
-def weight_bytes(model: GgufModel) -> int:
+def gguf_weight_bytes(model: GgufModel) -> int:
     others = [*model.adapters.values(), *filter(None, [model.projector])]
     return model.header.stored_bytes + sum(path.stat().st_size for path in others)
 
 
 def size_engine(plan: GgufPlan, memory: int) -> Sizes:
     options, header = plan.options, plan.model.header
-    token_bytes, weights = kv_bytes_per_token(header, "float16"), weight_bytes(plan.model)
+    token_bytes, weights = kv_bytes_per_token(header, "float16"), gguf_weight_bytes(plan.model)
     usual = USUAL_CONTEXT if plan.task.generates else _EMBEDDING_CONTEXT
     wanted = options.max_context or min(header.number("{}.context_length") or usual, usual)
     free = max(0, memory - weights - LLAMA_CPP_OVERHEAD)

@@ -2,11 +2,41 @@
 
 import math
 import os
+import platform
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import psutil
 
+from moorage.catalog.instances import Instance
+
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """Where a plan will run: this machine, or the one that a package is for."""
+
+    is_x86: bool
+    cpu_has_bfloat16: bool
+    has_gpu: bool
+    memory: int
+    # A package installs the engine that it needs, whatever this machine has.
+    is_packaged: bool = False
+
+    @classmethod
+    def here(cls) -> Self:
+        is_x86 = platform.machine() == "x86_64"
+        return cls(is_x86, cpu_has_bfloat16(), bool(visible_gpus()), free_memory())
+
+    @classmethod
+    def of(cls, instance: Instance | None) -> Self:
+        """The host of a package. An unknown one gets only the engines that run anywhere."""
+        if instance is None:
+            return cls(False, True, False, 0, is_packaged=True)
+        facts = not instance.is_arm, instance.cpu_has_bfloat16, bool(instance.gpu), instance.ram
+        return cls(*facts, is_packaged=True)
 
 
 def _numbers(root: Path, *names: str) -> list[int]:

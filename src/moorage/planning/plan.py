@@ -1,31 +1,50 @@
-"""Everything that the front has settled before it starts a worker."""
+"""Everything that the front has decided before it starts a worker."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeVar
 
 from moorage.artifact.model import GgufModel, Model
 from moorage.artifact.script import Script
 from moorage.catalog.tasks import Task
 from moorage.core.options import ModelOptions
 
+# A checkpoint is a folder as transformers saves it.
+ModelFormat = Literal["checkpoint", "gguf"]
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    format: ClassVar[ModelFormat] = "checkpoint"
+
     options: ModelOptions
     model: Model
     task: Task
-    engine: str = "transformers"
-    # Completes a sentence that names the engine.
+    # The engine's name once it is chosen, and a clause that says why.
+    engine: str = ""
     engine_reason: str = ""
+
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        return tuple(adapter.name for adapter in self.model.adapters)
 
 
 @dataclass(frozen=True, slots=True)
 class GgufPlan:
+    format: ClassVar[ModelFormat] = "gguf"
+
     options: ModelOptions
     model: GgufModel
     task: Task
-    engine: str = "llama.cpp"
+    engine: str = ""
     engine_reason: str = ""
+
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        return tuple(self.model.adapters)
+
+
+PlanT = TypeVar("PlanT", bound=Plan | GgufPlan)
 
 
 @dataclass(frozen=True, slots=True)

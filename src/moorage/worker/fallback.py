@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.requests import Request
-from moorage.engines.protocol import Cancel, Emit, EngineInfo
-from moorage.worker.supervisor import Child
+from moorage.engines.protocol import Cancel, Emit, EngineInfo, EngineProcess
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +15,10 @@ class FallingBack:
     """One life of the first engine or, if that does not come up, of the second."""
 
     def __init__(
-        self, first: Callable[[], Child], second: Callable[[], Callable[[], Child]], name: str
+        self,
+        first: Callable[[], EngineProcess],
+        second: Callable[[], Callable[[], EngineProcess]],
+        name: str,
     ) -> None:
         self._child, self._second, self._name = first(), second, name
         self._lock = threading.Lock()

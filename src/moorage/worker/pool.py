@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from moorage.core.events import Delta, Event, Failed
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.requests import Invoke, Request
-from moorage.engines.protocol import Cancel, Emit, EngineInfo
-from moorage.worker.supervisor import Child, Supervisor
+from moorage.engines.protocol import Cancel, Emit, EngineInfo, EngineProcess
+from moorage.worker.supervisor import Supervisor
 
 
 @dataclass(eq=False, slots=True)
@@ -40,7 +40,7 @@ class Pool:
     def failure(self) -> Finding | None:
         return next((worker.failure for worker in self._workers if worker.failure), None)
 
-    def start(self, launches: Sequence[Callable[[], Child]]) -> None:
+    def start(self, launches: Sequence[Callable[[], EngineProcess]]) -> None:
         """The first starts alone, so that a fault is reported once and a download made once."""
         del self._workers[len(launches) :]
         first, *others = self._workers

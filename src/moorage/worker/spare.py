@@ -10,9 +10,9 @@ from moorage.catalog.problems.gguf import ENGINE_LACKS
 from moorage.core.events import Event, Failed, Finished
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.requests import Request
-from moorage.engines.protocol import Cancel, Emit, EngineInfo
+from moorage.engines.protocol import Cancel, Emit, EngineInfo, EngineProcess
 from moorage.planning.machine import free_memory
-from moorage.worker.supervisor import Child, Supervisor
+from moorage.worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,8 @@ class _Call:
 class WithSpare:
     def __init__(
         self,
-        first: Callable[[], Child],
-        second: Callable[[], Callable[[], Child]],
+        first: Callable[[], EngineProcess],
+        second: Callable[[], Callable[[], EngineProcess]],
         name: str,
         memory_needed: int,
     ) -> None:

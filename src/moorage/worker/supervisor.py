@@ -4,13 +4,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 from moorage.catalog.problems.running import INTERNAL_ERROR, NOT_READY
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.requests import Request
 from moorage.core.wording import cause
-from moorage.engines.protocol import Cancel, Emit, EngineInfo
+from moorage.engines.protocol import Cancel, Emit, EngineInfo, EngineProcess
 from moorage.worker.deaths import DiedError
 
 START_ATTEMPTS = 3
@@ -20,20 +19,6 @@ _LONGEST_PAUSE_SECONDS = 30
 _STEADY_SECONDS = 60
 
 log = logging.getLogger(__name__)
-
-
-class Child(Protocol):
-    """One life of an engine's process."""
-
-    def wait_until_ready(self) -> EngineInfo:
-        """Raises `DiedError` if it died, or `MoorageError` if it refused the model."""
-
-    def wait_until_dead(self) -> Finding:
-        """Fails every request in flight with the finding that it returns."""
-
-    def submit(self, request: Request, emit: Emit) -> Cancel: ...
-
-    def stop(self) -> None: ...
 
 
 class Supervisor:
@@ -50,8 +35,8 @@ class Supervisor:
         self._settled = threading.Event()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._child: Child | None = None
-        self._serving: tuple[Child, EngineInfo] | None = None
+        self._child: EngineProcess | None = None
+        self._serving: tuple[EngineProcess, EngineInfo] | None = None
         self._state = "still loading"
 
     @property
@@ -65,12 +50,12 @@ class Supervisor:
     def submit(self, request: Request, emit: Emit) -> Cancel:
         return self._current()[0].submit(request, emit)
 
-    def start(self, launch: Callable[[], Child]) -> None:
+    def start(self, launch: Callable[[], EngineProcess]) -> None:
         """Returns once the model has answered its warm-up request."""
         self.begin(launch)
         self.wait_until_started()
 
-    def begin(self, launch: Callable[[], Child]) -> None:
+    def begin(self, launch: Callable[[], EngineProcess]) -> None:
         self._thread = threading.Thread(
             target=self._run, args=[launch], name="supervisor", daemon=True
         )
@@ -89,12 +74,12 @@ class Supervisor:
         if self._thread:
             self._thread.join()
 
-    def _current(self) -> tuple[Child, EngineInfo]:
+    def _current(self) -> tuple[EngineProcess, EngineInfo]:
         if serving := self._serving:
             return serving
         raise NOT_READY.error(state=self._state)
 
-    def _run(self, launch: Callable[[], Child]) -> None:
+    def _run(self, launch: Callable[[], EngineProcess]) -> None:
         try:
             pause = 0.0
             while serving := self._start_child(launch):
@@ -123,7 +108,9 @@ class Supervisor:
             self.ended.set()
             self._on_change()
 
-    def _start_child(self, launch: Callable[[], Child]) -> tuple[Child, EngineInfo] | None:
+    def _start_child(
+        self, launch: Callable[[], EngineProcess]
+    ) -> tuple[EngineProcess, EngineInfo] | None:
         """None when asked to stop."""
         for attempt in range(1, START_ATTEMPTS + 1):
             with self._lock:

@@ -4,5 +4,3 @@ import os
 
 # Without it, the import alone reports to Intel and writes a client id under the user's home.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-# A kernel is kept for each size of step, so under mixed load memory would creep by hundreds of MB.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")

@@ -17,7 +17,7 @@ from moorage.engines.openvino.job import LEAST_LOGPROB, Job
 from moorage.engines.openvino.parameters import generation_config, lacking, priming_config
 from moorage.engines.openvino.pipeline import Pipelines
 from moorage.engines.openvino.source import read_source
-from moorage.engines.protocol import Cancel, Emit, EngineInfo, Ticket
+from moorage.engines.protocol import Cancel, Emit, EngineInfo, RequestHandle
 from moorage.engines.transformers.grammar import Grammars
 from moorage.engines.transformers.prompts import DecoderPrompts
 from moorage.engines.transformers.reception import receive
@@ -71,12 +71,12 @@ class OpenVinoEngine:
 
     def submit(self, request: Request, emit: Emit) -> Cancel:
         assert isinstance(request, Generate)
-        ticket = Ticket(emit)
+        handle = RequestHandle(emit)
         try:
-            self._waiting.append(self._job(request, ticket))
+            self._waiting.append(self._job(request, handle))
         except BaseException as error:  # A panic in tokenizers' Rust is no `Exception`.
             emit(Failed(_failure_of(error)))
-        return ticket.cancel
+        return handle.cancel
 
     def step(self) -> None:
         self._drop_ended()
@@ -99,7 +99,7 @@ class OpenVinoEngine:
                 self._proven.append(job.grammar)
         self._drop_ended()
 
-    def _job(self, request: Generate, ticket: Ticket) -> Job:
+    def _job(self, request: Generate, handle: RequestHandle) -> Job:
         merged = self._plan.model.default_adapter
         if request.adapter == BASE and merged:
             raise lacking("a request for the base model, as its adapter is merged")
@@ -107,7 +107,7 @@ class OpenVinoEngine:
             hint = choices(str(request.adapter), self.info.adapters or [BASE])
             raise UNKNOWN_ADAPTER.error(name=request.adapter, hint=hint)
         prompt, settings, transcript = receive(
-            request, ticket, self._plan, self._prompts, self._defaults
+            request, handle, self._plan, self._prompts, self._defaults
         )
         constraint = self._grammars.constrain(request.grammar) if request.grammar else None
         config = generation_config(request, settings, self._eos_id)

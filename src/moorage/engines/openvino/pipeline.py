@@ -11,7 +11,7 @@ from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.wording import size
 from moorage.engines.openvino.source import Source
-from moorage.planning.engines import memory_needed
+from moorage.engines.openvino.spec import SPEC
 from moorage.planning.machine import cpu_has_bfloat16, free_memory, usable_cores
 from moorage.planning.placement import PARAMETER_BYTES, Hardware, cache_tokens, choose_dtype
 from moorage.planning.plan import GgufPlan, Plan
@@ -36,7 +36,7 @@ class Pipelines:
         saved = "bfloat16" if self._quantised else source.weight_type
         self._dtype = choose_dtype(plan.options.dtype, saved, Hardware(cpu_has_bfloat16()))
         self._token_bytes = int(source.cache_width * PARAMETER_BYTES[self._dtype])
-        free = max(0, free_memory() - memory_needed(plan, cpu_has_bfloat16()))
+        free = max(0, free_memory() - SPEC.memory_needed(plan, cpu_has_bfloat16()))
         self.context, self._blocks = self._sizes(free)
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from moorage.core.events import Delta, Failed, Finished, StopReason, Token
 from moorage.core.findings import Finding
 from moorage.core.requests import Chat, Generate, ToolCall
-from moorage.engines.protocol import Ticket
+from moorage.engines.protocol import RequestHandle
 from moorage.engines.text.detokenizer import Decode, Detokenizer
 from moorage.engines.text.stop import StopFilter
 from moorage.engines.text.tool_calls import ToolCallFilter
@@ -34,14 +34,14 @@ class Transcript:
     def __init__(
         self,
         request: Generate,
-        ticket: Ticket,
+        handle: RequestHandle,
         ending: Ending,
         decode: Decode,
         special_ids: Collection[int],
         continues: Sequence[int] = (),
     ) -> None:
         """`continues` is the prompt, when the answer carries on its text."""
-        self._request, self._ticket, self._ending = request, ticket, ending
+        self._request, self._handle, self._ending = request, handle, ending
         self._decode, self._special_ids = decode, special_ids
         self._detokenizer = Detokenizer(decode, continues)
         self._stops = StopFilter(ending.stop)
@@ -63,7 +63,7 @@ class Transcript:
 
     @property
     def over(self) -> bool:
-        return self._ended or self._ticket.cancelled
+        return self._ended or self._handle.cancelled
 
     def add(self, choice: Choice) -> None:
         if not self.new_tokens:
@@ -93,7 +93,7 @@ class Transcript:
             text += rest
         self._show(text, tokens, last=True)
         self._ended = True
-        self._ticket.emit(
+        self._handle.emit(
             Finished(
                 text="".join(self._pieces),
                 reason="tool_calls" if calls else reason,
@@ -113,12 +113,12 @@ class Transcript:
     def fail(self, finding: Finding) -> None:
         if not self._ended:
             self._ended = True
-            self._ticket.emit(Failed(finding))
+            self._handle.emit(Failed(finding))
 
     def _show(self, text: str, tokens: tuple[Token, ...], last: bool = False) -> None:
         self._pieces.append(text)
         if self._request.stream and (text or tokens or last):
-            self._ticket.emit(Delta(text, tokens, last))
+            self._handle.emit(Delta(text, tokens, last))
 
     def _token(self, choice: Choice, piece: str, special: bool) -> Token:
         text = self._decode([choice.id]) if special else piece

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from moorage.core.requests import ModelRequest, Request
-from moorage.engines.protocol import Ticket
+from moorage.engines.protocol import RequestHandle
 
 
 class Backend(Protocol):
@@ -14,7 +14,7 @@ class Backend(Protocol):
 
     def warm_up_request(self) -> ModelRequest: ...
 
-    def accept(self, request: Request, adapter: str | None, ticket: Ticket) -> None:
+    def accept(self, request: Request, adapter: str | None, handle: RequestHandle) -> None:
         """Check and queue a request, on the intake thread. Raises `MoorageError` to refuse it."""
 
     def wants_company(self) -> bool:

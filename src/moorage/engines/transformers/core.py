@@ -12,7 +12,7 @@ from moorage.core.events import Event, Failed
 from moorage.core.findings import MoorageError
 from moorage.core.requests import Invoke, Request
 from moorage.core.wording import choices
-from moorage.engines.protocol import EngineInfo, Ticket
+from moorage.engines.protocol import EngineInfo, RequestHandle
 from moorage.engines.transformers.backend import Backend
 from moorage.engines.transformers.faults import failure_of
 from moorage.engines.transformers.load import load
@@ -49,14 +49,14 @@ class Core:
         core._warm_up()
         return core
 
-    def accept(self, request: Request, ticket: Ticket) -> None:
+    def accept(self, request: Request, handle: RequestHandle) -> None:
         """May be called on another thread than `step`."""
         assert not isinstance(request, Invoke)
         try:
-            if not ticket.cancelled:
-                self._backend.accept(request, self._adapter(request.adapter), ticket)
+            if not handle.cancelled:
+                self._backend.accept(request, self._adapter(request.adapter), handle)
         except BaseException as error:  # A panic in tokenizers' Rust is no `Exception`.
-            ticket.emit(Failed(failure_of(error)))
+            handle.emit(Failed(failure_of(error)))
 
     def wants_company(self) -> bool:
         return self._backend.wants_company()
@@ -85,7 +85,7 @@ class Core:
         for name in dict.fromkeys(names):
             events: list[Event] = []
             self.accept(
-                replace(self._backend.warm_up_request(), adapter=name), Ticket(events.append)
+                replace(self._backend.warm_up_request(), adapter=name), RequestHandle(events.append)
             )
             while self.step():
                 pass

@@ -13,7 +13,7 @@ from moorage.artifact.configs import read_json
 from moorage.catalog.problems.loading import LOAD_FAILED
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.core.requests import Embed, ModelRequest, Request
-from moorage.engines.protocol import Ticket
+from moorage.engines.protocol import RequestHandle
 from moorage.engines.text.limits import refuse_huge, too_long
 from moorage.engines.transformers.loaded import Loaded
 from moorage.engines.transformers.single_pass import Item, SinglePass
@@ -43,7 +43,7 @@ class Embedding(SinglePass):
     def warm_up_request(self) -> ModelRequest:
         return Embed("Hello")
 
-    def accept(self, request: Request, adapter: str | None, ticket: Ticket) -> None:
+    def accept(self, request: Request, adapter: str | None, handle: RequestHandle) -> None:
         assert isinstance(request, Embed)
         context, text = self.loaded.context, request.text
         if isinstance(text, str):
@@ -63,7 +63,7 @@ class Embedding(SinglePass):
                 reason=f"The input is empty, or has a token id beyond the model's {size}.",
                 hint="Send it as text.",
             )
-        item = Item(ticket, adapter, (ids, request.pooled), tokens=len(ids))
+        item = Item(handle, adapter, (ids, request.pooled), tokens=len(ids))
         if request.pooled and len(ids) > self._trained_length:
             cut_at = f"sentence-transformers would cut it at {self._trained_length} tokens"
             item.notices = (f"An input was read whole; {cut_at}, as truncation does here.",)

@@ -5,7 +5,7 @@ import threading
 import time
 
 from moorage.core.requests import Request
-from moorage.engines.protocol import Cancel, Emit, Ticket
+from moorage.engines.protocol import Cancel, Emit, RequestHandle
 from moorage.engines.transformers.core import Core
 from moorage.planning.plan import Plan
 
@@ -18,7 +18,7 @@ class TransformersEngine:
     """Create it and call `run` on one thread: torch keeps a team of threads for each caller."""
 
     def __init__(self, plan: Plan) -> None:
-        self._arrivals: queue.Queue[tuple[Request, Ticket] | None] = queue.Queue()
+        self._arrivals: queue.Queue[tuple[Request, RequestHandle] | None] = queue.Queue()
         self._last_arrival = 0.0
         self._work = threading.Event()
         self._closed = False
@@ -26,10 +26,10 @@ class TransformersEngine:
         self.info = self._core.info
 
     def submit(self, request: Request, emit: Emit) -> Cancel:
-        ticket = Ticket(emit)
+        handle = RequestHandle(emit)
         self._last_arrival = time.monotonic()
-        self._arrivals.put((request, ticket))
-        return ticket.cancel
+        self._arrivals.put((request, handle))
+        return handle.cancel
 
     def run(self) -> None:
         """Serve until `close`. Raises `MoorageError` if the process cannot compute any more."""

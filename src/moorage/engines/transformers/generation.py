@@ -9,7 +9,7 @@ from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.requests import Chat, Generate, Message, ModelRequest, Request, Sampling
 from moorage.core.wording import size
 from moorage.engines.media import blank_image
-from moorage.engines.protocol import Ticket
+from moorage.engines.protocol import RequestHandle
 from moorage.engines.transformers.batched_generate import BatchedGenerate
 from moorage.engines.transformers.continuous_batching.batcher import ContinuousBatcher
 from moorage.engines.transformers.continuous_batching.contiguous_cache import ContiguousKVCache
@@ -71,9 +71,9 @@ class Generation:
         prompt = Chat((Message("user", (blank_image(),)),)) if self._family == "vision" else "Hello"
         return Generate(prompt, Sampling(max_new_tokens=2, do_sample=False))
 
-    def accept(self, request: Request, adapter: str | None, ticket: Ticket) -> None:
+    def accept(self, request: Request, adapter: str | None, handle: RequestHandle) -> None:
         assert isinstance(request, Generate)
-        job = self._job(request, adapter, ticket)
+        job = self._job(request, adapter, handle)
         if adapter is None:
             job.transcript.notices += self._base_notices
         if self._tuned and not job.settings.generate_options:
@@ -91,10 +91,10 @@ class Generation:
         stepped = self._tuned.step() if self._tuned else False
         return self._batched.step() or stepped
 
-    def _job(self, request: Generate, adapter: str | None, ticket: Ticket) -> Job:
+    def _job(self, request: Generate, adapter: str | None, handle: RequestHandle) -> Job:
         prompts, separate = self._prompts[adapter], self._loaded.model.config.is_encoder_decoder
         prompt, settings, transcript = receive(
-            request, ticket, self._loaded.plan, prompts, self._defaults, encoder_decoder=separate
+            request, handle, self._loaded.plan, prompts, self._defaults, encoder_decoder=separate
         )
         constraint = self._grammars[adapter].constrain(request.grammar) if request.grammar else None
         sampler = Sampler(settings, () if separate else prompt.ids, request.logprobs, constraint)

@@ -15,7 +15,7 @@ from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.core.requests import Audio, Image, ModelRequest, Predict, Request
 from moorage.core.wording import shorten
 from moorage.engines.media import blank_image, decode_audio, decode_image, silence
-from moorage.engines.protocol import Ticket
+from moorage.engines.protocol import RequestHandle
 from moorage.engines.text.limits import refuse_huge, too_long
 from moorage.engines.transformers.faults import is_out_of_memory
 from moorage.engines.transformers.loaded import Loaded
@@ -46,9 +46,9 @@ class Pipelines(SinglePass):
             parameters["generate_kwargs"] = {"max_new_tokens": 2}
         return Predict(item, parameters)
 
-    def accept(self, request: Request, adapter: str | None, ticket: Ticket) -> None:
+    def accept(self, request: Request, adapter: str | None, handle: RequestHandle) -> None:
         assert isinstance(request, Predict)
-        item = Item(ticket, adapter, request.item, dict(request.parameters))
+        item = Item(handle, adapter, request.item, dict(request.parameters))
         if self._task.medium == "text" and self._task.long_input != "window":
             self._check_length(item)
         elif isinstance(item.value, Image):
@@ -57,7 +57,7 @@ class Pipelines(SinglePass):
         elif self._task.medium == "audio":
             self._prepare_audio(item)
         if not self._task.batched:
-            item.kind = item.ticket
+            item.kind = item.handle
         self.queue.add(item)
 
     def compute(self, items: list[Item]) -> list[Any]:

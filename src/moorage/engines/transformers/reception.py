@@ -5,7 +5,7 @@ from typing import Any
 
 from moorage.catalog.problems.payload import INPUT_TOO_LONG, UNSUPPORTED_REQUEST
 from moorage.core.requests import Generate
-from moorage.engines.protocol import Ticket
+from moorage.engines.protocol import RequestHandle
 from moorage.engines.text.transcript import Transcript
 from moorage.engines.transformers.prompts import DecoderPrompts, Prompt
 from moorage.engines.transformers.settings import Settings, settle
@@ -14,7 +14,7 @@ from moorage.planning.plan import GgufPlan, Plan
 
 def receive(
     request: Generate,
-    ticket: Ticket,
+    handle: RequestHandle,
     plan: Plan | GgufPlan,
     prompts: DecoderPrompts,
     defaults: Mapping[str, Any],
@@ -30,7 +30,7 @@ def receive(
     settings = settle(request, prompt, defaults, vocabulary, taken, prompts.context)
     transcript = Transcript(
         request,
-        ticket,
+        handle,
         settings.ending,
         vocabulary.decode,
         vocabulary.special_ids,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moorage.core.events import Failed, Result
 from moorage.core.findings import MoorageError
-from moorage.engines.protocol import Ticket
+from moorage.engines.protocol import RequestHandle
 from moorage.engines.transformers.batches import BatchQueue
 from moorage.engines.transformers.faults import failure_of
 from moorage.engines.transformers.loaded import Loaded
@@ -19,7 +19,7 @@ _BATCH_TOKENS = 8192
 
 @dataclass(eq=False, slots=True)
 class Item:
-    ticket: Ticket
+    handle: RequestHandle
     adapter: str | None
     value: Any
     options: dict[str, Any] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class SinglePass(ABC):
     def __init__(self, loaded: Loaded) -> None:
         self.loaded = loaded
         self.context: int | None = loaded.context if loaded.plan.task.medium == "text" else None
-        self.queue: BatchQueue[Item] = BatchQueue(lambda item: item.ticket.cancelled, self._fits)
+        self.queue: BatchQueue[Item] = BatchQueue(lambda item: item.handle.cancelled, self._fits)
         loaded.model.register_forward_hook(self.vet_output)
 
     @abstractmethod
@@ -59,14 +59,14 @@ class SinglePass(ABC):
         except BaseException as error:  # A panic in tokenizers' Rust is no `Exception`.
             finding = failure_of(error)
             if len(items) == 1:
-                items[0].ticket.emit(Failed(finding))
+                items[0].handle.emit(Failed(finding))
                 return
             # Alone, the item that caused it fails again, and the others get their answers.
             for item in items:
                 self._run([item])
         else:
             for item, value in zip(items, values, strict=True):
-                item.ticket.emit(Result(value, item.tokens, len(items), item.notices))
+                item.handle.emit(Result(value, item.tokens, len(items), item.notices))
 
     def _fits(self, batch: list[Item], item: Item) -> bool:
         first, rows = batch[0], len(batch) + 1

@@ -14,7 +14,7 @@ from moorage.catalog.problems.running import NON_FINITE_LOGITS
 from moorage.core.events import Event, Finished
 from moorage.core.requests import Generate, Request, Sampling
 from moorage.core.wording import choices
-from moorage.engines.protocol import Emit, EngineInfo, Ticket
+from moorage.engines.protocol import Emit, EngineInfo, RequestHandle
 from moorage.engines.remote.client import Client, Json, RefusedError
 from moorage.engines.text.transcript import Choice, Transcript
 from moorage.engines.transformers.reception import receive
@@ -80,7 +80,7 @@ class Vllm:
             raise UNKNOWN_ADAPTER.error(name=name, hint=hint)
         prompts = self._language.prompts[name]
         prompt, settings, transcript = receive(
-            request, Ticket(emit), self._plan, prompts, self._language.defaults
+            request, RequestHandle(emit), self._plan, prompts, self._language.defaults
         )
         body = completion_body(request, settings, prompts.vocabulary.size)
         return body | {"model": self._names[name], "prompt": prompt.ids}, transcript

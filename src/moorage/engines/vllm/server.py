@@ -23,10 +23,10 @@ from moorage.engines.vllm.engine import Vllm, served_names
 from moorage.engines.vllm.language import Language, read_language
 from moorage.engines.vllm.last_words import explain
 from moorage.engines.vllm.sizing import size_engine, this_machine
+from moorage.engines.vllm.spec import lora_rank
 from moorage.planning.machine import usable_cores
 from moorage.planning.placement import context_of
 from moorage.planning.plan import Plan
-from moorage.planning.vllm import lora_rank
 
 _PRIVATE = {
     "VLLM_NO_USAGE_STATS": "1",

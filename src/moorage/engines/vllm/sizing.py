@@ -4,6 +4,7 @@ import subprocess
 from dataclasses import dataclass
 
 from moorage.core.wording import size
+from moorage.engines.vllm.spec import divides
 from moorage.planning.machine import cpu_has_bfloat16, free_memory, visible_gpus
 from moorage.planning.placement import (
     GPU_RESERVE,
@@ -17,7 +18,6 @@ from moorage.planning.placement import (
     weight_bytes,
 )
 from moorage.planning.plan import Plan
-from moorage.planning.vllm import divides
 
 # On a CPU the cache comes in blocks of 128 tokens, of which one is never used.
 _SPARE_TOKENS = 256

@@ -22,7 +22,7 @@ import psutil
 
 from moorage.core.logs import log_to_stderr
 from moorage.core.options import ModelOptions
-from moorage.planning.planner import make_plan
+from moorage.engines.planner import make_plan
 from moorage.server.errors import finding_of
 from moorage.tables.job import Outcome
 from moorage.tables.spark.lane import Lane

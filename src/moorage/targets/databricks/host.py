@@ -17,7 +17,7 @@ from moorage.artifact.package import read_manifest
 from moorage.core.findings import MoorageError
 from moorage.core.logs import log_to_stderr
 from moorage.core.options import ModelOptions
-from moorage.planning.planner import make_plan
+from moorage.engines.planner import make_plan
 from moorage.server.admission import Limits
 from moorage.server.app import create_app
 from moorage.server.errors import finding_of

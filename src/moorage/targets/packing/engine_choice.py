@@ -5,7 +5,8 @@ from typing import Any
 
 from moorage.artifact.package import Manifest
 from moorage.catalog.instances import Instance
-from moorage.planning.engines import Host, with_engine
+from moorage.engines.planner import with_engine
+from moorage.planning.machine import Host
 from moorage.planning.plan import GgufPlan, Plan
 
 
@@ -16,7 +17,7 @@ def for_target(manifest: Manifest, plan: Plan | GgufPlan, instance: Instance | N
     packed: Any = plan
     if manifest.merged:
         packed = replace(packed, model=replace(packed.model, adapters=(), default_adapter=None))
-    host = Host.of(instance, plan.options)
+    host = Host.of(instance)
     if isinstance(plan, GgufPlan):
         # The llama.cpp that a package installs uses no GPU.
         host = replace(host, has_gpu=False)

@@ -20,9 +20,9 @@ from moorage.checks.rules.hook_definitions import bound_names, parse_script
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import some
-from moorage.planning.engines import Host, require_able_to_run_hooks
+from moorage.engines.planner import make_plan, require_able_to_run_hooks
+from moorage.planning.machine import Host
 from moorage.planning.plan import GgufPlan, Plan
-from moorage.planning.planner import make_plan
 from moorage.targets.packing.contents import Contents, Files, files_in, under
 from moorage.targets.packing.engine_choice import for_target
 from moorage.targets.packing.weights import Weights, unmergeable_reason
@@ -65,7 +65,7 @@ def model_contents(choices: Choices) -> Contents:
         repairs = [*_moves(top, script.model_dir, files), *repairs]
         manifest = replace(manifest, options=_kept(options), has_script=True, repairs=(*repairs,))
         return Contents(files, manifest)
-    plan = make_plan(options, choices.command_with_base, Host.of(choices.instance, options))
+    plan = make_plan(options, choices.command_with_base, Host.of(choices.instance))
     manifest = replace(
         manifest, task=plan.task.name, options=_kept(plan.options), has_script=bool(script)
     )

@@ -11,8 +11,8 @@ from moorage.artifact.package import MANIFEST, RUNTIME, Stored, sha256_of
 from moorage.catalog.instances import Instance
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.core.options import ModelOptions
+from moorage.engines.vllm.spec import divides, lora_rank
 from moorage.planning.fit import Footprint, Load, dtype_on, memory_needed
-from moorage.planning.vllm import divides, lora_rank
 from moorage.targets.deploying.platform import Packed
 
 BODIES = (

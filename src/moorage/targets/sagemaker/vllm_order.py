@@ -9,7 +9,7 @@ from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of, text_config
 from moorage.checks.hosting import hooks_of, task_of
 from moorage.core.findings import MoorageError
-from moorage.planning.vllm import divides
+from moorage.engines.vllm.spec import divides
 from moorage.targets.deploying.platform import Order
 from moorage.targets.sagemaker import vllm_image
 

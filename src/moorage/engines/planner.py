@@ -1,0 +1,184 @@
+"""Turn the user's options into a plan: find the model, and choose its task and its engine."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from moorage.artifact.gguf import find_gguf
+from moorage.artifact.locate import fetch
+from moorage.artifact.package import read_manifest, require_intact
+from moorage.artifact.resolve import resolve
+from moorage.artifact.script import Script
+from moorage.catalog.problems.files import FILE_UNREADABLE
+from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN
+from moorage.catalog.problems.loading import ENGINE_UNSUITED, INVALID_OPTION, MISSING_EXTRA
+from moorage.core.options import ModelOptions
+from moorage.core.wording import cause
+from moorage.engines.registry import all_engines, default_engine, named_engine
+from moorage.engines.spec import EngineSpec
+from moorage.planning.gguf import plan_gguf
+from moorage.planning.machine import Host
+from moorage.planning.plan import GgufPlan, Plan, PlanT, ScriptPlan
+from moorage.planning.task import choose_task
+
+
+def make_plan(
+    options: ModelOptions, command_with_base: Callable[[str], str], host: Host | None = None
+) -> Plan | GgufPlan:
+    """`host` is where it will run, if that is not here."""
+    return with_engine(_plan_model(options, command_with_base), host or Host.here())
+
+
+def plan_default_model(scripted: ScriptPlan) -> Plan:
+    """Plan the model of a script that has no model_fn. Its hooks are given a pipeline."""
+    plan = _plan_model(scripted.options, scripted.command_with_base)
+    if isinstance(plan, GgufPlan):
+        raise GGUF_WITHOUT_MODEL_FN.error(scripted.script.path)
+    plan = _assign(plan, default_engine(plan.format), "since the script's hooks need it")
+    if plan.options.dtype != "auto" or plan.task.generates:
+        return plan
+    # Hooks turn scores into NumPy arrays, which have no bfloat16.
+    return replace(plan, options=replace(plan.options, dtype="float32"))
+
+
+def require_able_to_run_hooks(options: ModelOptions, script: Script | None) -> None:
+    if script and (spec := named_engine(options)) and not spec.default_for:
+        raise INVALID_OPTION.error(
+            option=f"--engine {spec.name}",
+            reason=f"{script.path.name} has hooks, which are given a transformers pipeline.",
+            hint="Leave it out, or take the script out of the model's folder.",
+        )
+
+
+def with_engine(plan: PlanT, host: Host) -> PlanT:
+    """The plan with the engine that its options ask for, or else the fastest that can run it."""
+    asked = _asked_engine(plan.options)
+    if asked:
+        _require_usable(asked[0], plan, host)
+    return _assign(plan, *(asked or _fastest_engine(plan, host)))
+
+
+def fallback_plan(plan: PlanT) -> PlanT | None:
+    """The same model on its format's default engine, if that is another one and is installed."""
+    spec = default_engine(plan.format)
+    usable = spec.is_installed(plan.options) and not spec.missing_extra(plan.options)
+    return replace(plan, engine=spec.name) if usable and spec.name != plan.engine else None
+
+
+def _plan_model(options: ModelOptions, command_with_base: Callable[[str], str]) -> Plan | GgufPlan:
+    try:
+        top = fetch(options.model, options.revision, code=options.trust_remote_code)
+        if manifest := read_manifest(top):
+            require_intact(top, manifest)
+            top, options = top / manifest.model, manifest.applied(top, options)
+        plan: Plan | GgufPlan
+        if gguf := find_gguf(top, preferred=_needs_gguf(options)):
+            _refuse_checkpoint_options(options)
+            plan = plan_gguf(gguf, options)
+        else:
+            _refuse_gguf_options(options)
+            plan = _plan_checkpoint(top, options, command_with_base)
+    except OSError as error:
+        raise FILE_UNREADABLE.error(options.model, cause=cause(error)) from error
+    # A package keeps its model's name, wherever it is mounted.
+    model: Any = replace(plan.model, name=manifest.name) if manifest else plan.model
+    return replace(plan, model=model)
+
+
+def _plan_checkpoint(top: Path, options: ModelOptions, command: Callable[[str], str]) -> Plan:
+    model = resolve(top, options, command)
+    if options.quantize and "quantization_config" in model.config:
+        reason = "this checkpoint is already quantised."
+        raise INVALID_OPTION.error(option="--quantize", reason=reason, hint="Leave it out.")
+    return Plan(options, model, choose_task(model, options.task))
+
+
+def _needs_gguf(options: ModelOptions) -> bool:
+    spec = named_engine(options)
+    return spec is not None and "checkpoint" not in spec.formats
+
+
+def _refuse_checkpoint_options(options: ModelOptions) -> None:
+    for option, given in (
+        (f"--engine {options.engine}", named_engine(options) is default_engine("checkpoint")),
+        ("--quantize", options.quantize),
+        ("--dtype", options.dtype != "auto"),
+    ):
+        if given:
+            able = " or ".join(s.title for s in all_engines().values() if "gguf" in s.formats)
+            reason = f"a GGUF file runs in {able}, at the precision that it has."
+            raise INVALID_OPTION.error(option=option, reason=reason, hint="Leave it out.")
+
+
+def _refuse_gguf_options(options: ModelOptions) -> None:
+    for option, given in (
+        (f"--engine {options.engine}", _needs_gguf(options)),
+        ("--llama-server", options.llama_server),
+        ("--mmproj", options.mmproj),
+    ):
+        if given:
+            raise INVALID_OPTION.error(
+                option=option,
+                reason=f"it is for GGUF files, and {options.model} is none.",
+                hint="Leave it out, or name a GGUF file: model.gguf, or owner/repo:Q4_K_M.",
+            )
+
+
+def _asked_engine(options: ModelOptions) -> tuple[EngineSpec, str] | None:
+    if named := named_engine(options):
+        return named, "as asked"
+    selected = ((spec, spec.selected_reason(options)) for spec in all_engines().values())
+    return next(((spec, reason) for spec, reason in selected if reason), None)
+
+
+def _fastest_engine(plan: Plan | GgufPlan, host: Host) -> tuple[EngineSpec, str]:
+    """Where no preferred engine can be used, the reason is that of the first one."""
+    device, reasons = "GPU" if host.has_gpu else "CPU", []
+    preferred = (spec for spec in all_engines().values() if spec.preferred_on == device)
+    for spec in sorted(preferred, key=lambda spec: -spec.priority):
+        if why_not := _unsupported_reason(spec, plan, host) or spec.discouraged_reason(plan, host):
+            reasons.append(f"since {spec.title} {why_not}")
+        elif not _is_available(spec, plan.options, host):
+            reasons.append(f"though {spec.install_advice}")
+        else:
+            return spec, f"the fastest for this model on a {device}"
+    return default_engine(plan.format), reasons[0]
+
+
+def _require_usable(spec: EngineSpec, plan: Plan | GgufPlan, host: Host) -> None:
+    default = default_engine(plan.format)
+    if why_not := _unsupported_reason(spec, plan, host):
+        raise ENGINE_UNSUITED.error(engine=spec.title, obstacle=why_not, general=default.name)
+    # A default engine says what it lacks when it starts, whether it was asked for or not.
+    if spec is not default and not _is_available(spec, plan.options, host):
+        raise MISSING_EXTRA.error(feature=f"--engine {spec.name}", package=spec.package)
+
+
+def _unsupported_reason(spec: EngineSpec, plan: Plan | GgufPlan, host: Host) -> str | None:
+    if plan.format not in spec.formats:
+        return f"is not given {'GGUF files' if plan.format == 'gguf' else 'checkpoints'} here"
+    try:
+        return spec.unsupported_reason(plan, host)
+    except OSError as error:
+        raise FILE_UNREADABLE.error(plan.options.model, cause=cause(error)) from error
+
+
+def _is_available(spec: EngineSpec, options: ModelOptions, host: Host) -> bool:
+    if host.is_packaged:
+        return spec.packable or spec.name == options.engine
+    return spec.is_installed(options)
+
+
+def _assign(plan: PlanT, spec: EngineSpec, reason: str) -> PlanT:
+    for other in all_engines().values():
+        for option in other.own_options if other is not spec else ():
+            if getattr(plan.options, option):
+                raise INVALID_OPTION.error(
+                    option=f"--{option.replace('_', '-')}",
+                    reason=f"it is for {other.title}, and the engine is {spec.name}, {reason}.",
+                    hint=f"Leave it out, or add --engine {other.name}.",
+                )
+    if error := spec.missing_extra(plan.options):
+        raise error
+    return replace(plan, engine=spec.name, engine_reason=reason)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from moorage.api.run import Answer, run
     from moorage.api.serve import Server, serve
     from moorage.core.findings import Finding, MoorageError
-    from moorage.targets.deploying.platform import Status
+    from moorage.targets.deployment import Status
 
 __all__ = [
     "Answer",
@@ -61,7 +61,7 @@ _HOMES = {
     "Rehearsal": "api.rehearse",
     **dict.fromkeys(("Deployed", "deploy"), "api.deploy"),
     **dict.fromkeys(("delete", "invoke", "logs", "status"), "api.endpoints"),
-    "Status": "targets.deploying.platform",
+    "Status": "targets.deployment",
     "Report": "api.report",
     "Finding": "core.findings",
     "MoorageError": "core.findings",

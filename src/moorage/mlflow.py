@@ -8,6 +8,7 @@ from typing import Any
 
 from moorage.api.options import PathLike
 from moorage.api.pack import pack
+from moorage.catalog.platforms import DATABRICKS
 from moorage.catalog.problems.loading import MISSING_EXTRA
 
 __all__ = ["log_model"]
@@ -38,7 +39,8 @@ def log_model(
     naming = {"artifact_path": name} if older else {"artifact_path": None, "name": name}
     with TemporaryDirectory(prefix="moorage-") as scratch:
         # Packed first, so that a refusal leaves nothing in the run.
-        package = pack(model, target="databricks", output=Path(scratch, "model"), **options).path
+        output = Path(scratch, "model")
+        package = pack(model, target=DATABRICKS.name, output=output, **options).path
         return mlflow.models.Model.log(
             flavor=SimpleNamespace(__name__=__name__, save_model=save_model),
             registered_model_name=registered_model_name,

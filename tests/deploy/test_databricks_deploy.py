@@ -14,10 +14,10 @@ from moorage.api.endpoints import delete, invoke, logs, status
 from moorage.catalog.instances import find_instance
 from moorage.catalog.tasks import find_task
 from moorage.core.findings import MoorageError, StatusError
-from moorage.targets.databricks import endpoint, query
-from moorage.targets.databricks.platform import Databricks
-from moorage.targets.databricks.signature import signature
-from moorage.targets.deploying.platform import PLACEHOLDER, Order, Packed
+from moorage.targets.databricks import endpoint
+from moorage.targets.databricks.client import DatabricksClient
+from moorage.targets.databricks.package import signature
+from moorage.targets.deployment import DRY_RUN_DIGEST, DeploymentSpec, ModelArtifact
 from support import ggufs, real
 from support.fake_databricks import TOKEN, RefusedError, fake_workspace
 from support.served_by_mlflow import really_started
@@ -48,7 +48,7 @@ def workspace(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("DATABRICKS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.setattr(endpoint, "POLL_SECONDS", 0)
-    monkeypatch.setattr(query, "PAUSES", (0, 0))
+    monkeypatch.setattr("moorage.targets.databricks.invoke.PAUSES", (0, 0))
     monkeypatch.chdir(tmp_path)
     with fake_workspace(tmp_path / "workspace", canned) as fake:
         profiles = {"test": TOKEN, "expired": "old"}.items()
@@ -58,22 +58,24 @@ def workspace(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("ml*"))
 
 
-def order(environment=None, **settings):
+def spec(environment=None, **settings):
     settings = {"uc_model": MODEL} | settings
-    return Order("chat", find_instance("CPU"), environment or {}, "text-generation", 0, settings)
+    return DeploymentSpec(
+        "chat", find_instance("CPU"), environment or {}, "text-generation", 0, settings
+    )
 
 
 @pytest.fixture
 def put(workspace, tmp_path):
     """Deploys a package that answers with this word."""
 
-    def put(word, ordered=None, smoke=None):
+    def put(word, wanted=None, smoke=None):
         (folder := tmp_path / word).mkdir(exist_ok=True)
         described = {"flavors": {}, "signature": signature(find_task("fill-mask"))}
         (folder / "MLmodel").write_text(json.dumps(described))
         (folder / "weights").write_text(word)
-        packed = Packed(folder, None, word.ljust(64, "0"), tmp_path)
-        return Databricks("test").deploy(ordered or order(), packed, smoke or answer)
+        artifact = ModelArtifact(folder, None, word.ljust(64, "0"), tmp_path)
+        return DatabricksClient("test").deploy(wanted or spec(), artifact, smoke or answer)
 
     return put
 
@@ -106,17 +108,17 @@ def failing(call, status=400, code="BAD_REQUEST"):
 
 def test_an_endpoint_from_creation_to_deletion(workspace, put, caplog):
     caplog.set_level(logging.INFO, "moorage")
-    assert "the endpoint is new" in Databricks("test").plan(order())[0]
+    assert "the endpoint is new" in DatabricksClient("test").plan(spec())[0]
     assert put("one") and answer() == "one"
     assert "Building" in caplog.text and caplog.text.count("Installing requirements") == 1
     workspace.calls.clear()
     assert not put("one")
     assert all(call.startswith("GET") for call, _ in workspace.calls)
-    assert put("one", order(workload_size="medium")) and not workspace.made("PUT file")
+    assert put("one", spec(workload_size="medium")) and not workspace.made("PUT file")
     workspace.live("chat")["workload_size"] = "Large"
-    assert put("one", order(workload_size="medium"))
+    assert put("one", spec(workload_size="medium"))
     assert workspace.live("chat")["workload_size"] == "Medium"
-    assert put("two", order(uc_model="main.models.other")) and answer() == "two"
+    assert put("two", spec(uc_model="main.models.other")) and answer() == "two"
     found = status("chat", **WHERE)
     assert (found.state, found.version) == ("READY", "main.models.other/2")
     assert len(delete("chat", **WHERE)) == 5
@@ -126,36 +128,36 @@ def test_an_endpoint_from_creation_to_deletion(workspace, put, caplog):
 
 
 def test_a_dry_run_has_the_calls_of_a_first_deployment(workspace, put):
-    ordered = order({"HF_TOKEN": "{{secrets/hub/token}}"}, scale_to_zero=True)
-    planned = [call["params"] for call in Databricks("absent").dry_run(ordered)]
+    wanted = spec({"HF_TOKEN": "{{secrets/hub/token}}"}, scale_to_zero=True)
+    planned = [call["params"] for call in DatabricksClient("absent").dry_run(wanted)]
     assert not workspace.calls
-    put("0", ordered)
-    assert planned[1]["description"].endswith(PLACEHOLDER)
+    put("0", wanted)
+    assert planned[1]["description"].endswith(DRY_RUN_DIGEST)
     assert planned[1]["description"] == workspace.versions[MODEL]["1"]["description"]
     assert [planned[2]] == workspace.made("POST endpoint")
     assert planned[3] == {"name": "chat"} | workspace.made("PATCH endpoint/tags")[0]
 
 
 @pytest.mark.parametrize(
-    ("ordered", "said"),
+    ("wanted", "said"),
     [
-        (order(uc_model=None), "CATALOG.SCHEMA.MODEL"),
-        (order(uc_model="main.granite"), "CATALOG.SCHEMA.MODEL"),
-        (order({"HF_TOKEN": "hf_literal"}), "HF_TOKEN={{secrets/SCOPE/KEY}}"),
-        (order({"HF_TOKEN": "{{secrets/hf_literal}}"}), "{{secrets/SCOPE/KEY}}"),
-        (order({f"V{n}": "1" for n in range(31)}), "30 variables"),
+        (spec(uc_model=None), "CATALOG.SCHEMA.MODEL"),
+        (spec(uc_model="main.granite"), "CATALOG.SCHEMA.MODEL"),
+        (spec({"HF_TOKEN": "hf_literal"}), "HF_TOKEN={{secrets/SCOPE/KEY}}"),
+        (spec({"HF_TOKEN": "{{secrets/hf_literal}}"}), "{{secrets/SCOPE/KEY}}"),
+        (spec({f"V{n}": "1" for n in range(31)}), "30 variables"),
     ],
 )
-def test_a_bad_order_is_refused_before_any_call(workspace, ordered, said):
-    for action in (Databricks("test").plan, Databricks("test").dry_run):
-        found = str(refusal(action, ordered))
+def test_a_bad_spec_is_refused_before_any_call(workspace, wanted, said):
+    for action in (DatabricksClient("test").plan, DatabricksClient("test").dry_run):
+        found = str(refusal(action, wanted))
         assert said in found and "hf_literal" not in found
     assert not workspace.calls
 
 
 def test_missing_access_is_named(workspace, put, monkeypatch):
     for profile in ("absent", "expired"):
-        assert refusal(Databricks(profile).plan, order()).code == "workspace-login-failed"
+        assert refusal(DatabricksClient(profile).plan, spec()).code == "workspace-login-failed"
     workspace.fault = failing("POST registered-models/create", 403, "PERMISSION_DENIED")
     assert refusal(put, "one").code == "grant-missing"
     monkeypatch.setitem(sys.modules, "mlflow", None)
@@ -193,7 +195,7 @@ def test_a_first_deployment_that_is_resumed_and_fails_leaves_no_endpoint(workspa
 
 
 def test_a_switch_is_no_secret_whatever_its_name(workspace, put):
-    assert put("one", order({"BYPASS_CACHE": "always", "USE_AUTH": "true", "KEYWORDS": "ships"}))
+    assert put("one", spec({"BYPASS_CACHE": "always", "USE_AUTH": "true", "KEYWORDS": "ships"}))
 
 
 def test_a_failure_is_explained_from_the_logs_and_ready_is_not_success(workspace, put):
@@ -209,7 +211,7 @@ def test_a_failure_is_explained_from_the_logs_and_ready_is_not_success(workspace
 
 
 def test_a_wait_ends_and_a_failed_undo_is_told(workspace, put, monkeypatch):
-    monkeypatch.setattr(endpoint, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(endpoint, "TIMEOUT_SECONDS", 0)
     assert "still says: Building" in refusal(put, "one").message and not workspace.endpoints
     workspace.fault = failing("DELETE endpoint")
     assert refusal(put, "one").code == "left-behind"
@@ -218,14 +220,14 @@ def test_a_wait_ends_and_a_failed_undo_is_told(workspace, put, monkeypatch):
 def test_a_second_run_waits_for_the_update_in_progress(workspace, put, monkeypatch):
     workspace.slowness = 5
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(endpoint.Endpoint, "new_lines", interrupt)
+        patch.setattr(endpoint.ServingEndpoint, "new_lines", interrupt)
         put("one")
     assert put("one") and answer() == "one"
     assert len(workspace.made("POST endpoint")) == 1 and not workspace.made("PUT endpoint/config")
 
 
 def test_a_second_run_rolls_back_to_the_last_version_that_answered(workspace, put):
-    put("one", order({"MODE": "old"}))
+    put("one", spec({"MODE": "old"}))
     with pytest.raises(KeyboardInterrupt):
         put("broken", smoke=interrupt)
     assert refusal(put, "broken").code == "request-failed"

@@ -76,7 +76,7 @@ def test_a_fault_at_any_step_leaves_the_old_endpoint_or_nothing(
     def fail_once(operation):
         switch = step == "Switch" and operation in ("CreateEndpoint", "UpdateEndpoint")
         if (switch or operation == step) and not next(once):
-            raise RefusalError("AccessDeniedException", "not authorized to perform: this")
+            raise RefusalError("AccessDeniedException", "not authorized to run_server: this")
 
     def scale(self, service, operation, **params):
         spoilt = (
@@ -114,7 +114,9 @@ def test_it_goes_on_after_ctrl_c_and_through_throttling(aws, package, monkeypatc
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("moorage.targets.sagemaker.endpoint.Endpoint.settle", lambda *_: interrupt(_))
+        patch.setattr(
+            "moorage.targets.sagemaker.endpoint.SageMakerEndpoint.wait", lambda *_: interrupt(_)
+        )
         deploy(package)
     refusals = iter([RefusalError("ThrottlingException", "Rate exceeded")])
 

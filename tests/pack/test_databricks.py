@@ -13,7 +13,7 @@ import yaml
 
 import moorage
 from moorage.artifact.package import read_manifest
-from moorage.targets.databricks.sharing import SharedEngine
+from moorage.targets.databricks.shared_engine import SharedEngine
 from support import tiny
 from support.checking import faults
 from support.processes import eventually, is_gone

@@ -11,15 +11,24 @@ import pytest
 
 import moorage
 from moorage.catalog.instances import find_instance
+from moorage.catalog.tasks import get_task
 from moorage.checks.context import CheckContext, Deployment
 from moorage.core.options import ModelOptions
-from moorage.targets.rehearsal import answers
-from moorage.targets.rehearsal.causes import causes
-from moorage.targets.rehearsal.environment import Listing, build
-from moorage.targets.rehearsal.interpreters import OWN_PYTHON
+from moorage.targets.answers import answer_faults
+from moorage.targets.base import get_target
+from moorage.targets.payloads import RequestBody
+from moorage.targets.rehearsal.diagnosis import failure_causes, too_large, too_slow
+from moorage.targets.rehearsal.environment import OWN_PYTHON, RequirementSet, build
+from moorage.targets.rehearsal.launch import (
+    LaunchSpec,
+    RehearsalConfig,
+    ServerReply,
+    ServerRun,
+    port_for,
+    run_server,
+)
 from moorage.targets.rehearsal.sandbox import Sandbox
-from moorage.targets.rehearsal.stage import Body, Launch, Outcome, Reply, Scene, perform, port_for
-from moorage.targets.sagemaker.rehearsal_stock import obstacle
+from moorage.targets.sagemaker.rehearsal import stock_server_obstacle
 from support.checking import write
 from support.processes import command, is_gone
 from support.running import refusal
@@ -55,15 +64,15 @@ HTTPServer(("127.0.0.1", port), Handler).serve_forever()
 """
 
 
-def staged(folder, tool, source):
+def stand_in(folder, tool, source):
     top = write(folder / "package", {"weights": "whole", "code/pins": "as written"})
     context = CheckContext(Deployment(env={"GIVEN": "yes"}), ModelOptions(""))
     sandbox = Sandbox(tool, folder / "scratch")
-    scene = Scene(top, None, context, sandbox, port_for(sandbox), ())
+    config = RehearsalConfig(top, None, context, sandbox, port_for(sandbox), ())
     environment = build(OWN_PYTHON, None, [])
-    words = [environment.python, "-c", source, str(scene.sandbox.model), str(scene.port)]
+    words = [environment.python, "-c", source, str(config.sandbox.model), str(config.port)]
     replaced = {Path("code/pins"): write(folder, {"pins": "replaced"}) / "pins"}
-    return scene, Launch("a stand-in", environment, words, replaced=replaced)
+    return config, LaunchSpec("a stand-in", environment, words, replaced=replaced)
 
 
 # Slow only because `make test` must need no system package.
@@ -72,12 +81,12 @@ def staged(folder, tool, source):
 )
 def test_what_a_server_can_see(tool, tmp_path):
     assert not tool or shutil.which(tool), "install bubblewrap and util-linux"
-    scene, launch = staged(tmp_path, tool, SERVER)
-    paths = [str(scene.top), __file__]
+    config, launch = stand_in(tmp_path, tool, SERVER)
+    paths = [str(config.package), __file__]
     with socket.create_server(("127.0.0.1", 0)) as outside:
         body = json.dumps({"paths": paths, "port": outside.getsockname()[1]}).encode()
-        outcome = perform(scene, launch, [Body(body)])
-    seen = json.loads(outcome.replies[0].content)
+        run = run_server(config, launch, [RequestBody(body)])
+    seen = json.loads(run.replies[0].content)
     child = seen.pop("child")
     assert seen == {
         "files": ["whole", "replaced"],
@@ -86,8 +95,8 @@ def test_what_a_server_can_see(tool, tmp_path):
         "reaches": not tool,
         "variables": ["yes", None],
     }
-    assert 50e6 < outcome.peak_memory < 150e6
-    assert (scene.top / "code/pins").read_text() == "as written"
+    assert 50e6 < run.peak_memory < 150e6
+    assert (config.package / "code/pins").read_text() == "as written"
     assert tool or not psutil.pid_exists(child) or is_gone(psutil.Process(child))
 
 
@@ -96,13 +105,13 @@ def test_what_a_server_can_see(tool, tmp_path):
     [("import os; os.kill(os.getpid(), 4)", "illegal-instruction"), ("exit(3)", "start-failed")],
 )
 def test_a_server_that_dies(source, code, tmp_path):
-    outcome = perform(*staged(tmp_path, "unshare", source), [Body(b"{}")])
-    assert causes(outcome, [], guessed=False)[0].code == code
+    run = run_server(*stand_in(tmp_path, "unshare", source), [RequestBody(b"{}")])
+    assert failure_causes(run, [], guessed=False)[0].code == code
 
 
 def test_without_namespaces_the_stock_server_is_not_started(tmp_path, monkeypatch):
-    scene, _ = staged(tmp_path, None, "")
-    assert "private namespaces" in obstacle(scene, None)
+    config, _ = stand_in(tmp_path, None, "")
+    assert "private namespaces" in stock_server_obstacle(config, None)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert Sandbox.probed(tmp_path).tool is None
 
@@ -123,31 +132,31 @@ def test_without_namespaces_the_stock_server_is_not_started(tmp_path, monkeypatc
     ],
 )
 def test_an_answer_is_judged(answer, task, code):
-    found = answers.answer_faults(Reply(200, 0, answer.encode()), Body(b'{"inputs": "Once"}'), task)
+    found = answer_faults(answer.encode(), RequestBody(b'{"inputs": "Once"}'), get_task(task))
     assert [finding.code for finding in found] == [code] * bool(code)
 
 
 def test_figures_are_held_against_the_platform():
-    outcome = Outcome(startup=500, replies=(Reply(200, 70, b""),))
-    slow = [finding.code for finding in answers.too_slow(outcome, "sagemaker")]
+    run = ServerRun(startup=500, replies=(ServerReply(200, 70, b""),))
+    slow = [finding.code for finding in too_slow(run, get_target("sagemaker"))]
     assert slow == ["slow-start", "request-timeout"]
-    assert not list(answers.too_slow(outcome, "databricks"))
-    assert list(answers.too_large(5 * 10**9, find_instance("CPU")))
-    assert not list(answers.too_large(5 * 10**9, find_instance("ml.m5.large")))
+    assert not list(too_slow(run, get_target("databricks")))
+    assert list(too_large(5 * 10**9, find_instance("CPU")))
+    assert not list(too_large(5 * 10**9, find_instance("ml.m5.large")))
 
 
 def test_a_script_is_not_blamed_for_a_made_up_body():
-    outcome = Outcome(replies=(Reply(400, 0, b'{"code": 400, "message": "\'text1\'"}'),))
-    assert [each.code for each in causes(outcome, [], guessed=True)] == ["payload-needed"]
-    assert causes(outcome, [], guessed=False)[0].severity == "error"
+    run = ServerRun(replies=(ServerReply(400, 0, b'{"code": 400, "message": "\'text1\'"}'),))
+    assert [each.code for each in failure_causes(run, [], guessed=True)] == ["payload-needed"]
+    assert failure_causes(run, [], guessed=False)[0].severity == "error"
 
 
 def test_a_changed_local_wheel_makes_another_environment(tmp_path):
     write(tmp_path, {"requirements.txt": "/opt/ml/model/own.whl", "own.whl": "1"})
-    before = Listing.read(tmp_path / "requirements.txt", tmp_path)
+    before = RequirementSet.read(tmp_path / "requirements.txt", tmp_path)
     assert before.text == f"{tmp_path}/own.whl"
     write(tmp_path, {"own.whl": "22"})
-    assert repr(Listing.read(tmp_path / "requirements.txt", tmp_path)) != repr(before)
+    assert repr(RequirementSet.read(tmp_path / "requirements.txt", tmp_path)) != repr(before)
 
 
 def test_a_changed_byte_fails_before_anything_starts(tiny_llama, tmp_path):

@@ -1,20 +1,18 @@
-"""`moorage.invoke`, `status`, `logs` and `delete`: an endpoint that exists."""
+"""`moorage.invoke`, `status`, `logs` and `delete`, which act on an existing endpoint."""
 
-import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from moorage.api.check import given_deployment
-from moorage.api.options import PathLike
-from moorage.api.platforms import platform_for
+from moorage.api.options import PathLike, flag, invalid_option
 from moorage.api.run import Answer, file_or_url
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.catalog.tasks import find_task
-from moorage.targets.deploying.asking import body_for, read_answer
-from moorage.targets.deploying.platform import Status
-from moorage.targets.rehearsal.answers import parsed
-from moorage.targets.rehearsal.bodies import given_body
-from moorage.targets.rehearsal.stage import Body
+from moorage.targets.answers import parsed, read_answer
+from moorage.targets.base import get_target
+from moorage.targets.deployment import DeploymentClient, Status
+from moorage.targets.payloads import given_body, json_body, prompt_body
 
 
 def invoke(
@@ -29,26 +27,26 @@ def invoke(
     on_text: Callable[[str], object] | None = None,
 ) -> Answer:
     """`on_text` gets the answer as it is written, where the endpoint streams."""
-    platform = platform_for(target, name, region, profile)
+    client = connect(target, name, region, profile)
     if (payload is None) == (not prompt and image is None):
         reason, hint = "give a prompt or an image, or else a payload.", "Give one of them."
         raise INVALID_OPTION.error(option="PROMPT", reason=reason, hint=hint)
     body = given_body(given_deployment(target, None, None, None, (), payload))
     if body is None:
-        picture, task = None if image is None else file_or_url(image), platform.status(name).task
-        made = body_for(find_task(task) if task else None, prompt, picture)
+        picture, task = None if image is None else file_or_url(image), client.status(name).task
+        made = prompt_body(find_task(task) if task else None, prompt, picture)
         streams = {"stream": True} if "messages" in made and on_text else {}
-        body = Body(json.dumps(made | streams).encode())
+        body = json_body(made | streams)
     asked = parsed(body.content)
     stream = isinstance(asked, dict) and asked.get("stream") is True
-    chunks = platform.send(name, body.content, body.content_type, stream)
+    chunks = client.invoke(name, body.content, body.content_type, stream)
     return Answer(*read_answer(chunks, on_text or len))
 
 
 def status(
     name: str, *, target: str, region: str | None = None, profile: str | None = None
 ) -> Status:
-    return platform_for(target, name, region, profile).status(name)
+    return connect(target, name, region, profile).status(name)
 
 
 def logs(
@@ -60,11 +58,26 @@ def logs(
     profile: str | None = None,
 ) -> Iterator[str]:
     """The endpoint's recent lines. With `follow` it never ends."""
-    return platform_for(target, name, region, profile).logs(name, follow)
+    return connect(target, name, region, profile).logs(name, follow)
 
 
 def delete(
     name: str, *, target: str, region: str | None = None, profile: str | None = None
 ) -> list[str]:
     """Remove what `deploy` created under this name, and say what that was."""
-    return platform_for(target, name, region, profile).delete(name)
+    return connect(target, name, region, profile).delete(name)
+
+
+def connect(
+    target: str, name: str, region: str | None, profile: str | None, **settings: Any
+) -> DeploymentClient:
+    """The target's client. It refuses an endpoint's name or an option that the target would."""
+    declared = get_target(target)
+    if not re.fullmatch(declared.endpoint_name_pattern, name, re.ASCII):
+        raise invalid_option("name", name, declared.endpoint_name_hint)
+    client = declared.client(region, profile)
+    for option, value in {"region": region, "profile": profile, **settings}.items():
+        if value is not None and option not in declared.deploy_options:
+            reason = f"{target} has no such setting."
+            raise INVALID_OPTION.error(option=flag(option), reason=reason, hint="Leave it out.")
+    return client

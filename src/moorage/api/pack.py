@@ -4,28 +4,26 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Unpack, get_args
+from typing import Unpack
 
 from moorage.api.check import check
 from moorage.api.options import (
     ModelKeywords,
     PathLike,
     command_with_base,
-    invalid_option,
     model_options,
 )
 from moorage.api.report import ignored_codes, require_no_error
 from moorage.catalog.instances import Instance, find_instance
 from moorage.catalog.problems.loading import INVALID_OPTION
-from moorage.checks.context import Target
 from moorage.core.findings import Finding
 from moorage.core.options import ModelOptions
-from moorage.core.wording import choices
+from moorage.targets.base import get_target
 from moorage.targets.packing import sources
+from moorage.targets.packing.contents import is_archive
 from moorage.targets.packing.model_files import Choices, model_contents
-from moorage.targets.packing.output import is_archive, require_apart, staging, write_package
+from moorage.targets.packing.output import require_apart, staging, write_package
 from moorage.targets.packing.weights import Weights
-from moorage.targets.sagemaker.package import ENVIRONMENT, for_sagemaker
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,25 +108,16 @@ def _write(
             Choices(options, command, target, keep_adapters, Weights(scratch, path), hardware)
         )
         require_apart(contents, path)
-        if target == "sagemaker":
-            contents = for_sagemaker(contents, scratch, bundle_wheels=bundle_wheels)
-        else:
-            from moorage.targets.databricks.package import for_databricks
-
-            contents = for_databricks(contents, scratch, bundle_wheels=bundle_wheels)
+        contents = get_target(target).package(contents, scratch, bundle_wheels=bundle_wheels)
         findings = tuple(sources.faults(contents.files))
         manifest = write_package(contents, path, scratch, on_progress)
     size = sum(stored.size for stored in manifest.files.values())
-    environment = dict(ENVIRONMENT) if target == "sagemaker" else {}
+    environment = dict(get_target(target).environment)
     return Package(path, target, size, manifest.repairs, findings, environment, manifest.engine)
 
 
 def _require_suitable(target: str, output: Path, options: ModelOptions) -> None:
-    if target not in get_args(Target):
-        raise invalid_option("target", target, choices(str(target), get_args(Target)))
-    if target == "databricks" and is_archive(output):
-        reason = "an MLflow model is a folder."
-        raise INVALID_OPTION.error(option="--output", reason=reason, hint="Leave out the .tar.gz.")
+    declared = get_target(target)
     if output.suffix in (".zip", ".tar", ".gz", ".bz2", ".xz", ".zst") and not is_archive(output):
         reason, hint = f"a package is no {output.suffix} file.", "Name a folder, or a .tar.gz."
         raise INVALID_OPTION.error(option="--output", reason=reason, hint=hint)
@@ -136,9 +125,7 @@ def _require_suitable(target: str, output: Path, options: ModelOptions) -> None:
         if given:
             reason = "a package cannot run a program of this machine."
             raise INVALID_OPTION.error(option=option, reason=reason, hint="Leave it out.")
-    if target == "databricks" and (options.engine == "vllm" or options.tensor_parallel):
-        reason = "vLLM is deployed in AWS's image for it, and only to SageMaker."
-        raise INVALID_OPTION.error(option="--engine vllm", reason=reason, hint="Leave it out.")
+    declared.validate_package(options, output)
 
 
 def _local_sources(options: ModelOptions) -> list[Path]:

@@ -1,10 +1,11 @@
 """`moorage.rehearse`: run a package on this machine as its platform will."""
 
+import logging
 import os
 import platform
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,23 +17,27 @@ from moorage.api.report import Report, ignored_codes, without
 from moorage.artifact.locate import fetch, is_hub_id
 from moorage.artifact.package import read_manifest, require_intact
 from moorage.catalog.instances import INSTANCES, Instance, find_instance
+from moorage.catalog.platforms import SAGEMAKER
 from moorage.catalog.problems.files import PATH_NOT_FOUND
 from moorage.catalog.problems.loading import INVALID_OPTION
-from moorage.checks.context import CheckContext, Deployment
+from moorage.checks.context import Deployment
 from moorage.checks.gather import gather
 from moorage.checks.run import run_rules
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import choices
-from moorage.targets.rehearsal import answers
-from moorage.targets.rehearsal.bodies import given_body
-from moorage.targets.rehearsal.course import Course, run_course
-from moorage.targets.rehearsal.sandbox import Sandbox
-from moorage.targets.rehearsal.stage import Body, Scene, port_for
+from moorage.targets.answers import answer_faults, parsed
+from moorage.targets.base import Target, get_target
+from moorage.targets.payloads import RequestBody, given_body
+from moorage.targets.rehearsal import diagnosis
+from moorage.targets.rehearsal.launch import LaunchSpec, RehearsalConfig, port_for, run_server
+from moorage.targets.rehearsal.sandbox import NOT_ISOLATED, Sandbox
 
 _QEMU = "qemu-x86_64"
 # The caller's mistakes and Moorage's own. Any other error is a finding about the package.
 _RAISED = ("invalid-option", "path-not-found", "internal-error")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,44 +87,79 @@ def rehearse(
 
 
 def _rehearse(
-    name: str, given: Deployment, body: Body | None, emulator: tuple[str, ...]
+    name: str, given: Deployment, body: RequestBody | None, emulator: tuple[str, ...]
 ) -> Rehearsal:
-    top = _top(name)
-    if manifest := read_manifest(top):
-        require_intact(top, manifest, thorough=True)
+    package = _package_folder(name)
+    if manifest := read_manifest(package):
+        require_intact(package, manifest, thorough=True)
     context = gather([name], given, ModelOptions(name))
-    target = context.deployment.target = context.deployment.target or "sagemaker"
-    if manifest and manifest.target != target:
-        hint = f"This package is for {manifest.target}. Pack the model again for {target}."
-        raise invalid_option("target", target, hint)
-    instance = _instance(context)
+    deployment = context.deployment
+    deployment.target = deployment.target or SAGEMAKER.name
+    target = get_target(deployment.target)
+    if manifest and manifest.target != target.name:
+        hint = f"This package is for {manifest.target}. Pack the model again for {target.name}."
+        raise invalid_option("target", target.name, hint)
+    instance = _instance(deployment.instance or target.default_instance)
     with TemporaryDirectory(prefix="moorage-", ignore_cleanup_errors=True) as scratch:
         sandbox = Sandbox.probed(Path(scratch))
-        scene = Scene(top, manifest, context, sandbox, port_for(sandbox), emulator)
-        course = run_course(scene, body, run_rules(context), instance)
-    return _result(course, target, instance)
+        config = RehearsalConfig(package, manifest, context, sandbox, port_for(sandbox), emulator)
+        return _run(target, config, instance, body)
 
 
-def _result(course: Course, target: str, instance: Instance | None) -> Rehearsal:
-    outcome = course.outcome
-    reply = next((reply for reply in outcome.replies[:1] if reply.status == 200), None)
+def _run(
+    target: Target, config: RehearsalConfig, instance: Instance | None, given: RequestBody | None
+) -> Rehearsal:
+    checked, launch, samples = run_rules(config.context), target.launch(config), config.samples
+    body = given or launch.sample or launch.encode(samples.toolkit())
+    probes = samples.by_adapter() if launch.is_moorage else {}
+    log.info("Starting %s", launch.server)
+    run = run_server(config, launch, [body, *map(launch.encode, probes.values())])
+
+    if run.failure or any(reply.status != 200 for reply in run.replies):
+        guessed = launch.sample_is_guess and not given
+        findings = diagnosis.failure_causes(run, checked, guessed=guessed)
+    else:
+        findings = [*answer_faults(run.replies[0].content, body, samples.task)]
+        findings += diagnosis.idle_adapters(list(probes), run.replies[1:])
+    findings += [finding for finding in checked if finding.code in diagnosis.UNOBSERVABLE]
+    if not config.emulator:
+        findings += diagnosis.too_slow(run, target)
+    if instance and run.peak_memory:
+        findings += diagnosis.too_large(run.peak_memory, instance)
+    findings = list(dict.fromkeys([*findings, *launch.notes]))
+    findings.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
+
+    reply = next((reply for reply in run.replies[:1] if reply.status == 200), None)
     return Rehearsal(
-        tuple(course.findings),
-        course.server,
+        tuple(findings),
+        launch.server,
         # NaN stays a word, so that the report is valid JSON.
-        answers.parsed(reply.content, str) if reply else None,
-        outcome.startup,
+        parsed(reply.content, str) if reply else None,
+        run.startup,
         reply.seconds if reply else None,
-        outcome.peak_memory,
-        answers.STARTUP_SECONDS.get(target),
-        answers.REQUEST_SECONDS[target],
+        run.peak_memory,
+        target.startup_timeout,
+        target.request_timeout,
         instance.ram if instance else None,
-        tuple(course.differences),
-        outcome.log.decode(errors="replace"),
+        tuple(_differences(config, launch, instance)),
+        run.log.decode(errors="replace"),
     )
 
 
-def _top(name: str) -> Path:
+def _differences(
+    config: RehearsalConfig, launch: LaunchSpec, instance: Instance | None
+) -> Iterator[str]:
+    yield from (*launch.environment.differences, *launch.differences)
+    if not config.sandbox.tool:
+        yield NOT_ISOLATED
+    machine = f"the {instance.name} instance" if instance else "the target"
+    gpu = f" or its {instance.gpu.name}" if instance and instance.gpu else ""
+    yield f"Times and memory are this machine's, not those of {machine}{gpu}."
+    if config.emulator:
+        yield f"The engine ran on an emulated {config.emulator[-1]}: no time was judged."
+
+
+def _package_folder(name: str) -> Path:
     if is_hub_id(name):
         hint = "To rehearse a Hub model, make a package of it with `moorage pack`."
         raise PATH_NOT_FOUND.error(what=f"The package '{name}'", hint=hint)
@@ -129,9 +169,7 @@ def _top(name: str) -> Path:
     return top.resolve()
 
 
-def _instance(context: CheckContext) -> Instance | None:
-    deployment = context.deployment
-    name = deployment.instance or ("CPU" if deployment.target == "databricks" else None)
+def _instance(name: str | None) -> Instance | None:
     found = find_instance(name) if name else None
     if name and not found:
         guess = choices(name, INSTANCES).partition("Accepted:")[0]

@@ -11,10 +11,10 @@ import moorage
 from moorage.cli import reports
 
 if TYPE_CHECKING:
-    from moorage.targets.deploying.platform import Status
+    from moorage.targets.deployment import Status
 
 Name = Annotated[str, typer.Argument(help="The endpoint's name.")]
-Target = Annotated[str, typer.Option(help="sagemaker or databricks.")]
+Target = Annotated[str, typer.Option(help=reports.TARGET_HELP)]
 Region = Annotated[str | None, typer.Option(help="AWS's region, if not the profile's.")]
 Profile = Annotated[str | None, typer.Option(help="A profile of AWS's or Databricks' config.")]
 

@@ -15,7 +15,7 @@ from moorage.core.wording import size
 @with_model_options
 def pack(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
-    target: Annotated[str, typer.Option(help="sagemaker or databricks.")],
+    target: Annotated[str, typer.Option(help=reports.TARGET_HELP)],
     output: Annotated[str, typer.Option("--output", "-o", help="A folder, or a .tar.gz.")],
     instance: reports.Instance = None,
     keep_adapters: Annotated[bool, typer.Option("--keep-adapters", help="Do not merge.")] = False,

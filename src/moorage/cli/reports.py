@@ -11,9 +11,11 @@ from moorage.core.findings import Finding
 if TYPE_CHECKING:
     from moorage.api.report import Report
 
+TARGET_HELP = "sagemaker, databricks, or the name of a plug-in."
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="CODE", help="Leave this problem out.")]
-Target = Annotated[str | None, typer.Option(help="sagemaker or databricks.")]
+Target = Annotated[str | None, typer.Option(help=TARGET_HELP)]
 Instance = Annotated[
     str | None, typer.Option(metavar="TYPE", help="Such as ml.g5.xlarge, or GPU_SMALL.")
 ]

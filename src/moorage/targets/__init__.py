@@ -1,1 +1,1 @@
-"""Packages for the platforms: making them, and rehearsing them."""
+"""The platforms that a model is packed for, rehearsed as and deployed to. Start at `base.py`."""

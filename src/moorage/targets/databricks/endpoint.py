@@ -13,7 +13,7 @@ from moorage.targets.databricks.workspace import AbsentError, Json, Workspace
 ENDPOINTS = "/api/2.0/serving-endpoints"
 POLL_SECONDS = 10.0
 # Databricks itself gives up on a GPU's image after an hour.
-PATIENCE_SECONDS = 2 * 3600.0
+TIMEOUT_SECONDS = 2 * 3600.0
 
 _OUTPUT_ONLY = ("state", "creator", "creation_timestamp", "foundation_model")
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Seen:
+class EndpointState:
     """An endpoint at one moment. A failed update stays in `pending`, beside what is `live`."""
 
     ready: bool
@@ -56,7 +56,7 @@ class Seen:
         )
 
 
-class Endpoint:
+class ServingEndpoint:
     def __init__(self, workspace: Workspace, name: str) -> None:
         self.name = name
         self._workspace = workspace
@@ -65,41 +65,40 @@ class Endpoint:
     def call(self, method: str, route: str = "", body: Json | None = None) -> Json:
         return self._workspace.rest(method, f"{ENDPOINTS}/{self.name}{route}", body)
 
-    def find(self) -> Seen | None:
+    def find(self) -> EndpointState | None:
         try:
             found = self.call("GET")
         except AbsentError:
             return None
-        state = found.get("state", {})
-        return Seen(
-            state.get("ready") == "READY",
-            state.get("config_update", "NOT_UPDATING"),
+        return EndpointState(
+            found.get("state", {}).get("ready") == "READY",
+            found.get("state", {}).get("config_update", "NOT_UPDATING"),
             found.get("config", {}).get("served_entities", []),
             found.get("pending_config", {}).get("served_entities", []),
             {tag["key"]: tag.get("value", "") for tag in found.get("tags", [])},
         )
 
-    def get(self) -> Seen:
-        if seen := self.find():
-            return seen
+    def get(self) -> EndpointState:
+        if state := self.find():
+            return state
         raise NO_SUCH_ENDPOINT.error(name=self.name, place=self._workspace.host)
 
-    def settled(self) -> Seen:
+    def wait(self) -> EndpointState:
         """Wait until no update is in progress, and show how it goes."""
         started, said = time.monotonic(), ""
-        while (seen := self.get()).updating:
+        while (state := self.get()).updating:
             minutes, seconds = divmod(int(waited := time.monotonic() - started), 60)
-            if waited > PATIENCE_SECONDS:
-                reason = f"after {minutes} minutes it still says: {seen.message}"
+            if waited > TIMEOUT_SECONDS:
+                reason = f"after {minutes} minutes it still says: {state.message}"
                 raise DEPLOYMENT_FAILED.error(name=self.name, reason=reason)
-            if (news := f"{minutes} {seen.message}") != said:
-                log.info("%d:%02d %s", minutes, seconds, seen.message)
+            if (news := f"{minutes} {state.message}") != said:
+                log.info("%d:%02d %s", minutes, seconds, state.message)
                 said = news
             with suppress(MoorageError):
-                for line in self.new_lines(seen.pending):
+                for line in self.new_lines(state.pending):
                     log.info("  %s", line)
             time.sleep(POLL_SECONDS)
-        return seen
+        return state
 
     def log_of(self, entity: Json, kind: str) -> str:
         """`kind` is `build-logs` or `logs`."""
@@ -117,8 +116,8 @@ class Endpoint:
 
     def lines(self, follow: bool) -> Iterator[str]:
         while True:
-            seen = self.get()
-            yield from self.new_lines(seen.live + seen.pending)
+            state = self.get()
+            yield from self.new_lines(state.live + state.pending)
             if not follow:
                 return
             time.sleep(POLL_SECONDS)

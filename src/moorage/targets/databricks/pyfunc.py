@@ -17,13 +17,13 @@ from mlflow.protos.databricks_pb2 import ErrorCode
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.core.findings import MoorageError
 from moorage.server.errors import error_body, mlflow_code
-from moorage.targets.databricks.sharing import SharedEngine
+from moorage.targets.databricks.shared_engine import SharedEngine
 from moorage.tasks.generation import is_chat
 
 Json = dict[Any, Any]
 
 
-class Model:
+class PyfuncModel:
     def __init__(self, engine: SharedEngine) -> None:
         self._engine = engine
 
@@ -58,14 +58,14 @@ class Model:
             raise _failure(error_body(error.finding, "mlflow")) from None
 
 
-def _load_pyfunc(path: str) -> Model:
+def _load_pyfunc(path: str) -> PyfuncModel:
     """Returns once the model has answered a warm-up request."""
     engine = SharedEngine(Path(path))
     try:
         engine.wait_until_ready()
     except MoorageError as error:
         raise MlflowException(str(error.finding)) from None
-    return Model(engine)
+    return PyfuncModel(engine)
 
 
 def _failure(body: Json, status: int = 500) -> Exception:

@@ -7,21 +7,20 @@ from contextlib import suppress
 from typing import Any
 
 from moorage.catalog.problems.deploying_databricks import MODEL_TAKEN
-from moorage.targets.databricks import calls
+from moorage.targets.databricks import resources
 from moorage.targets.databricks.workspace import AbsentError, Json, Workspace
-from moorage.targets.deploying.failures import is_secret
-from moorage.targets.deploying.platform import Order, Packed
+from moorage.targets.deployment import DeploymentSpec, ModelArtifact, is_secret
 
 _REPLACES = "\n\nReplaces: "
 
 log = logging.getLogger(__name__)
 
 
-class Registry:
+class ModelRegistry:
     def __init__(self, workspace: Workspace, endpoint: str) -> None:
         self._call = workspace.registry
         self._host = workspace.host
-        self._ownership = calls.ownership(endpoint, workspace.host)
+        self._ownership = resources.ownership(endpoint, workspace.host)
 
     def exists(self, model: str) -> bool:
         """Refuses a model that is not this endpoint's."""
@@ -30,12 +29,12 @@ class Registry:
             raise MODEL_TAKEN.error(model=model)
         return found is not None
 
-    def register(self, order: Order, packed: Packed) -> str:
+    def register(self, spec: DeploymentSpec, artifact: ModelArtifact) -> str:
         """The version that holds the package. It is sent only if none does."""
-        model = calls.model_name(order)
+        model = resources.model_name(spec)
         if not self.exists(model):
-            self._call("create_registered_model", **calls.registered_model(order, self._host))
-        wanted = calls.model_version(order, str(packed.folder.resolve()), packed.digest)
+            self._call("create_registered_model", **resources.registered_model(spec, self._host))
+        wanted = resources.model_version(spec, str(artifact.folder.resolve()), artifact.digest)
         for version in self._versions(model):
             if not (version.description or "").startswith(wanted["description"]):
                 continue
@@ -52,7 +51,7 @@ class Registry:
         variables = previous.get("environment_vars", {}).items()
         kept = {name: value for name, value in variables if not is_secret(name, value)}
         note = _REPLACES + json.dumps(previous | {"environment_vars": kept})
-        description = calls.VERSION_MARK + digest + note
+        description = resources.VERSION_MARK + digest + note
         self._call("update_model_version", **_version_of(entity), description=description)
 
     def replaced_by(self, entity: Json) -> Json | None:
@@ -73,7 +72,7 @@ class Registry:
             if not (found := self._find(model)) or not self._is_ours(found):
                 continue
             versions = self._versions(model)
-            ours = [v for v in versions if (v.description or "").startswith(calls.VERSION_MARK)]
+            ours = [v for v in versions if (v.description or "").startswith(resources.VERSION_MARK)]
             for version in ours:
                 self._call("delete_model_version", name=model, version=version.version)
                 yield f"version {version.version} of {model}"

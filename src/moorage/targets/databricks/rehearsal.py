@@ -3,12 +3,20 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from moorage.catalog.instances import DATABRICKS_WORKERS
 from moorage.checks.programs.mlflow import INVALID_MLMODEL
-from moorage.targets.rehearsal.environment import Environment, Listing, build, python_for, torch_in
-from moorage.targets.rehearsal.interpreters import OWN_PYTHON
-from moorage.targets.rehearsal.stage import Body, Launch, Scene
+from moorage.targets.payloads import RequestBody, json_body
+from moorage.targets.rehearsal.environment import (
+    OWN_PYTHON,
+    RequirementSet,
+    VirtualEnv,
+    build,
+    python_for,
+    torch_in,
+)
+from moorage.targets.rehearsal.launch import LaunchSpec, RehearsalConfig
 
 # What the platform adds to a model's requirements. MLflow 2 serves with the first two.
 _SERVER = ("flask", "gunicorn", "fastapi", "uvicorn", "mlflow-skinny", "pandas", "setuptools<82")
@@ -31,11 +39,11 @@ else:
 """
 
 
-def launch_of(scene: Scene) -> Launch:
-    environment, model, port = _environment(scene), str(scene.sandbox.model), str(scene.port)
+def launch_spec(config: RehearsalConfig) -> LaunchSpec:
+    environment, model, port = _environment(config), str(config.sandbox.model), str(config.port)
     serve = ["models", "serve", "--model-uri", model, "--env-manager", "local"]
     address = ["--host", "127.0.0.1", "--port", port, "--workers", str(DATABRICKS_WORKERS)]
-    launch = Launch(
+    launch = LaunchSpec(
         f"mlflow models serve, with {DATABRICKS_WORKERS} workers",
         environment,
         [environment.python, "-m", "mlflow", *serve, *address],
@@ -48,28 +56,37 @@ def launch_of(scene: Scene) -> Launch:
         differences=["Databricks has a closed server of its own, for which MLflow's stood in."],
         workers=DATABRICKS_WORKERS,
         fatal=_WORKER_DIED,
-        is_moorage=bool(scene.manifest),
+        is_moorage=bool(config.manifest),
+        encode=_in_a_row,
     )
-    if scene.emulator and not scene.manifest:
+    if (logged := config.package / "serving_input_example.json").is_file():
+        launch.sample = RequestBody(logged.read_bytes())
+    else:
+        launch.sample_is_guess, samples = not launch.is_moorage, config.samples
+        if samples.task is None or samples.task.generates:
+            launch.sample = json_body(samples.openai())
+    if config.emulator and not config.manifest:
         launch.server, launch.workers = "MLflow's scoring server, in one process", 1
-        launch.command = [*scene.emulator, environment.python, "-c", _ONE_PROCESS, model, port]
+        launch.command = [*config.emulator, environment.python, "-c", _ONE_PROCESS, model, port]
         launch.differences.append(f"One worker ran, not {DATABRICKS_WORKERS}, because of --cpu.")
     return launch
 
 
-def logged_example(scene: Scene) -> Body | None:
-    path = scene.top / "serving_input_example.json"
-    return Body(path.read_bytes()) if path.is_file() else None
+def _in_a_row(body: dict[str, Any]) -> RequestBody:
+    """MLflow drops `parameters` from the top of a body, and keeps them in a row."""
+    return json_body({"dataframe_records": [body]})
 
 
-def _environment(scene: Scene) -> Environment:
-    python, file = _python(scene.top / "MLmodel"), scene.top / "requirements.txt"
-    listing = Listing.read(file, scene.top) if file.is_file() else Listing("")
-    torch = torch_in(listing, python)
+def _environment(config: RehearsalConfig) -> VirtualEnv:
+    python, file = _python(config.package / "MLmodel"), config.package / "requirements.txt"
+    requirements = (
+        RequirementSet.read(file, config.package) if file.is_file() else RequirementSet("")
+    )
+    torch = torch_in(requirements, python)
     if python_for(python, torch) != python:
         # A bundled wheel suits only the target's Python, so its version is fetched instead.
-        listing = replace(listing, text=_COMPILED_WHEEL.sub(r"\1==\2", listing.text))
-    return build(python, torch, [listing, Listing.of(*_SERVER)])
+        requirements = replace(requirements, text=_COMPILED_WHEEL.sub(r"\1==\2", requirements.text))
+    return build(python, torch, [requirements, RequirementSet.of(*_SERVER)])
 
 
 def _python(description: Path) -> str:

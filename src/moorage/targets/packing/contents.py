@@ -12,27 +12,31 @@ Files = dict[str, Path | bytes]
 
 
 @dataclass(frozen=True, slots=True)
-class Contents:
+class PackageContents:
     """`manifest.files` is filled in while they are written."""
 
     files: Files
     manifest: Manifest
 
 
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def is_archive(output: Path) -> bool:
+    return output.name.endswith((".tar.gz", ".tgz"))
+
+
+def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Every file but the hidden ones, through links, though never round in a circle."""
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name in ("__pycache__", "__MACOSX"):
             continue
         if path.is_dir() and path.resolve() not in above:
-            yield from walk(path, above)
+            yield from _walk(path, above)
         elif path.is_file():
             yield path
 
 
 def files_in(folder: Path) -> dict[str, Path]:
-    return {path.relative_to(folder).as_posix(): path for path in walk(folder)}
+    return {path.relative_to(folder).as_posix(): path for path in _walk(folder)}
 
 
 def under(folder: str, files: Files) -> Files:

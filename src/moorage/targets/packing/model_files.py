@@ -23,7 +23,7 @@ from moorage.core.wording import some
 from moorage.engines.planner import make_plan, require_able_to_run_hooks
 from moorage.planning.machine import Host
 from moorage.planning.plan import GgufPlan, Plan
-from moorage.targets.packing.contents import Contents, Files, files_in, under
+from moorage.targets.packing.contents import Files, PackageContents, files_in, under
 from moorage.targets.packing.engine_choice import for_target
 from moorage.targets.packing.weights import Weights, unmergeable_reason
 
@@ -51,7 +51,7 @@ class Choices:
     instance: Instance | None
 
 
-def model_contents(choices: Choices) -> Contents:
+def model_contents(choices: Choices) -> PackageContents:
     """With the model at the top, and a user's script in code/."""
     options = choices.options
     top = fetch(options.model, options.revision, code=options.trust_remote_code)
@@ -64,7 +64,7 @@ def model_contents(choices: Choices) -> Contents:
         files, repairs = _for_script(script.model_dir)
         repairs = [*_moves(top, script.model_dir, files), *repairs]
         manifest = replace(manifest, options=_kept(options), has_script=True, repairs=(*repairs,))
-        return Contents(files, manifest)
+        return PackageContents(files, manifest)
     plan = make_plan(options, choices.command_with_base, Host.of(choices.instance))
     manifest = replace(
         manifest, task=plan.task.name, options=_kept(plan.options), has_script=bool(script)
@@ -75,7 +75,7 @@ def model_contents(choices: Choices) -> Contents:
         raise GGUF_WITHOUT_MODEL_FN.error(script.path)
     else:
         contents = _gguf(plan, manifest)
-    return Contents(contents.files, for_target(contents.manifest, plan, choices.instance))
+    return PackageContents(contents.files, for_target(contents.manifest, plan, choices.instance))
 
 
 def _kept(options: ModelOptions) -> dict[str, object]:
@@ -130,7 +130,7 @@ def _moves(top: Path, root: Path, files: Files) -> list[str]:
     return repairs
 
 
-def _gguf(plan: GgufPlan, manifest: Manifest) -> Contents:
+def _gguf(plan: GgufPlan, manifest: Manifest) -> PackageContents:
     model = plan.model
     # By a name that says what it is: an Ollama blob has none.
     parts = {p.name if p.suffix == ".gguf" else "model.gguf": p for p in model.parts}
@@ -138,7 +138,7 @@ def _gguf(plan: GgufPlan, manifest: Manifest) -> Contents:
     files: Files = {**parts, **{adapters[name]: path for name, path in model.adapters.items()}}
     if model.projector:
         files["mmproj.gguf"] = model.projector
-    return Contents(
+    return PackageContents(
         files,
         replace(
             manifest,
@@ -152,7 +152,7 @@ def _gguf(plan: GgufPlan, manifest: Manifest) -> Contents:
 
 def _transformers(
     plan: Plan, manifest: Manifest, top: Path, script: Script | None, choices: Choices
-) -> Contents:
+) -> PackageContents:
     model, present = plan.model, _own_files(plan.model.folder)
     needed = needed_files(present, code=plan.options.trust_remote_code)
     chosen = [n for n in present if n in needed or _LICENCE.fullmatch(n)]
@@ -180,7 +180,7 @@ def _transformers(
         prequantised="bitsandbytes" in str(model.config.get("quantization_config")),
     )
     if derived.merged:
-        return Contents(
+        return PackageContents(
             _with_tokenizer_of(model.adapters[0], model, files),
             replace(manifest, repairs=tuple(repairs)),
         )
@@ -191,7 +191,7 @@ def _transformers(
         repairs.append(
             f"Kept {some(adapters)} apart from the weights: {reason or derived.refusal}."
         )
-    return Contents(
+    return PackageContents(
         files,
         replace(
             manifest,

@@ -21,7 +21,7 @@ from moorage.artifact.package import MANIFEST, Manifest, Stored, is_intact, read
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.catalog.problems.packages import OUTPUT_FULL, OUTPUT_TAKEN, SOURCE_CHANGED
 from moorage.core.wording import cause
-from moorage.targets.packing.contents import Contents
+from moorage.targets.packing.contents import PackageContents, is_archive
 
 # Called with the bytes that are done, and with all of them.
 Progress = Callable[[int, int], object]
@@ -30,10 +30,6 @@ _CHUNK = 1 << 22
 _CURRENT_FOLDER, _EXCHANGE = -100, 2
 # How `_Writer.archive` begins: gzip with no name, time or system, and a block that is only stored.
 _OWN_ARCHIVE = bytes.fromhex("1f8b08000000000000ff00")
-
-
-def is_archive(output: Path) -> bool:
-    return output.name.endswith((".tar.gz", ".tgz"))
 
 
 @contextmanager
@@ -85,7 +81,7 @@ def _require_replaceable(output: Path, sources: list[Path]) -> None:
             raise OUTPUT_TAKEN.error(output=output, reason=reason)
 
 
-def require_apart(contents: Contents, output: Path) -> None:
+def require_apart(contents: PackageContents, output: Path) -> None:
     """A link, or the base that an adapter's config names, may lead into the earlier package."""
     for name, source in contents.files.items():
         if isinstance(source, bytes) or name in contents.manifest.derived:
@@ -94,7 +90,9 @@ def require_apart(contents: Contents, output: Path) -> None:
             raise OUTPUT_TAKEN.error(output=output, reason=f"holds the model's own {name}")
 
 
-def write_package(contents: Contents, output: Path, scratch: Path, progress: Progress) -> Manifest:
+def write_package(
+    contents: PackageContents, output: Path, scratch: Path, progress: Progress
+) -> Manifest:
     writer, staged = _Writer(contents, progress), scratch / "package"
     manifest = writer.archive(staged) if is_archive(output) else writer.folder(staged, output)
     if output.is_dir():
@@ -120,7 +118,7 @@ def _size(source: Path | bytes) -> int:
 
 
 class _Writer:
-    def __init__(self, contents: Contents, progress: Progress) -> None:
+    def __init__(self, contents: PackageContents, progress: Progress) -> None:
         self._files, self._manifest = dict(sorted(contents.files.items())), contents.manifest
         self._progress, self._done = progress, 0
         self._total = sum(map(_size, self._files.values()))

@@ -52,7 +52,7 @@ def memory_in_use() -> int:
     return total
 
 
-class Run:
+class Driver:
     def __init__(self, folder: Path) -> None:
         self.folder, self.log = folder, folder / "server.log"
         self.job = json.loads((folder / "job.json").read_text("utf-8"))
@@ -74,9 +74,9 @@ class Run:
         threading.Thread(target=self.watch_memory, daemon=True).start()
 
     def result(self) -> dict[str, Any]:
-        ending = self.wait_for_ping()
-        if ending:
-            return {"ending": ending, "peak": self.peak}
+        failure = self.wait_for_ping()
+        if failure:
+            return {"failure": failure, "peak": self.peak}
         refusal = self.wait_for_model() if self.job["pings_early"] else None
         if refusal:
             return {"replies": [refusal], "peak": self.peak}
@@ -94,16 +94,16 @@ class Run:
 
     def wait_for_ping(self) -> str | None:
         """Gives the reason, if it never passes."""
-        patience, fatal = self.job["startup_seconds"], self.job["fatal"].encode()
+        timeout, fatal = self.job["startup_seconds"], self.job["fatal"].encode()
         while self.send("GET", "/ping", None, {}, 2)[0] != 200:
             status = self.server.poll()
             if status is not None:
                 return f"exited with code {128 - status if status < 0 else status}"
             if fatal and re.search(fatal, self.log.read_bytes()):
-                time.sleep(1)  # For the rest of its last words.
+                time.sleep(1)  # Let it finish writing its log.
                 return "lost a process while it was starting"
-            if time.monotonic() - self.began > patience:
-                return f"had not passed /ping after {patience:,} s"
+            if time.monotonic() - self.began > timeout:
+                return f"had not passed /ping after {timeout:,} s"
             time.sleep(_PAUSE)
         return None
 
@@ -161,11 +161,11 @@ def main() -> None:
     if sys.platform == "linux":
         # A process that outlives its parent is then still counted, and still ended.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    run = Run(Path(sys.argv[1]))
+    driver = Driver(Path(sys.argv[1]))
     try:
-        (run.folder / "result.json").write_text(json.dumps(run.result()), "utf-8")
+        (driver.folder / "result.json").write_text(json.dumps(driver.result()), "utf-8")
     finally:
-        run.stop()
+        driver.stop()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from moorage.catalog.problems.deploying import CLOUD_REFUSED
 from moorage.catalog.problems.loading import INVALID_OPTION, MISSING_EXTRA
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause
-from moorage.targets.deploying.failures import explained
+from moorage.targets.deployment import diagnose
 
 try:
     import boto3
@@ -63,7 +63,7 @@ def translated(call: str) -> Iterator[None]:
     except (BotoCoreError, ClientError, Boto3Error) as error:
         hint = "It is safe to run the command again."
         otherwise = CLOUD_REFUSED.finding(call=call, cause=cause(error), hint=hint)
-        finding = explained(cause(error), call, otherwise)
+        finding = diagnose(cause(error), call, otherwise)
         raise AwsError(finding, getattr(error, "response", None) or {}) from error
 
 

@@ -6,23 +6,22 @@ import time
 from collections.abc import Iterator, Mapping
 
 from moorage.catalog.problems.deploying import CLOUD_REFUSED, NO_SUCH_ENDPOINT, NOT_OURS
-from moorage.targets.deploying.failures import hidden
-from moorage.targets.deploying.platform import OWNER_TAG
+from moorage.targets.deployment import OWNER_TAG, redact
 from moorage.targets.sagemaker import resources
 from moorage.targets.sagemaker.aws import Aws, AwsError, Json
-from moorage.targets.sagemaker.storage import Storage, split_uri
+from moorage.targets.sagemaker.storage import S3Storage, split_uri
 
 POLL_SECONDS = 10.0
 _SETTLED = ("InService", "Failed", "OutOfService", "UpdateRollbackFailed")
 # CloudWatch may take this long to show a line.
 _LATE_MILLISECONDS = 60_000
-_LOOKS_AFTER_DELETING = 6
+_POLLS_AFTER_DELETING = 6
 _KINDS = {"EndpointConfig": "endpoint config", "Model": "model"}
 
 log = logging.getLogger(__name__)
 
 
-class Tail:
+class LogTail:
     """Gives each line of an endpoint's log once."""
 
     def __init__(self, aws: Aws, name: str, since: float) -> None:
@@ -44,7 +43,7 @@ class Tail:
         self._seen = {key: at for key, at in self._seen.items() if at >= self._start}
 
 
-class Endpoint:
+class SageMakerEndpoint:
     def __init__(self, aws: Aws, name: str) -> None:
         self.aws, self.name = aws, name
 
@@ -69,23 +68,23 @@ class Endpoint:
             raise NOT_OURS.error(what=what)
         return tags
 
-    def settle(
-        self, seen: list[str] | None = None, secrets: Mapping[str, str] | None = None
+    def wait(
+        self, log_lines: list[str] | None = None, secrets: Mapping[str, str] | None = None
     ) -> Json | None:
-        """Wait until it is steady or gone. With `seen`, its log is shown and kept there."""
+        """Wait until it is steady or gone. With `log_lines`, its log is shown and kept there."""
         started, state = time.time(), None
-        tail = None if seen is None else Tail(self.aws, self.name, started - 5)
+        tail = None if log_lines is None else LogTail(self.aws, self.name, started - 5)
         while True:
             found = self.describe()
             try:
-                lines = [hidden(line, secrets or {}) for line in (tail.new_lines() if tail else ())]
+                lines = [redact(line, secrets or {}) for line in (tail.new_lines() if tail else ())]
             except AwsError as error:
                 log.warning("The log cannot be shown: %s", error.finding.message)
                 tail, lines = None, []
             for line in lines:
                 log.info("  | %s", line)
-            if seen is not None:
-                seen += lines
+            if log_lines is not None:
+                log_lines += lines
             if not found or found["EndpointStatus"] in _SETTLED:
                 return found
             if state != (state := (found["EndpointStatus"], int(time.time() - started) // 60)):
@@ -93,7 +92,7 @@ class Endpoint:
             time.sleep(POLL_SECONDS)
 
     def create_once(self, kind: str, params: Json) -> None:
-        """Its name says what it holds, so one that exists is the same."""
+        """Its name is a hash of its content, so one that exists is the same."""
         named = {f"{kind}Name": params[f"{kind}Name"]}
         if found := self.aws.find("sagemaker", f"Describe{kind}", **named):
             self.own_tags(found[f"{kind}Arn"], f"The {_KINDS[kind]} {params[f'{kind}Name']}")
@@ -110,7 +109,7 @@ class Endpoint:
                 raise
 
     def scaling(self) -> tuple[int, int] | None:
-        """The least and the most instances; None if it does not scale, or may not be seen to."""
+        """The least and the most instances; None if it does not scale, or access is denied."""
         own = resources.scaling_target(self.name)["ResourceId"]
         listed = self._scaling_list("ScalableTargets", ResourceIds=[own])
         return next(((each["MinCapacity"], each["MaxCapacity"]) for each in listed), None)
@@ -148,7 +147,7 @@ class Endpoint:
         if not (found := self.describe()):
             return []
         self.own_tags(found["EndpointArn"], f"The endpoint {self.name}")
-        if self.settle():
+        if self.wait():
             try:
                 self.scale(None)
             except AwsError as error:  # The instances are what is billed.
@@ -160,8 +159,8 @@ class Endpoint:
     def _require_gone(self) -> None:
         """Deleting goes on after the call, may be slow to show, and may fail."""
         reason = ""
-        for _ in range(_LOOKS_AFTER_DELETING):
-            if not (found := self.settle()):
+        for _ in range(_POLLS_AFTER_DELETING):
+            if not (found := self.wait()):
                 return
             reason = found.get("FailureReason", "")
             time.sleep(POLL_SECONDS)
@@ -174,7 +173,7 @@ class Endpoint:
     def prune(self, kept: str | None = None) -> list[str]:
         """Remove every version but one. Files go before the model, which alone records them."""
         removed = []
-        in_use = self.artifact(kept) if kept else None
+        in_use = self.model_uri(kept) if kept else None
         for kind, noun in _KINDS.items():
             listed = self.aws.items(
                 "sagemaker", f"List{kind}s", f"{kind}s", NameContains=resources.stem(self.name)
@@ -183,21 +182,21 @@ class Endpoint:
                 name = entry[f"{kind}Name"]
                 if name == kept or self.tags(entry[f"{kind}Arn"]).get(OWNER_TAG) != self.name:
                     continue
-                if kind == "Model" and (artifact := self.artifact(name)):
-                    removed += self.clear(split_uri(artifact)[0], in_use)
+                if kind == "Model" and (uri := self.model_uri(name)):
+                    removed += self.clear(split_uri(uri)[0], in_use)
                 self.aws.find("sagemaker", f"Delete{kind}", **{f"{kind}Name": name})
                 removed.append(f"the {noun} {name}")
         return removed
 
     def clear(self, bucket: str, in_use: str | None) -> list[str]:
         """Remove this endpoint's files from a bucket, but for the package that is in use."""
-        storage, (its_bucket, key) = Storage(self.aws, bucket, self.name), split_uri(in_use or "")
+        storage, (its_bucket, key) = S3Storage(self.aws, bucket, self.name), split_uri(in_use or "")
         count = storage.remove(storage.packages, key if its_bucket == bucket else None)
         # Answers to a user's own asynchronous requests are theirs, and stay.
         count += 0 if in_use else storage.remove(storage.inputs)
         return [f"{count} files under s3://{bucket}/moorage/{self.name}/"] if count else []
 
-    def artifact(self, model: str) -> str | None:
+    def model_uri(self, model: str) -> str | None:
         container = (self.aws.find("sagemaker", "DescribeModel", ModelName=model) or {}).get(
             "PrimaryContainer", {}
         )

@@ -5,12 +5,7 @@ from pathlib import Path
 
 from moorage.artifact.package import RUNTIME
 from moorage.targets.packing import locks, sources
-from moorage.targets.packing.contents import Contents, Files, files_in, own_code, under
-
-# The stock image that packages are made for, by its transformers version.
-CONTAINER = "5.5.3"
-# With this, the image's entry point starts Moorage instead of its own server.
-ENVIRONMENT = {"PYTHONPATH": f"/opt/ml/model/{RUNTIME}/entry"}
+from moorage.targets.packing.contents import Files, PackageContents, files_in, own_code, under
 
 _HERE = Path(__file__).parent
 _ENTRY = "entry/sagemaker_huggingface_inference_toolkit"
@@ -19,7 +14,7 @@ _REQUIREMENTS = "code/requirements.txt"
 _SUPPLIED = ("torch", "numpy")
 
 
-def for_sagemaker(model: Contents, scratch: Path, *, bundle_wheels: bool) -> Contents:
+def build_package(model: PackageContents, scratch: Path, *, bundle_wheels: bool) -> PackageContents:
     files, manifest = dict(model.files), model.manifest
     versions = locks.pins(*locks.engine_groups(manifest))
     runtime: Files = {
@@ -46,4 +41,4 @@ def for_sagemaker(model: Contents, scratch: Path, *, bundle_wheels: bool) -> Con
             listed.write_bytes(content)
             locks.download_wheels(listed, scratch / "wheels", beside)
         runtime |= under("wheels", dict(files_in(scratch / "wheels")))
-    return Contents(files | under(RUNTIME, runtime), manifest)
+    return PackageContents(files | under(RUNTIME, runtime), manifest)

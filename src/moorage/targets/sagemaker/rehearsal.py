@@ -1,6 +1,10 @@
-"""Start a package or a user's archive as SageMaker does, with Moorage as its server."""
+"""Start a package or a user's archive as SageMaker does, under Moorage or the stock toolkit."""
 
+import os
+import shutil
 from pathlib import Path
+
+from packaging.version import Version
 
 from moorage.artifact.package import RUNTIME
 from moorage.artifact.script import find_script
@@ -9,17 +13,9 @@ from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.checks.rules import NOT_CHECKED
 from moorage.targets.packing import locks
 from moorage.targets.packing.contents import own_code
-from moorage.targets.rehearsal.environment import MOUNT, Listing, build, is_exact, wheels_for
-from moorage.targets.rehearsal.stage import Launch, Scene
-from moorage.targets.sagemaker import rehearsal_stock as stock
-from moorage.targets.sagemaker.package import CONTAINER, ENVIRONMENT
-from moorage.targets.sagemaker.rehearsal_image import (
-    ENTRY,
-    REQUIREMENTS,
-    libraries,
-    pins_of,
-    supply_pins,
-)
+from moorage.targets.rehearsal.environment import MOUNT, RequirementSet, build, is_exact, wheels_for
+from moorage.targets.rehearsal.launch import LaunchSpec, RehearsalConfig
+from moorage.targets.sagemaker.target import CONTAINER, ENVIRONMENT
 
 # Outside a private network the package's own `main` might bind every interface.
 _ON_LOOPBACK = """
@@ -28,18 +24,28 @@ from sagemaker_huggingface_inference_toolkit import serving
 command, environment = serving.prepare()
 os.execve(command[0], [*command, "--host", "127.0.0.1"], environment)
 """
+_TOOLKIT = "2.6.0"
+# The images that the released toolkit runs on. It is the last one's own.
+_OLDEST, _NEWEST = "4.28.1", "4.51.3"
+_SERVER = ("multi-model-server==1.1.11", "sagemaker-inference==1.10.1", "setuptools<82")
+_WORKERS = "SAGEMAKER_MODEL_SERVER_WORKERS"
+# What the image's entry point does when it is given `serve`.
+_ENTRY = "from sagemaker_huggingface_inference_toolkit import serving; serving.main()"
+_REQUIREMENTS = Path("code/requirements.txt")
+# Images before this torch were built against NumPy 1.
+_NUMPY_2_SINCE = (2, 3)
 
 
-def launch_of(scene: Scene) -> Launch:
-    named = _container(scene)
-    obstacle = stock.obstacle(scene, named) if scene.context.is_stock else None
-    if scene.context.is_stock and not obstacle:
-        launch = stock.launch_of(scene, named)
+def launch_spec(config: RehearsalConfig) -> LaunchSpec:
+    named = _container(config)
+    obstacle = stock_server_obstacle(config, named) if config.context.is_stock else None
+    if config.context.is_stock and not obstacle:
+        launch = _stock_toolkit(config, named)
     else:
         suits = named and named.kind == "toolkit" and not obstacle
         image = named if named and suits else toolkit_images(CONTAINER)[-1]
-        launch = _route_a(scene, image) if scene.manifest else _drop_in(scene, image)
-        _supply_requirements(scene, launch)
+        launch = _entry_point(config, image) if config.manifest else _drop_in(config, image)
+        _supply_requirements(config, launch)
     if obstacle:
         launch.differences.append(f"Moorage answered in place of the stock server: {obstacle}")
         hint = "Run `moorage check` with the same options, which knows that server's faults."
@@ -47,16 +53,21 @@ def launch_of(scene: Scene) -> Launch:
             NOT_CHECKED.finding(what="The stock server", reason=obstacle, hint=hint)
         )
     launch.variables |= {
-        "SAGEMAKER_BIND_TO_PORT": str(scene.port),
-        "SAGEMAKER_BASE_DIR": str(scene.sandbox.model.parent),
+        "SAGEMAKER_BIND_TO_PORT": str(config.port),
+        "SAGEMAKER_BASE_DIR": str(config.sandbox.model.parent),
     }
-    if not scene.sandbox.tool:
+    if not config.sandbox.tool:
         launch.variables["MOORAGE_INSTALL_REQUIREMENTS"] = "true"
+    has_own_format = config.context.handler is not None or config.samples.task is None
+    launch.sample_is_guess = has_own_format and not launch.is_moorage
+    launch.differences.append(
+        "The system is this machine's, with only the main ones of the image's libraries."
+    )
     return launch
 
 
-def _container(scene: Scene) -> Container | None:
-    name = scene.context.deployment.container
+def _container(config: RehearsalConfig) -> Container | None:
+    name = config.context.deployment.container
     found = find_container(name) if name else None
     if name and not found:
         reason, hint = f"AWS has no inference image '{name}'.", f"Name one such as {CONTAINER}."
@@ -64,64 +75,168 @@ def _container(scene: Scene) -> Container | None:
     return found
 
 
-def _route_a(scene: Scene, image: Container) -> Launch:
-    assert scene.manifest
-    torch = None if scene.manifest.model.endswith(".gguf") else image.packages["torch"]
+def _entry_point(config: RehearsalConfig, image: Container) -> LaunchSpec:
+    """A package starts through the image's entry point, which PYTHONPATH leads to Moorage."""
+    assert config.manifest
+    torch = None if config.manifest.model.endswith(".gguf") else image.packages["torch"]
     # With the pins in place the package's pip has nothing to do, which halves a rehearsal.
-    installs = is_exact() or (not torch and (scene.top / RUNTIME / "wheels").is_dir())
-    listings = [libraries(image if torch else None), *[pins_of(scene)] * (not installs)]
-    environment = build(image.python, torch, listings)
-    launch = Launch(
+    installs = is_exact() or (not torch and (config.package / RUNTIME / "wheels").is_dir())
+    layers = [_image_libraries(image if torch else None), *[_package_pins(config)] * (not installs)]
+    environment = build(image.python, torch, layers)
+    launch = LaunchSpec(
         "Moorage, by the image's entry point (route A)",
         environment,
-        [environment.python, "-c", ENTRY if scene.sandbox.tool else _ON_LOOPBACK, "serve"],
-        {k: v.replace(str(MOUNT), str(scene.sandbox.model)) for k, v in ENVIRONMENT.items()},
-        is_moorage=not scene.manifest.has_script,
+        [environment.python, "-c", _ENTRY if config.sandbox.tool else _ON_LOOPBACK, "serve"],
+        {k: v.replace(str(MOUNT), str(config.sandbox.model)) for k, v in ENVIRONMENT.items()},
+        is_moorage=not config.manifest.has_script,
     )
     if installs:
-        supply_pins(scene, launch)
+        _supply_pins(config, launch)
     else:
         launch.differences.append("The package's pins were installed before the start was timed.")
     return launch
 
 
-def _drop_in(scene: Scene, image: Container) -> Launch:
-    model, variables = scene.context.model, scene.context.deployment.env
+def _drop_in(config: RehearsalConfig, image: Container) -> LaunchSpec:
+    """A user's own archive has no Moorage in it, so this one is put beside it."""
+    model, variables = config.context.model, config.context.deployment.env
     is_gguf = bool(model and model.gguf)
     quantises = any("QUANTIZE" in name for name in variables) or bool(
         model and "quantization_config" in model.config
     )
     groups = ["gguf"] if is_gguf else ["tokenizing", "transformers", *["quantize"] * quantises]
-    pins = Listing(locks.as_lines(locks.pins("front", *groups)).decode(), with_dependencies=False)
+    pins = RequirementSet(
+        locks.as_lines(locks.pins("front", *groups)).decode(), with_dependencies=False
+    )
     torch = None if is_gguf else image.packages["torch"]
-    environment = build(image.python, torch, [libraries(image if torch else None), pins])
+    environment = build(image.python, torch, [_image_libraries(image if torch else None), pins])
     for name, source in own_code().items():
-        (path := scene.sandbox.root / "site-packages" / name).parent.mkdir(
+        (path := config.sandbox.root / "site-packages" / name).parent.mkdir(
             parents=True, exist_ok=True
         )
         path.write_bytes(source if isinstance(source, bytes) else source.read_bytes())
     program = str(variables.get("SAGEMAKER_PROGRAM") or "inference.py")
-    return Launch(
+    return LaunchSpec(
         "moorage serve",
         environment,
         [environment.python, "-m", "moorage", "serve", "--host", "127.0.0.1"],
-        {"PYTHONPATH": str(scene.sandbox.inside("site-packages"))},
-        is_moorage=not find_script(scene.top, program),
+        {"PYTHONPATH": str(config.sandbox.inside("site-packages"))},
+        is_moorage=not find_script(config.package, program),
     )
 
 
-def _supply_requirements(scene: Scene, launch: Launch) -> None:
+def _supply_requirements(config: RehearsalConfig, launch: LaunchSpec) -> None:
     """Moorage's own pip installs code/requirements.txt, so it needs wheels within its reach."""
-    file, bundled = scene.top / REQUIREMENTS, Path(RUNTIME, "wheels")
-    has_bundle = (scene.top / bundled).is_dir()
+    file, bundled = config.package / _REQUIREMENTS, Path(RUNTIME, "wheels")
+    has_bundle = (config.package / bundled).is_dir()
     if not file.is_file() or (has_bundle and launch.environment.version == locks.PYTHON):
         return
-    wheels = wheels_for(launch.environment, Listing.read(file, scene.top))
+    wheels = wheels_for(launch.environment, RequirementSet.read(file, config.package))
     # As pins, since a URL cannot be reached and a pin of torch cannot be met.
     pins = ("{}=={}\n".format(*wheel.name.split("-")) for wheel in sorted(wheels.glob("*.whl")))
-    (pinned := scene.sandbox.scratch / "requirements.txt").write_text("".join(pins), "utf-8")
-    launch.replaced |= {REQUIREMENTS: pinned} | ({bundled: wheels} if has_bundle else {})
+    (pinned := config.sandbox.scratch / "requirements.txt").write_text("".join(pins), "utf-8")
+    launch.replaced |= {_REQUIREMENTS: pinned} | ({bundled: wheels} if has_bundle else {})
     launch.visible.append(wheels)
     links = [*launch.variables.get("PIP_FIND_LINKS", "").split(), wheels.as_uri()]
     launch.variables["PIP_FIND_LINKS"] = " ".join(links)
-    launch.differences.append(f"{REQUIREMENTS} was resolved and downloaded before the start.")
+    launch.differences.append(f"{_REQUIREMENTS} was resolved and downloaded before the start.")
+
+
+def stock_server_obstacle(config: RehearsalConfig, image: Container | None) -> str | None:
+    """Why AWS's own toolkit and its Java server cannot run here, if they cannot."""
+    if image and image.kind != "toolkit":
+        return f"{image} cannot be rebuilt without Docker."
+    if image and not Version(_OLDEST) <= Version(image.version) <= Version(_NEWEST):
+        return f"the released toolkit runs on transformers {_OLDEST} to {_NEWEST}, not on {image}."
+    if not config.sandbox.tool:
+        return "it binds every interface and scans all processes, so it needs private namespaces."
+    return None if _java() else "it needs Java, which is not installed."
+
+
+def _stock_toolkit(config: RehearsalConfig, named: Container | None) -> LaunchSpec:
+    image, java = named or toolkit_images(_NEWEST)[-1], _java()
+    assert java
+    # It never imports its audio libraries, which are larger than all the rest.
+    toolkit = RequirementSet(
+        f"sagemaker-huggingface-inference-toolkit=={_TOOLKIT}", with_dependencies=False
+    )
+    layers = [_image_libraries(image, *_SERVER), toolkit]
+    if has_requirements := (config.package / _REQUIREMENTS).is_file():
+        layers.append(RequirementSet.read(config.package / _REQUIREMENTS, config.package))
+    environment = build(image.python, image.packages["torch"], layers)
+    route_b = bool(config.manifest and not config.manifest.has_script)
+    launch = LaunchSpec(
+        f"the stock toolkit {_TOOLKIT} on transformers {image.version}" + " (route B)" * route_b,
+        environment,
+        [environment.python, "-c", _ENTRY, "serve"],
+        {"JAVA_HOME": str(java)},
+        [java],
+        pings_early=True,
+        fatal="Model server stopped",
+        is_moorage=route_b,
+    )
+    if route_b:
+        _supply_pins(config, launch)
+    if has_requirements:
+        (empty := config.sandbox.scratch / "requirements.txt").touch()
+        launch.replaced[_REQUIREMENTS] = empty
+        launch.differences.append(f"{_REQUIREMENTS} was installed before the start was timed.")
+    if not named:
+        launch.differences.append(f"No --container was named, so {image} was taken.")
+    elif image.version != _NEWEST:
+        launch.differences.append(f"The toolkit is {_TOOLKIT}, and {image} has an earlier one.")
+    _count_workers(config, launch)
+    if config.emulator and not route_b:
+        reason = "the stock server starts its workers itself, so they ran on this machine's."
+        hint = "Rehearse with --runtime moorage."
+        launch.notes.append(NOT_CHECKED.finding(what="The other CPU", reason=reason, hint=hint))
+    return launch
+
+
+def _count_workers(config: RehearsalConfig, launch: LaunchSpec) -> None:
+    given = str(config.context.deployment.env.get(_WORKERS, ""))
+    if given.isdecimal():
+        launch.workers = int(given)
+    elif not given:
+        launch.variables[_WORKERS] = "1"
+        launch.differences.append(
+            f"One worker ran. Without {_WORKERS} the target has one for each GPU, or each vCPU."
+        )
+
+
+def _java() -> Path | None:
+    """The value for JAVA_HOME, if Java is installed."""
+    home = os.environ.get("JAVA_HOME")
+    found = (home and shutil.which(Path(home, "bin", "java"))) or shutil.which("java")
+    return Path(found).resolve().parents[1] if found else None
+
+
+def _image_libraries(image: Container | None, *more: str) -> RequirementSet:
+    """The image's main libraries. With no image, those for a model that needs no torch."""
+    if image is None:
+        return RequirementSet.of("pip", "numpy")
+    packages = {name: version for name, version in image.packages.items() if name != "torch"}
+    pins = (f"{name}=={version}" if version else name for name, version in packages.items())
+    old = tuple(map(int, image.packages["torch"].split("."))) < _NUMPY_2_SINCE
+    return RequirementSet.of(
+        "pip", "numpy<2" if old else "numpy", "pillow", "sentencepiece", *pins, *more
+    )
+
+
+def _package_pins(config: RehearsalConfig) -> RequirementSet:
+    """The requirements of the Moorage in a package."""
+    text = (config.package / RUNTIME / "requirements.txt").read_text("utf-8")
+    return RequirementSet(text, with_dependencies=False)
+
+
+def _supply_pins(config: RehearsalConfig, launch: LaunchSpec) -> None:
+    """The package's own pip installs them, so it needs wheels within its reach."""
+    bundled = Path(RUNTIME, "wheels")
+    has_bundle = (config.package / bundled).is_dir()
+    if has_bundle and launch.environment.version == locks.PYTHON:
+        return
+    wheels = wheels_for(launch.environment, _package_pins(config))
+    launch.replaced |= {bundled: wheels} if has_bundle else {}
+    launch.visible.append(wheels)
+    launch.variables["PIP_FIND_LINKS"] = wheels.as_uri()
+    launch.differences.append("The package's pins were downloaded before the start.")

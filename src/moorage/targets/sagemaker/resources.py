@@ -1,4 +1,4 @@
-"""The model, the endpoint config and the scaling that an order stands for. No call is made here."""
+"""The model, the endpoint config and the scaling for a deployment. No call is made here."""
 
 import hashlib
 import json
@@ -21,9 +21,9 @@ from moorage.catalog.containers import (
 from moorage.catalog.instances import ami_for
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.core.wording import choices
-from moorage.targets.deploying.platform import OWNER_TAG, Order
+from moorage.targets.deployment import OWNER_TAG, DeploymentSpec
 from moorage.targets.sagemaker.aws import Json
-from moorage.targets.sagemaker.package import CONTAINER, ENVIRONMENT
+from moorage.targets.sagemaker.target import CONTAINER, ENVIRONMENT
 
 VARIANT, POLICY = "AllTraffic", "moorage"
 _MODES = ("realtime", "serverless", "async")
@@ -35,8 +35,8 @@ _GRAVITON = re.compile(r"[a-z]+\d+g[a-z]*")
 _LEAST_SECONDS, _BYTES_A_SECOND = 600, 25_000_000
 
 
-def validate(order: Order) -> None:
-    settings = order.settings
+def validate(spec: DeploymentSpec) -> None:
+    settings = spec.settings
 
     def refuse(name: str, reason: str, hint: str) -> Exception:
         return INVALID_OPTION.error(option=f"--{name.replace('_', '-')}", reason=reason, hint=hint)
@@ -49,14 +49,14 @@ def validate(order: Order) -> None:
     if not _BUCKET.fullmatch(settings.get("bucket", "default")):
         raise refuse("bucket", "it takes a bucket's name alone.", "Files go under moorage/NAME/.")
     if "image_uri" not in settings:
-        if order.instance and _GRAVITON.fullmatch(order.instance.family):
-            reason = f"{order.instance.name} is ARM, and AWS's image is for x86-64."
+        if spec.instance and _GRAVITON.fullmatch(spec.instance.family):
+            reason = f"{spec.instance.name} is ARM, and AWS's image is for x86-64."
             raise refuse("instance", reason, "Choose another, such as ml.c7i.xlarge.")
-        if order.environment.get("PYTHONPATH") and not order.runs_vllm:
+        if spec.environment.get("PYTHONPATH") and not spec.image_engine:
             reason = "PYTHONPATH is what starts Moorage in AWS's image."
             raise refuse("env", reason, "Leave it out: a script's code/ is importable already.")
     if mode == "serverless":
-        for name in (*settings.keys() & _NEEDS_INSTANCES, *["instance"] * bool(order.instance)):
+        for name in (*settings.keys() & _NEEDS_INSTANCES, *["instance"] * bool(spec.instance)):
             raise refuse(name, "a serverless endpoint has no such setting.", "Leave it out.")
     elif "memory" in settings:
         raise refuse("memory", "it is for serverless endpoints.", "Add --mode serverless.")
@@ -67,15 +67,17 @@ def validate(order: Order) -> None:
         raise refuse("instances", f"{least} is not valid.", "Give 1 up to --max-instances.")
 
 
-def is_serverless(order: Order) -> bool:
-    return order.instance is None
+def is_serverless(spec: DeploymentSpec) -> bool:
+    return spec.instance is None
 
 
 def tags(name: str) -> list[Json]:
     return [{"Key": OWNER_TAG, "Value": name}]
 
 
-def stock_image(region: str, on_gpu: bool, runs_vllm: bool = False) -> str:
+def image_uri(spec: DeploymentSpec, region: str) -> str:
+    if named := spec.settings.get("image_uri"):
+        return str(named)
     if region not in ACCOUNTS:
         reason = f"AWS's images are not known to be in '{region}'."
         hint = f"Name an image with --image-uri, or another region. {choices(region, ACCOUNTS)}"
@@ -84,13 +86,13 @@ def stock_image(region: str, on_gpu: bool, runs_vllm: bool = False) -> str:
         botocore.loaders.create_loader().load_data("endpoints")
     )
     suffix = endpoints.get_partition_dns_suffix(endpoints.get_partition_for_region(region))
-    tag = image_tag(toolkit_images(CONTAINER)[-1], "gpu" if on_gpu else "cpu")
-    name = VLLM_NAME if runs_vllm else f"{TOOLKIT_REPOSITORY}:{tag}"
+    tag = image_tag(toolkit_images(CONTAINER)[-1], "gpu" if _on_gpu(spec) else "cpu")
+    name = VLLM_NAME if spec.image_engine else f"{TOOLKIT_REPOSITORY}:{tag}"
     return f"{ACCOUNTS[region]}.dkr.ecr.{region}.{suffix}/{name}"
 
 
 @dataclass(frozen=True, slots=True)
-class Version:
+class EndpointVersion:
     """One model and one endpoint config, which share a name that their content decides."""
 
     name: str
@@ -98,16 +100,16 @@ class Version:
     config: Json
 
 
-def version_of(order: Order, region: str, artifact: str, answers: str) -> Version:
-    """`artifact` is the package's place in S3, and `answers` that of asynchronous ones."""
-    model, config = _model(order, region, artifact), _config(order, answers)
+def version_of(spec: DeploymentSpec, region: str, model_uri: str, answers: str) -> EndpointVersion:
+    """`model_uri` is the package's place in S3, and `answers` that of asynchronous ones."""
+    model, config = _model(spec, region, model_uri), _config(spec, answers)
     content = json.dumps(
-        [order.name, model, config, order.settings.get("max_instances")], sort_keys=True
+        [spec.name, model, config, spec.settings.get("max_instances")], sort_keys=True
     )
-    name = f"{stem(order.name)}-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
+    name = f"{stem(spec.name)}-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
     config["ProductionVariants"][0]["ModelName"] = name
-    tagged = {"Tags": tags(order.name)}
-    return Version(
+    tagged = {"Tags": tags(spec.name)}
+    return EndpointVersion(
         name, {"ModelName": name} | model | tagged, {"EndpointConfigName": name} | config | tagged
     )
 
@@ -116,24 +118,24 @@ def stem(name: str) -> str:
     return name[:50].rstrip("-")
 
 
-def _on_gpu(order: Order) -> bool:
-    """By its family, since the catalog may lack the type."""
-    return bool(order.instance and order.instance.family.startswith(("g", "p")))
+def _on_gpu(spec: DeploymentSpec) -> bool:
+    """It is judged by the instance's family, since the catalog may lack the type."""
+    return bool(spec.instance and spec.instance.family.startswith(("g", "p")))
 
 
-def _model(order: Order, region: str, artifact: str) -> Json:
-    settings = order.settings
+def _model(spec: DeploymentSpec, region: str, model_uri: str) -> Json:
+    settings = spec.settings
     body = (
         {"MMS_MAX_REQUEST_SIZE": str(limits.ASYNC_BODY)} if settings.get("mode") == "async" else {}
     )
     container: Json = {
-        "Image": settings.get("image_uri") or stock_image(region, _on_gpu(order), order.runs_vllm),
-        "Environment": ({} if order.runs_vllm else ENVIRONMENT | body) | order.environment,
+        "Image": image_uri(spec, region),
+        "Environment": ({} if spec.image_engine else ENVIRONMENT | body) | spec.environment,
     }
-    if is_serverless(order):  # It takes only an archive.
-        container["ModelDataUrl"] = artifact
+    if is_serverless(spec):  # It takes only an archive.
+        container["ModelDataUrl"] = model_uri
     else:
-        source = {"S3Uri": artifact, "S3DataType": "S3Prefix", "CompressionType": "None"}
+        source = {"S3Uri": model_uri, "S3DataType": "S3Prefix", "CompressionType": "None"}
         container["ModelDataSource"] = {"S3DataSource": source}
     model = {"PrimaryContainer": container, "ExecutionRoleArn": settings["role"]}
     if "subnet" in settings:
@@ -144,28 +146,28 @@ def _model(order: Order, region: str, artifact: str) -> Json:
     return model | ({"EnableNetworkIsolation": True} if "network_isolation" in settings else {})
 
 
-def _config(order: Order, answers: str) -> Json:
-    settings, instance = order.settings, order.instance
+def _config(spec: DeploymentSpec, answers: str) -> Json:
+    settings, instance = spec.settings, spec.instance
     key = {"KmsKeyId": settings["kms_key"]} if "kms_key" in settings else {}
     variant: dict[str, Any] = {"VariantName": VARIANT}
     config: Json = {"ProductionVariants": [variant]}
     if instance is None:
         variant["ServerlessConfig"] = {"MemorySizeInMB": settings["memory"], "MaxConcurrency": 5}
         return config | key
-    seconds = min(3600, _LEAST_SECONDS + order.size // _BYTES_A_SECOND)
+    seconds = min(3600, _LEAST_SECONDS + spec.size // _BYTES_A_SECOND)
     variant |= {
         "InstanceType": instance.name,
         "InitialInstanceCount": settings.get("instances", 1),
         "ModelDataDownloadTimeoutInSeconds": seconds,
         "ContainerStartupHealthCheckTimeoutInSeconds": seconds,
     }
-    if _on_gpu(order):
-        image = VLLM_IMAGE if order.runs_vllm else toolkit_images(CONTAINER)[-1]
+    if _on_gpu(spec):
+        image = VLLM_IMAGE if spec.image_engine else toolkit_images(CONTAINER)[-1]
         variant["InferenceAmiVersion"] = ami_for(float(image.cuda))
     # An instance's own disk has its own key and size, and SageMaker refuses others.
     if not instance.has_local_disk:
         config |= key
-        if (gigabytes := order.size // 10**9 + 10) > limits.DEFAULT_VOLUME_GB:
+        if (gigabytes := spec.size // 10**9 + 10) > limits.DEFAULT_VOLUME_GB:
             variant["VolumeSizeInGB"] = min(512, gigabytes)
     if settings.get("mode") == "async":
         places = {"S3OutputPath": f"{answers}output/", "S3FailurePath": f"{answers}failure/"}

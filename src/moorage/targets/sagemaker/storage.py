@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from moorage.artifact.package import MANIFEST, parse_manifest
 from moorage.catalog.problems.deploying import CLOUD_REFUSED
 from moorage.core.wording import size
-from moorage.targets.deploying.platform import Packed
+from moorage.targets.deployment import ModelArtifact
 from moorage.targets.sagemaker.aws import Aws, AwsError, Json
 
 ARCHIVE = "model.tar.gz"
@@ -16,7 +16,7 @@ _AT_ONCE = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Storage:
+class S3Storage:
     aws: Aws
     bucket: str
     name: str
@@ -54,11 +54,11 @@ class Storage:
         )
         return {entry["Key"] for entry in listed}
 
-    def put(self, packed: Packed) -> None:
+    def put(self, artifact: ModelArtifact) -> None:
         """Sends only what no package of this endpoint has. An object is whole, or is not there."""
-        prefix, present = self.prefix(packed.digest), self.keys(self.packages)
+        prefix, present = self.prefix(artifact.digest), self.keys(self.packages)
         missing = {
-            n: stored for n, stored in packed.manifest.files.items() if prefix + n not in present
+            n: stored for n, stored in artifact.manifest.files.items() if prefix + n not in present
         }
         known = self._by_hash(present)
         new = sum(stored.size for stored in missing.values() if stored.sha256 not in known)
@@ -68,7 +68,7 @@ class Storage:
             if name in missing and (source := known.get(missing[name].sha256)):
                 self.aws.copy(source, self.bucket, prefix + name, self.encryption)
             else:
-                self.aws.upload(packed.folder / name, self.bucket, prefix + name, self.encryption)
+                self.aws.upload(artifact.folder / name, self.bucket, prefix + name, self.encryption)
 
         # First, so that even an interrupted upload can lend its files to the next.
         put_one(MANIFEST)

@@ -1,6 +1,7 @@
-"""AWS's vLLM image: its variables, and a package as that image must find it."""
+"""Deploy with AWS's vLLM image, which runs vLLM itself in place of Moorage's server."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,26 +9,32 @@ from typing import Any
 
 from moorage.artifact.configs import read_json
 from moorage.artifact.package import MANIFEST, RUNTIME, Stored, sha256_of
+from moorage.artifact.resolve import named_adapter
 from moorage.catalog.instances import Instance
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import ENGINE_UNSUITED, INVALID_OPTION
+from moorage.checks.context import CheckContext
+from moorage.checks.footprint import footprint_of, text_config
+from moorage.checks.hosting import hooks_of, task_of
+from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.engines.vllm.spec import divides, lora_rank
 from moorage.planning.fit import Footprint, Load, dtype_on, memory_needed
-from moorage.targets.deploying.platform import Packed
+from moorage.targets.deployment import DeploymentSpec, ModelArtifact, propose_instance
 
-BODIES = (
+_ENGINE = "vllm"
+_BODIES_NOTE = (
     'Bodies: OpenAI\'s only, with "messages" or "prompt". AWS\'s vLLM image takes no "inputs", '
     "and samples unless a request sets temperature 0"
 )
-SMOKE_BODY = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
+_SMOKE_BODY = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
 # The image's CUDA has no kernels for older GPUs.
-LEAST_CAPABILITY = 7.5
+_LEAST_CAPABILITY = 7.5
 
 _TOP = "/opt/ml/model"
-# A variable holds one value, and each adapter is another.
+# A variable holds only one value, so the adapters are listed in a config file in this folder.
 _OWN = "moorage-vllm"
 _ADAPTERS = f"{_OWN}/adapters.yaml"
-ADAPTER_VARIABLES = {"SM_VLLM_CONFIG": f"{_TOP}/{_ADAPTERS}", "PYTHONPATH": f"{_TOP}/{_OWN}"}
+_ADAPTER_VARIABLES = {"SM_VLLM_CONFIG": f"{_TOP}/{_ADAPTERS}", "PYTHONPATH": f"{_TOP}/{_OWN}"}
 _MIDDLEWARE = Path(__file__).with_name("vllm_middleware.py")
 _MOST_IN_A_BATCH = 8
 # Moorage's own server, and what the image would install.
@@ -41,32 +48,110 @@ _PLAIN_TEMPLATE = (
     "{{ m.content + '\\n' }}{% endfor %}Assistant:{% endif %}"
 )
 
+log = logging.getLogger(__name__)
 
-def devices(options: ModelOptions, config: Mapping[str, Any], instance: Instance) -> int:
-    """Unasked, as many of the instance's GPUs as the attention heads divide among."""
+
+def is_requested(options: ModelOptions) -> bool:
+    """The image is never chosen unasked, since it takes other bodies than Moorage does."""
+    return options.engine == _ENGINE or bool(options.tensor_parallel or options.vllm)
+
+
+def resolve(spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
+    """Refuse what the image cannot serve, and choose its instance and its variables."""
+    _require_deployable(context)
+    options, config, sized = context.options, _config(context), footprint_of(context)
+    model = sized[0] if sized else None
+    instance = spec.instance or propose_instance(
+        context, lambda each: bool(model and _suits(model, options, config, each))
+    )
+    gpu, hint = instance.gpu, "Leave it out, and one is proposed."
+    too_old = gpu and gpu.capability < _LEAST_CAPABILITY
+    if "image_uri" not in spec.settings and (too_old or not instance.family.startswith(("g", "p"))):
+        reason = f"AWS's vLLM image needs a T4 or a newer GPU, and {instance.name} has none."
+        raise INVALID_OPTION.error(option="--instance", reason=reason, hint=hint)
+    if gpu and (options.tensor_parallel or 1) > instance.gpus:
+        reason = f"--tensor-parallel is {options.tensor_parallel}, and it has {instance.gpus} GPU."
+        raise INVALID_OPTION.error(option="--instance", reason=reason, hint=hint)
+    own = _variables(spec.name, options, config, model, instance)
+    if any(not named_adapter(option, "", (), None)[2] for option in options.adapter):
+        own |= _ADAPTER_VARIABLES
+    return replace(
+        spec,
+        instance=instance,
+        environment=own | spec.environment,
+        image_engine=_ENGINE,
+        smoke_body=_SMOKE_BODY,
+        notes=(_BODIES_NOTE,),
+    )
+
+
+def prepare(spec: DeploymentSpec, artifact: ModelArtifact) -> tuple[DeploymentSpec, ModelArtifact]:
+    """Adapt a package to the image. Only the package says for certain which adapters are kept."""
+    artifact = _for_image(artifact)
+    if adapters := artifact.manifest.adapters:
+        log.info('A request chooses an adapter with "model": %s', ", ".join(adapters))
+        spec = replace(spec, environment=_ADAPTER_VARIABLES | spec.environment)
+    return spec, artifact
+
+
+def _require_deployable(context: CheckContext) -> None:
+    """This uses only what the checks have read of the model. Packing finds the rest."""
+    options, task, model = context.options, task_of(context), context.model
+    if options.vllm:
+        raise _invalid("--vllm", "the endpoint runs the vLLM of AWS's image.")
+    if options.engine not in ("auto", _ENGINE):
+        raise _invalid("--tensor-parallel", f"it is for vLLM, not {options.engine}.")
+    if context.deployment.settings.get("mode") == "serverless":
+        raise _invalid("--mode serverless", "it has no GPU, which AWS's vLLM image needs.")
+    if hooks_of(context):
+        raise _invalid("--engine vllm", "AWS's vLLM image runs no inference.py.")
+    ways, is_gguf = options.tensor_parallel or 1, bool(model and model.whole.gguf)
+    obstacles = {
+        "is not given GGUF files here": is_gguf,
+        f"serves text generation here, not {task and task.name}": task and task.family != "decoder",
+        "has no bitsandbytes, which --quantize needs": options.quantize,
+        f"cannot divide this model's attention heads among {ways} devices": not divides(
+            _config(context), ways
+        ),
+    }
+    if obstacle := next((text for text, holds in obstacles.items() if holds), None):
+        general = "llama.cpp" if is_gguf else "transformers"
+        raise ENGINE_UNSUITED.error(engine="vLLM", obstacle=obstacle, general=general)
+
+
+def _config(context: CheckContext) -> dict[str, object]:
+    return text_config(context.model.whole) if context.model else {}
+
+
+def _invalid(option: str, reason: str) -> MoorageError:
+    return INVALID_OPTION.error(option=option, reason=reason, hint="Leave it out.")
+
+
+def _devices(options: ModelOptions, config: Mapping[str, Any], instance: Instance) -> int:
+    """The default is as many of the instance's GPUs as the attention heads divide among."""
     usable = (count for count in range(1, instance.gpus + 1) if divides(config, count))
     return options.tensor_parallel or max(usable, default=1)
 
 
-def suits(
+def _suits(
     model: Footprint, options: ModelOptions, config: Mapping[str, Any], instance: Instance
 ) -> bool:
-    count, gpu = devices(options, config, instance), instance.gpu
-    if not gpu or gpu.capability < LEAST_CAPABILITY or count > instance.gpus:
+    count, gpu = _devices(options, config, instance), instance.gpu
+    if not gpu or gpu.capability < _LEAST_CAPABILITY or count > instance.gpus:
         return False
     dtype = model.saved_dtype if options.dtype == "auto" else options.dtype
     need = memory_needed(model, Load(dtype, gpus=count, tokens=options.max_context), instance)
     return (dtype != "bfloat16" or gpu.has_bfloat16) and need.each <= _SHARE * need.available
 
 
-def variables(
+def _variables(
     name: str,
     options: ModelOptions,
     config: Mapping[str, Any],
     model: Footprint | None,
     instance: Instance,
 ) -> dict[str, str]:
-    count, dtype = devices(options, config, instance), str(options.dtype)
+    count, dtype = _devices(options, config, instance), str(options.dtype)
     if model and instance.gpu:
         dtype = dtype_on(model, Load(options.dtype), instance)
     elif model and dtype == "auto":
@@ -90,9 +175,9 @@ def variables(
     }
 
 
-def for_image(packed: Packed) -> Packed:
+def _for_image(artifact: ModelArtifact) -> ModelArtifact:
     """Links to the files that vLLM reads, under a manifest of their own."""
-    manifest, top = packed.manifest, packed.scratch / "for-vllm"
+    manifest, top = artifact.manifest, artifact.scratch / "for-vllm"
     if name := manifest.default_adapter:
         raise INVALID_OPTION.error(
             option="--adapter",
@@ -103,23 +188,25 @@ def for_image(packed: Packed) -> Packed:
     files = {n: stored for n, stored in manifest.files.items() if not n.startswith(_LEFT_OUT)}
     for name in files:
         (top / name).parent.mkdir(parents=True, exist_ok=True)
-        (top / name).symlink_to((packed.folder / name).absolute())
-    for name, text in _additions(packed).items():
+        (top / name).symlink_to((artifact.folder / name).absolute())
+    for name, text in _additions(artifact).items():
         (path := top / name).parent.mkdir(exist_ok=True)
         path.write_text(text, "utf-8")
         files[name] = Stored(path.stat().st_size, sha256_of(path))
     manifest = replace(manifest, files=files)
     (top / MANIFEST).write_bytes(manifest.to_bytes())
-    return Packed(top, manifest, sha256_of(top / MANIFEST), packed.scratch)
+    return ModelArtifact(top, manifest, sha256_of(top / MANIFEST), artifact.scratch)
 
 
-def _additions(packed: Packed) -> dict[str, str]:
-    added, adapters = {}, packed.manifest.adapters
-    declared = read_json(packed.folder / "tokenizer_config.json").get("chat_template")
-    if not declared and not any(packed.folder.glob("chat_template.*")):
+def _additions(artifact: ModelArtifact) -> dict[str, str]:
+    added, adapters = {}, artifact.manifest.adapters
+    declared = read_json(artifact.folder / "tokenizer_config.json").get("chat_template")
+    if not declared and not any(artifact.folder.glob("chat_template.*")):
         added["chat_template.jinja"] = _PLAIN_TEMPLATE
     if adapters:
-        configs = (read_json(packed.folder / p / "adapter_config.json") for p in adapters.values())
+        configs = (
+            read_json(artifact.folder / p / "adapter_config.json") for p in adapters.values()
+        )
         modules = [json.dumps({"name": n, "path": f"{_TOP}/{p}"}) for n, p in adapters.items()]
         flags = {
             "lora-modules": modules,

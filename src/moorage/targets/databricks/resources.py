@@ -4,11 +4,11 @@ import hashlib
 import json
 import re
 
+from moorage.catalog.platforms import DATABRICKS
 from moorage.catalog.problems.deploying_databricks import LITERAL_SECRET
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.targets.databricks.workspace import Json
-from moorage.targets.deploying.failures import is_secret
-from moorage.targets.deploying.platform import OWNER_TAG, TASK_TAG, VERIFIED_TAG, Order
+from moorage.targets.deployment import OWNER_TAG, TASK_TAG, VERIFIED_TAG, DeploymentSpec, is_secret
 
 ENTITY_PREFIX = "moorage-"
 # A search gives descriptions and no tags, so a version is known by how its description begins.
@@ -17,19 +17,18 @@ VERSION_MARK = "Moorage package sha256:"
 _MODEL_NAME = re.compile(r"[\w-]+\.[\w-]+\.[\w-]+")
 _SECRET_REFERENCE = re.compile(r"\{\{secrets/[^/{}\s]+/[^/{}\s]+\}\}")
 _SIZES = ("Small", "Medium", "Large")
-_MOST_VARIABLES = 30
 
 
-def require_valid(order: Order) -> None:
-    model = order.settings.get("uc_model")
+def require_valid(spec: DeploymentSpec) -> None:
+    model = spec.settings.get("uc_model")
     if not _MODEL_NAME.fullmatch(str(model)):
         reason = f"'{model}' is not three names joined by dots." if model else "it is needed."
         hint = "Say where in Unity Catalog to register the model: CATALOG.SCHEMA.MODEL."
         raise INVALID_OPTION.error(option="--uc-model", reason=reason, hint=hint)
-    if (count := len(order.environment)) > _MOST_VARIABLES:
-        reason = f"Databricks takes {_MOST_VARIABLES} variables, not {count}."
+    if (count := len(spec.environment)) > DATABRICKS.max_variables:
+        reason = f"Databricks takes {DATABRICKS.max_variables} variables, not {count}."
         raise INVALID_OPTION.error(option="--env", reason=reason, hint="Leave some out.")
-    for name, value in order.environment.items():
+    for name, value in spec.environment.items():
         if is_secret(name, value):
             raise LITERAL_SECRET.error(name=name)
         if value.startswith("{{secrets/") and not _SECRET_REFERENCE.fullmatch(value):
@@ -37,14 +36,14 @@ def require_valid(order: Order) -> None:
             raise INVALID_OPTION.error(option="--env", reason=reason, hint=hint)
 
 
-def model_name(order: Order) -> str:
+def model_name(spec: DeploymentSpec) -> str:
     """Unity Catalog keeps names in lower case."""
-    return str(order.settings["uc_model"]).lower()
+    return str(spec.settings["uc_model"]).lower()
 
 
-def workload_size(order: Order) -> str:
+def workload_size(spec: DeploymentSpec) -> str:
     """A workspace may have sizes of its own."""
-    given = str(order.settings.get("workload_size", _SIZES[0]))
+    given = str(spec.settings.get("workload_size", _SIZES[0]))
     return given.title() if given.title() in _SIZES else given
 
 
@@ -56,24 +55,24 @@ def ownership(endpoint: str, host: str) -> Json:
     }
 
 
-def registered_model(order: Order, host: str) -> Json:
-    return {"name": model_name(order), **ownership(order.name, host)}
+def registered_model(spec: DeploymentSpec, host: str) -> Json:
+    return {"name": model_name(spec), **ownership(spec.name, host)}
 
 
-def model_version(order: Order, source: str, digest: str) -> Json:
-    return {"name": model_name(order), "source": source, "description": VERSION_MARK + digest}
+def model_version(spec: DeploymentSpec, source: str, digest: str) -> Json:
+    return {"name": model_name(spec), "source": source, "description": VERSION_MARK + digest}
 
 
-def served_entity(order: Order, version: str, digest: str) -> Json:
+def served_entity(spec: DeploymentSpec, version: str, digest: str) -> Json:
     """Its name changes with the package and with every setting."""
-    assert order.instance
+    assert spec.instance
     entity = {
-        "entity_name": model_name(order),
+        "entity_name": model_name(spec),
         "entity_version": version,
-        "workload_type": order.instance.name,
-        "workload_size": workload_size(order),
-        "scale_to_zero_enabled": bool(order.settings.get("scale_to_zero")),
-        "environment_vars": order.environment,
+        "workload_type": spec.instance.name,
+        "workload_size": workload_size(spec),
+        "scale_to_zero_enabled": bool(spec.settings.get("scale_to_zero")),
+        "environment_vars": spec.environment,
     }
     settings = hashlib.sha256(json.dumps(entity, sort_keys=True).encode()).hexdigest()
     return {"name": f"{ENTITY_PREFIX}{digest[:12]}-{settings[:8]}", **entity}
@@ -84,14 +83,14 @@ def configuration(entity: Json) -> Json:
     return {"served_entities": [entity], "traffic_config": {"routes": [route]}}
 
 
-def endpoint(order: Order, entity: Json) -> Json:
+def endpoint(spec: DeploymentSpec, entity: Json) -> Json:
     return {
-        "name": order.name,
-        "config": {"name": order.name, **configuration(entity)},
-        "tags": [{"key": OWNER_TAG, "value": order.name}],
+        "name": spec.name,
+        "config": {"name": spec.name, **configuration(entity)},
+        "tags": [{"key": OWNER_TAG, "value": spec.name}],
     }
 
 
-def verification(order: Order, entity: Json) -> Json:
-    tags = {VERIFIED_TAG: entity["name"], TASK_TAG: order.task}
+def verification(spec: DeploymentSpec, entity: Json) -> Json:
+    tags = {VERIFIED_TAG: entity["name"], TASK_TAG: spec.task}
     return {"add_tags": [{"key": key, "value": value} for key, value in tags.items() if value]}

@@ -6,16 +6,18 @@ import shlex
 import shutil
 import socket
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from moorage.artifact.package import Manifest
 from moorage.catalog.problems.running import INTERNAL_ERROR
 from moorage.checks.context import CheckContext
 from moorage.core.findings import Finding
 from moorage.core.wording import shorten
-from moorage.targets.rehearsal.environment import Environment
+from moorage.targets.payloads import RequestBody, SampleBodies, json_body
+from moorage.targets.rehearsal.environment import VirtualEnv
 from moorage.targets.rehearsal.sandbox import Sandbox
 from moorage.worker.children import EMULATOR, spawn
 
@@ -24,7 +26,7 @@ _VARIABLES = {
     "LANG": "C.UTF-8",
     "PYTHONUNBUFFERED": "1",
     "PYTHONDONTWRITEBYTECODE": "1",
-    # Otherwise a worker dies of a signal without a word.
+    # Otherwise a worker dies of a signal silently.
     "PYTHONFAULTHANDLER": "1",
     # These would try for minutes to reach the network.
     "HF_HUB_OFFLINE": "1",
@@ -40,46 +42,56 @@ _LOG_BYTES = 2**20
 
 
 @dataclass(frozen=True, slots=True)
-class Scene:
-    top: Path
+class RehearsalConfig:
+    # The package on this machine. The server finds it at `sandbox.model`.
+    package: Path
     # None for a user's own model.
     manifest: Manifest | None
     context: CheckContext
     sandbox: Sandbox
+    # The port on which the server must answer /ping and /invocations.
     port: int
-    # What stands before the engine's command for --cpu; otherwise empty.
-    emulator: tuple[str, ...]
+    # For --cpu, the words that go before the engine's command.
+    emulator: tuple[str, ...] = ()
+
+    @property
+    def samples(self) -> SampleBodies:
+        return SampleBodies(self.context, self.manifest)
 
 
 @dataclass(slots=True)
-class Launch:
-    # As a report names it.
+class LaunchSpec:
+    """How to start a platform's server, and how to talk to it."""
+
+    # The server's name in the report.
     server: str
-    environment: Environment
+    environment: VirtualEnv
     command: list[str]
     variables: dict[str, str] = field(default_factory=dict)
-    # What it reads of this machine, besides its environment.
+    # The paths of this machine that it reads, besides its environment.
     visible: list[Path] = field(default_factory=list)
     # What stands in for parts of the package, by their paths in it.
     replaced: dict[Path, Path] = field(default_factory=dict)
+    # Each way in which this is not the real platform, as a sentence.
     differences: list[str] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
     workers: int = 1
+    # Whether /ping passes before the model has loaded.
     pings_early: bool = False
     # A pattern in the log that means failure, in a server that would go on trying for ever.
     fatal: str = ""
-    # Whether Moorage answers, and no script of the user's.
+    # Whether Moorage answers, and not a script of the user's. Only then are adapters compared.
     is_moorage: bool = False
+    # Turns a body in the toolkit's form into one that this server takes.
+    encode: Callable[[dict[str, Any]], RequestBody] = json_body
+    # The request to send without --payload, if it is not the task's sample in the toolkit's form.
+    sample: RequestBody | None = None
+    # Whether the sample is only a guess at what the package's own code takes.
+    sample_is_guess: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Body:
-    content: bytes
-    content_type: str = "application/json"
-
-
-@dataclass(frozen=True, slots=True)
-class Reply:
+class ServerReply:
     # 0 if there was no response.
     status: int
     seconds: float
@@ -87,34 +99,36 @@ class Reply:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class ServerRun:
     # How the server failed to start, if it did.
-    ending: str | None = None
+    failure: str | None = None
     startup: float | None = None
-    replies: tuple[Reply, ...] = ()
+    replies: tuple[ServerReply, ...] = ()
     peak_memory: int | None = None
     log: bytes = b""
 
 
 def port_for(sandbox: Sandbox) -> int:
-    """The platform's own where it is private. The stock server refuses any above 32,767."""
+    """8080 in a private network, since the stock server refuses any port above 32,767."""
     if sandbox.tool:
         return 8080
     with socket.create_server(("127.0.0.1", 0)) as bound:
         return int(bound.getsockname()[1])
 
 
-def perform(scene: Scene, launch: Launch, bodies: Sequence[Body]) -> Outcome:
-    """The other bodies are sent only if the first is answered."""
-    sandbox = scene.sandbox
+def run_server(
+    config: RehearsalConfig, launch: LaunchSpec, bodies: Sequence[RequestBody]
+) -> ServerRun:
+    """Start the server, and send it `bodies`. It stops at the first if that one fails."""
+    sandbox = config.sandbox
     inside, folder = sandbox.inside("rehearsal"), sandbox.root / "rehearsal"
     shutil.copy(Path(__file__).with_name("driver.py"), folder)
     for number, body in enumerate(bodies):
         (folder / f"body-{number}").write_bytes(body.content)
     job = {
         "command": launch.command,
-        "variables": _variables(scene, launch),
-        "port": scene.port,
+        "variables": _variables(config, launch),
+        "port": config.port,
         "isolated": bool(sandbox.tool),
         "content_types": [body.content_type for body in bodies],
         "startup_seconds": _STARTUP_SECONDS,
@@ -125,23 +139,23 @@ def perform(scene: Scene, launch: Launch, bodies: Sequence[Body]) -> Outcome:
     }
     (folder / "job.json").write_text(json.dumps(job), "utf-8")
     driver = [launch.environment.python, "-I", str(inside / "driver.py"), str(inside)]
-    visible = [*launch.environment.paths, *launch.visible, *map(Path, scene.emulator[:1])]
-    _drive(sandbox.around(driver, visible, {Path(): scene.top} | launch.replaced))
+    visible = [*launch.environment.paths, *launch.visible, *map(Path, config.emulator[:1])]
+    _drive(sandbox.around(driver, visible, {Path(): config.package} | launch.replaced))
     return _outcome(folder)
 
 
-def _variables(scene: Scene, launch: Launch) -> dict[str, str]:
-    sandbox = scene.sandbox
+def _variables(config: RehearsalConfig, launch: LaunchSpec) -> dict[str, str]:
+    sandbox = config.sandbox
     variables = _VARIABLES | {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     variables |= {
         "PATH": f"{launch.environment.folder / 'bin'}:/usr/local/bin:{os.defpath}",
         "HOME": str(sandbox.inside("home/server")),
         "TMPDIR": str(sandbox.inside("tmp")),
     }
-    if scene.emulator:
+    if config.emulator:
         # OpenBLAS would pick its kernels by the real CPU, and kill NumPy on any older one.
-        variables |= {EMULATOR: shlex.join(scene.emulator), "OPENBLAS_CORETYPE": "Nehalem"}
-    given = {name: str(value) for name, value in scene.context.deployment.env.items()}
+        variables |= {EMULATOR: shlex.join(config.emulator), "OPENBLAS_CORETYPE": "Nehalem"}
+    given = {name: str(value) for name, value in config.context.deployment.env.items()}
     return variables | given | launch.variables
 
 
@@ -159,13 +173,13 @@ def _drive(command: Sequence[str]) -> None:
         raise INTERNAL_ERROR.error(cause=shorten(" ".join(said[-600:].split()), 600))
 
 
-def _outcome(folder: Path) -> Outcome:
+def _outcome(folder: Path) -> ServerRun:
     result = json.loads((folder / "result.json").read_text("utf-8"))
     replies = tuple(
-        Reply(**reply, content=(folder / f"answer-{number}").read_bytes())
+        ServerReply(**reply, content=(folder / f"answer-{number}").read_bytes())
         for number, reply in enumerate(result.get("replies", ()))
     )
     log = (folder / "server.log").read_bytes()[-_LOG_BYTES:]
-    return Outcome(
-        result.get("ending"), result.get("startup"), replies, result["peak"] or None, log
+    return ServerRun(
+        result.get("failure"), result.get("startup"), replies, result["peak"] or None, log
     )

@@ -14,24 +14,25 @@ from moorage.catalog.problems.deploying import CLOUD_REFUSED, NO_SUCH_ENDPOINT, 
 from moorage.catalog.problems.deploying_databricks import GRANT_MISSING, WORKSPACE_LOGIN
 from moorage.core.findings import MoorageError, StatusError
 from moorage.core.wording import cause, shorten
+from moorage.targets.answers import parsed
+from moorage.targets.databricks.target import REQUEST_SECONDS
 from moorage.targets.databricks.workspace import Json, Workspace
-from moorage.targets.rehearsal.answers import REQUEST_SECONDS, parsed
 from moorage.tasks.generation import is_chat
 
 # Between tries, while the endpoint is throttled or wakes from zero.
 PAUSES = (1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
 
-_TIMEOUT = httpx.Timeout(REQUEST_SECONDS["databricks"] + 30, connect=30)
+_TIMEOUT = httpx.Timeout(REQUEST_SECONDS + 30, connect=30)
 _TABLES = ("dataframe_records", "dataframe_split", "instances")
 
 
-def query(workspace: Workspace, name: str, body: bytes, kind: str, stream: bool) -> Iterator[bytes]:
+def send(workspace: Workspace, name: str, body: bytes, kind: str, stream: bool) -> Iterator[bytes]:
     if kind.startswith(("image/", "audio/")):
         asked: Any = {"inputs": base64.b64encode(body).decode()}
     elif not isinstance(asked := parsed(body), dict):
         yield from _post(workspace, name, body, kind)
         return
-    asked = for_mlflow(asked)
+    asked = _for_mlflow(asked)
     try:
         yield from _post(workspace, name, json.dumps(asked).encode(), "application/json")
     except StatusError as error:
@@ -41,7 +42,7 @@ def query(workspace: Workspace, name: str, body: bytes, kind: str, stream: bool)
         yield from _post(workspace, name, json.dumps(whole).encode(), "application/json")
 
 
-def for_mlflow(body: Json) -> Json:
+def _for_mlflow(body: Json) -> Json:
     """MLflow drops every key beside the input but `params`, and keeps what is in a row."""
     outside = {key: body[key] for key in ("params", "stream") if key in body}
     beside = {key: value for key, value in body.items() if key not in ("inputs", *outside)}

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from moorage.catalog.problems.deploying import REQUEST_FAILED
 from moorage.core.findings import MoorageError, StatusError
 from moorage.core.wording import shorten
-from moorage.targets.deploying.failures import explained
+from moorage.targets.deployment import diagnose
 from moorage.targets.sagemaker import endpoint as endpoints
 from moorage.targets.sagemaker.aws import Aws, AwsError, Json, translated
-from moorage.targets.sagemaker.storage import Storage, split_uri
+from moorage.targets.sagemaker.storage import S3Storage, split_uri
 
 _RUNTIME = "sagemaker-runtime"
 # The longest that SageMaker lets an asynchronous request run.
@@ -20,7 +20,7 @@ _NOT_YET, _RETRIES = ("ModelNotReadyException", "ThrottlingException"), 18
 
 
 def send(
-    endpoint: endpoints.Endpoint, body: bytes, content_type: str, stream: bool
+    endpoint: endpoints.SageMakerEndpoint, body: bytes, content_type: str, stream: bool
 ) -> Iterator[bytes]:
     config, aws = endpoint.config_of(endpoint.require()), endpoint.aws
     asked = {"EndpointName": endpoint.name, "ContentType": content_type}
@@ -58,13 +58,15 @@ def _failed(status: int, answer: str) -> MoorageError:
     finding = REQUEST_FAILED.finding(status=status, answer=shorten(answer, 2000))
     # Moorage's own errors already name their cause.
     return StatusError(
-        finding if '"problem"' in answer else explained(answer, "the answer", finding), status
+        finding if '"problem"' in answer else diagnose(answer, "the answer", finding), status
     )
 
 
-def _through_s3(endpoint: endpoints.Endpoint, output: Json, asked: Json, body: bytes) -> bytes:
+def _through_s3(
+    endpoint: endpoints.SageMakerEndpoint, output: Json, asked: Json, body: bytes
+) -> bytes:
     aws, bucket = endpoint.aws, split_uri(output["S3OutputPath"])[0]
-    storage = Storage(aws, bucket, endpoint.name, output.get("KmsKeyId"))
+    storage = S3Storage(aws, bucket, endpoint.name, output.get("KmsKeyId"))
     key = f"{storage.inputs}{uuid.uuid4().hex}"
     aws.call("s3", "PutObject", Bucket=bucket, Key=key, Body=body, **storage.encryption)
     queued = {"InputLocation": storage.uri(key), "InvocationTimeoutSeconds": _ASYNC_SECONDS}

@@ -1,21 +1,24 @@
-"""Why a rehearsal failed: what the log says, and those of `check`'s findings that bear on it."""
+"""Turn what a server did in a rehearsal into findings."""
 
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from moorage.catalog.instances import Instance
 from moorage.catalog.problems import rehearsal
 from moorage.checks.logs.explain import explain_log
 from moorage.checks.pages import by_code
+from moorage.checks.rules.memory import MAY_NOT_FIT
 from moorage.core.findings import Finding
-from moorage.core.wording import shorten
-from moorage.targets.rehearsal.answers import parsed
-from moorage.targets.rehearsal.stage import Outcome, Reply
+from moorage.core.wording import shorten, size
+from moorage.targets.answers import is_same_answer, parsed
+from moorage.targets.base import Target
+from moorage.targets.rehearsal.launch import ServerReply, ServerRun
 
 # The platform refuses these before any server starts, or the answer looks well in spite of them.
-UNSEEN = (
+UNOBSERVABLE = (
     *("archive-not-gzip", "link-in-archive", "body-too-large", "platform-limit"),
     *("adapter-not-applied", "dropped-keys"),
 )
@@ -26,10 +29,13 @@ _NOT_FOUND = re.compile(r"(?:No such file or directory|does not exist): '?(/[^'\
 _OWN = re.compile(r"error\[([a-z0-9-]+)\]: (.+?)(?:\n  --> ([^\n]+))?\n  fix: ([^\n]+)", re.S)
 
 
-def causes(outcome: Outcome, checked: Sequence[Finding], *, guessed: bool) -> list[Finding]:
-    """With `guessed`, the body was made up for code whose wishes are not known."""
-    refusal = next((reply for reply in outcome.replies if reply.status != 200), None)
-    logged = _logged(outcome, refusal)
+def failure_causes(run: ServerRun, checked: Sequence[Finding], *, guessed: bool) -> list[Finding]:
+    """Why it failed: what the log says, and those of `check`'s findings that bear on it.
+
+    `guessed` means that the body was made up for code whose input format is unknown.
+    """
+    refusal = next((reply for reply in run.replies if reply.status != 200), None)
+    logged = _logged(run, refusal)
     found = [finding for finding in logged if finding.severity == "error"]
     related = [each for each in checked if _bears_on(each, found, logged, refusal is not None)]
     # `check` has the real names, where the log's wording is general.
@@ -45,7 +51,30 @@ def causes(outcome: Outcome, checked: Sequence[Finding], *, guessed: bool) -> li
         return [finding for finding in findings if finding.code != "not-recognised"]
     if refusal:
         return [rehearsal.REQUEST_FAILED.finding(said=_said(refusal)), *findings]
-    return [rehearsal.START_FAILED.finding(ending=outcome.ending), *findings]
+    return [rehearsal.START_FAILED.finding(ending=run.failure), *findings]
+
+
+def idle_adapters(names: Sequence[str], replies: Sequence[ServerReply]) -> Iterator[Finding]:
+    """The first name and the first reply are the base model's."""
+    for name, reply in list(zip(names, replies, strict=False))[1:]:
+        if reply.status == 200 and is_same_answer(reply.content, replies[0].content):
+            yield rehearsal.IDLE_ADAPTER.finding(name=name)
+
+
+def too_slow(run: ServerRun, target: Target) -> Iterator[Finding]:
+    if (limit := target.startup_timeout) and run.startup and run.startup > limit:
+        yield rehearsal.SLOW_START.finding(seconds=run.startup, limit=limit)
+    if (limit := target.request_timeout) and run.replies and run.replies[0].seconds > limit:
+        yield rehearsal.SLOW_ANSWER.finding(seconds=run.replies[0].seconds, limit=limit)
+
+
+def too_large(peak: int, instance: Instance) -> Iterator[Finding]:
+    # Without a GPU here, the peak includes what would be in the GPU's memory.
+    available = instance.ram + (instance.gpus * instance.gpu.memory if instance.gpu else 0)
+    if peak > available:
+        account = f"its processes took {size(peak)} here, and that has {size(available)}."
+        hint = "Take a larger instance, quantise the model, or run fewer workers."
+        yield MAY_NOT_FIT.finding(instance=instance.name, account=account, hint=hint)
 
 
 def _bears_on(
@@ -60,25 +89,25 @@ def _bears_on(
     return not found or any(finding.category == each.category for each in found)
 
 
-def _logged(outcome: Outcome, refusal: Reply | None) -> list[Finding]:
+def _logged(run: ServerRun, refusal: ServerReply | None) -> list[Finding]:
     """Moorage's own findings as it wrote them, and then whatever else `explain` recognises."""
-    log = outcome.log.decode(errors="replace")
+    log = run.log.decode(errors="replace")
     known = by_code()
     own = {
         code: Finding(code, known[code].category, "error", message, fix, where or None)
         for code, message, where, fix in _OWN.findall(log)
         if code in known
     }
-    last = _message(refusal) if refusal else f"The server {outcome.ending}"
+    last = _message(refusal) if refusal else f"The server {run.failure}"
     # Only here, where the file exists, can a wrong path be told from one that was left behind.
     for path in filter(os.path.exists, _NOT_FOUND.findall(f"{log}\n{last}")):
         own.setdefault(rehearsal.HIDDEN_PATH.code, rehearsal.HIDDEN_PATH.finding(path=path))
-    explained = explain_log(io.BytesIO(f"{log}\n{last}\n".encode()), "log")
-    return [*own.values(), *(finding for finding in explained if finding.code not in own)]
+    diagnose = explain_log(io.BytesIO(f"{log}\n{last}\n".encode()), "log")
+    return [*own.values(), *(finding for finding in diagnose if finding.code not in own)]
 
 
-def _message(refusal: Reply) -> str:
-    """From an error body of Moorage, the toolkit or MLflow."""
+def _message(refusal: ServerReply) -> str:
+    """The message in an error body of Moorage, the toolkit or MLflow."""
     body = parsed(refusal.content)
     if not isinstance(body, dict):
         return str(body)
@@ -88,7 +117,7 @@ def _message(refusal: Reply) -> str:
     return f"{start}{error.get('message', body)}\n{error.get('stack_trace', '')}"
 
 
-def _said(refusal: Reply) -> str:
+def _said(refusal: ServerReply) -> str:
     status = f"status {refusal.status}" if refusal.status else "no response"
     message = " ".join(_message(refusal).split())
     return f"{status}: {message if len(message) < 400 else shorten(message, 150) + message[-250:]}"

@@ -1,1 +1,0 @@
-"""What deploying has in common for every platform."""

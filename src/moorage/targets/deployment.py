@@ -1,0 +1,214 @@
+"""What `deploy` and the endpoint commands ask of a target, and what its clients share."""
+
+import io
+import logging
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from moorage.artifact.package import Manifest
+from moorage.catalog.instances import Instance
+from moorage.catalog.problems.deploying import LEFT_BEHIND
+from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.variables import TRUTHS
+from moorage.checks.context import CheckContext
+from moorage.checks.footprint import footprint_of
+from moorage.checks.hosting import task_of
+from moorage.checks.logs.explain import explain_log
+from moorage.core.findings import Finding, MoorageError
+from moorage.planning.fit import Load, cheapest_that_fits
+
+# On everything that Moorage creates, with the endpoint's name as its value.
+OWNER_TAG = "moorage-endpoint"
+# On an endpoint: the version that passed its smoke request, and the model's task.
+VERIFIED_TAG, TASK_TAG = "moorage-verified", "moorage-task"
+# Stands for a hash in a dry run, which does not pack.
+DRY_RUN_DIGEST = "0" * 64
+
+# Past this many parameters a generating model is too slow on a CPU to answer within a minute.
+_MOST_ON_A_CPU = 1_000_000_000
+_SECRET_NAME = re.compile(
+    r"TOKEN(?!S|IZER)|SECRET|(?<!BY)PASS|KEY(?!WORD)|CREDENTIAL|AUTH", re.IGNORECASE
+)
+_WITH_PASSWORD = re.compile(r"://[^/\s]*@")
+_HIDDEN = "(hidden)"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class DeploymentSpec:
+    """What is to be deployed."""
+
+    name: str
+    # None where the platform has no instances. A type that the catalog lacks has only its name.
+    instance: Instance | None
+    environment: dict[str, str]
+    task: str | None
+    # The bytes of the weights, as far as they are known before packing.
+    size: int
+    # Those of the target's `deploy_options` that were given.
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    # `DeploymentClient.resolve` may set the rest.
+    bundle_wheels: bool = False
+    # An engine that the platform's own image runs in place of Moorage's server.
+    image_engine: str | None = None
+    # The body of the smoke test, if the endpoint does not take the task's usual one.
+    smoke_body: dict[str, Any] | None = None
+    # Further lines for the summary that the user confirms.
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ModelArtifact:
+    """A package that is ready to be uploaded."""
+
+    folder: Path
+    manifest: Manifest
+    # The SHA-256 of the manifest, which holds that of every file.
+    digest: str
+    # A folder to write into, on the package's disk or in the cache.
+    scratch: Path
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """`state` is in the platform's own words. `hourly_cost` is in USD, if it is known."""
+
+    name: str
+    state: str
+    ready: bool
+    version: str | None = None
+    instance: str | None = None
+    count: int | None = None
+    hourly_cost: float | None = None
+    task: str | None = None
+    # Why the last change failed, if it did.
+    reason: str | None = None
+
+
+class DeploymentClient(ABC):
+    """Every method raises only `MoorageError`. Progress goes to the `moorage` logger."""
+
+    def resolve(self, spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
+        """Fill in what the user left open, such as the instance, without calling the platform."""
+        return spec
+
+    def plan(self, spec: DeploymentSpec) -> list[str]:
+        """Lines for the user to confirm. It changes nothing, and refuses what cannot work."""
+        return []
+
+    def dry_run(self, spec: DeploymentSpec) -> list[dict[str, Any]]:
+        """The `service`, `operation` and `params` of each call that would create something."""
+        return []
+
+    @abstractmethod
+    def deploy(
+        self, spec: DeploymentSpec, artifact: ModelArtifact, smoke_test: Callable[[], None]
+    ) -> bool:
+        """Create or update the endpoint, and call `smoke_test`. Roll back if either fails.
+
+        It returns False if nothing had to change.
+        """
+
+    @abstractmethod
+    def invoke(self, name: str, body: bytes, content_type: str, stream: bool) -> Iterator[bytes]:
+        """Yield the answer as it comes. An error from the model is a `StatusError`."""
+
+    @abstractmethod
+    def status(self, name: str) -> Status: ...
+
+    @abstractmethod
+    def logs(self, name: str, follow: bool) -> Iterator[str]: ...
+
+    @abstractmethod
+    def delete(self, name: str) -> list[str]:
+        """Remove what `deploy` created, and describe each thing that was removed."""
+
+
+def propose_instance(
+    context: CheckContext, suits: Callable[[Instance], bool] | None = None
+) -> Instance:
+    """The cheapest instance that fits the model. The rules then judge the model on that one."""
+    sized, task, options = footprint_of(context), task_of(context), context.options
+    found = None
+    if sized and (target := context.deployment.target):
+        model = sized[0]
+        large = bool(task and task.generates and model.parameters > _MOST_ON_A_CPU)
+
+        def suits_moorage(instance: Instance) -> bool:
+            if not instance.gpu:
+                return not instance.is_arm and (model.is_gguf or not large)
+            # The bundled llama.cpp uses no GPU.
+            return not model.is_gguf and instance.gpu.capability >= 7.5
+
+        load = Load(options.dtype, options.quantize, tokens=options.max_context)
+        found = cheapest_that_fits(model, load, target, suits or suits_moorage)
+    if not found:
+        reason = "none with a known price fits." if sized else "the model's size is unknown."
+        raise INVALID_OPTION.error(option="--instance", reason=reason, hint="Name one.")
+    context.deployment.instance = found.name
+    return found
+
+
+def diagnose(text: str, where: str, otherwise: Finding) -> Finding:
+    """The cause that a log or a platform's message names, or else `otherwise`."""
+    findings = explain_log(io.BytesIO(text.encode(errors="replace")), where)
+    cause = next((finding for finding in findings if finding.severity == "error"), None)
+    return replace(cause, location=where) if cause else otherwise
+
+
+def is_secret(name: str, value: str) -> bool:
+    """A reference such as `{{secrets/SCOPE/KEY}}` is not a secret, and neither is a yes or no."""
+    secret = _SECRET_NAME.search(name) or _WITH_PASSWORD.search(value)
+    return bool(secret) and not value.startswith("{{secrets/") and value.lower() not in TRUTHS
+
+
+def redact_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    return {k: _HIDDEN if is_secret(k, value) else value for k, value in environment.items()}
+
+
+def redact(text: str, environment: Mapping[str, str]) -> str:
+    for name, value in environment.items():
+        if len(value) > 3 and is_secret(name, value):
+            text = text.replace(value, _HIDDEN)
+    return text
+
+
+@contextmanager
+def redacting_errors(environment: Mapping[str, str]) -> Iterator[None]:
+    """Keep secrets out of errors, since a platform quotes a value that it refuses."""
+    try:
+        yield
+    except MoorageError as error:
+        if (message := redact(error.finding.message, environment)) == error.finding.message:
+            raise
+        raise MoorageError(replace(error.finding, message=message)) from None
+
+
+@contextmanager
+def rollback_on_failure(undo: Callable[[], None], name: str, target: str) -> Iterator[None]:
+    """Call `undo` after an error, but not after Ctrl-C, from which the same command resumes."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        log.warning(
+            "Interrupted. The same command goes on from here. The endpoint may be billed until "
+            "`moorage delete %s --target %s`.",
+            *(name, target),
+        )
+        raise
+    except Exception as error:
+        try:
+            undo()
+        except MoorageError as second:
+            log.error("%s", error)
+            raise LEFT_BEHIND.error(
+                cause=second.finding.message, name=name, target=target
+            ) from error
+        raise

@@ -18,12 +18,12 @@ from turns import speeds_in_turns
 from workload import INSTRUCTION, MODEL, NEW_TOKENS, conversations
 
 import moorage
-from moorage.api.answerers import Source
+from moorage.api.batch import BatchBackend
 from moorage.catalog.tasks import TASKS
 from moorage.core.events import Finished
 from moorage.core.requests import Request
 from moorage.engines.protocol import Cancel, Emit, EngineInfo
-from moorage.tables.flow import answers
+from moorage.tables.scheduler import process_rows
 
 ROUNDS, ROWS = 3, 64
 
@@ -37,10 +37,12 @@ class Instant:
 
 
 def scripted_run(table: str) -> None:
-    def source(model, keywords, job, *_):
-        return Source(Instant.info.task, {}, lambda rows, _: answers(Instant(), job, rows, 64))
+    def backend(model, keywords, job, *_):
+        return BatchBackend(
+            Instant.info.task, {}, lambda rows, _: process_rows(Instant(), job, rows, 64)
+        )
 
-    with mock.patch("moorage.api.batch.choose_source", source):
+    with mock.patch("moorage.api.batch._choose_backend", backend):
         moorage.batch("instant", table, "Summarise: {text}", output=f"{table}.out.csv")
 
 
@@ -58,13 +60,13 @@ def real_run(table: str) -> None:
         print("ready", flush=True)
         input()
         tokens = 0
-        for question, outcome in answers(*arguments):
-            tokens += outcome.new_tokens
-            yield question, outcome
+        for row, result in process_rows(*arguments):
+            tokens += result.new_tokens
+            yield row, result
         print(tokens, flush=True)
 
     asked = {"max_new_tokens": NEW_TOKENS, "parameters": {"ignore_eos": True}}
-    with mock.patch("moorage.api.answerers.answers", gated):
+    with mock.patch("moorage.api.batch.process_rows", gated):
         moorage.batch(MODEL, table, "{text}", output=f"{table}.jsonl", system=INSTRUCTION, **asked)
 
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any, Unpack
 
-from moorage.api.jobs import JobKeywords, make_job, refusal, require_suitable
+from moorage.api.batch_options import JobKeywords, make_job, option_error, validate_job
 from moorage.api.options import ModelKeywords, PathLike, checked, model_options
 from moorage.api.run import warn_of_script
 from moorage.engines.planner import make_plan
-from moorage.tables.identity import model_settings
-from moorage.tables.spark.frames import with_answers
-from moorage.tables.spark.work import Work, portable
-from moorage.tables.template import position
+from moorage.tables.journal import model_settings
+from moorage.tables.spark.dataframe import with_results
+from moorage.tables.spark.executor import ExecutorConfig, with_absolute_paths
+from moorage.tables.table import find_column
 
 __all__ = ["batch"]
 
@@ -33,16 +33,16 @@ def batch(
     """
     if not hasattr(frame, "mapInArrow"):
         reason = f"this {type(frame).__name__} is not a Spark DataFrame."
-        raise refusal("frame", reason, "For a file or a pandas DataFrame, use moorage.batch.")
+        raise option_error("frame", reason, "For a file or a pandas DataFrame, use moorage.batch.")
     job = make_job(prompt, keywords, Path())
-    job.positions(frame.columns)
+    job.column_indices(frame.columns)
     id_column = checked("id_column", id_column, str | None)
-    id_position = None if id_column is None else position(id_column, frame.columns)
+    id_index = None if id_column is None else find_column(id_column, frame.columns)
     for_model: Any = {k: v for k, v in keywords.items() if k not in JobKeywords.__annotations__}
-    options = portable(model_options(model, for_model))
+    options = with_absolute_paths(model_options(model, for_model))
     plan = make_plan(options, lambda base: f"moorage.spark.batch(..., base={base!r})")
     warn_of_script(plan, "batch")
-    require_suitable(job, plan.task)
-    edition = model_settings(plan.model, plan.options)["model"]
-    work = Work(options, edition, job, 2 * options.max_batch)
-    return with_answers(frame, work, job.added(plan.task), id_position)
+    validate_job(job, plan.task)
+    model_id = model_settings(plan.model, plan.options)["model"]
+    config = ExecutorConfig(options, model_id, job, 2 * options.max_batch)
+    return with_results(frame, config, job.added(plan.task), id_index)

@@ -13,7 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moorage.core.findings import MoorageError
-from moorage.tables.formats import column_key, dialect, json_lines, open_table, row_fault
+from moorage.tables.files import open_table
+from moorage.tables.formats import delimited, json_lines
+from moorage.tables.formats.delimited import row_fault
+from moorage.tables.table import column_key
 
 PLAIN = "id,text\n007,Café £5\n2,b\n"
 EXPECTED = [["id", "text"], ["007", "Café £5"], ["2", "b"]]
@@ -113,7 +116,7 @@ def test_quotes_in_unquoted_tsv_are_text(file):
 
 def test_cells_may_be_long_up_to_a_limit(file, monkeypatch):
     assert read(file, "id,text\n1," + "x" * 2_000_000)[1] == ["1", "x" * 2_000_000]
-    monkeypatch.setattr(dialect, "LONGEST_ROW", 1000)
+    monkeypatch.setattr(delimited, "MAX_ROW_CHARACTERS", 1000)
     assert refusal(file).code == "row-too-long"
 
 
@@ -216,7 +219,7 @@ def test_text_formats_need_no_extra(file):
     script = """
 import sys, pathlib
 sys.modules.update(pyarrow=None, openpyxl=None, xlsxwriter=None)
-from moorage.tables.formats import *
+from moorage.tables.files import *
 table = open_table(path := pathlib.Path(sys.argv[1]))
 write_table(path.with_suffix(".jsonl"), table, [], table.rows())
 require_writable(path.with_suffix(".parquet"))

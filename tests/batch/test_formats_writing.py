@@ -15,8 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moorage.core.findings import MoorageError
-from moorage.tables.formats import open_table, require_writable, workbook_writer, write_table
-from moorage.tables.table import Added
+from moorage.tables.files import open_table, require_writable, write_table
+from moorage.tables.formats import xlsx_writer
+from moorage.tables.table import AddedColumn
 
 SUFFIXES = ["csv", "tsv", "jsonl", "parquet", "xlsx"]
 
@@ -35,7 +36,9 @@ def column(*cells):
 
 
 def copy(source, path, answer="ok", kind="text"):
-    write_table(path, source, [Added("output", kind)], ([*row, answer] for row in source.rows()))
+    write_table(
+        path, source, [AddedColumn("output", kind)], ([*row, answer] for row in source.rows())
+    )
     return open_table(path)
 
 
@@ -160,7 +163,7 @@ def test_a_long_xlsx_cell_continues_in_further_columns(tmp_path):
 
 
 def test_rows_beyond_a_sheet_continue_on_the_next(tmp_path, monkeypatch):
-    monkeypatch.setattr(workbook_writer, "MOST_ROWS", 3)
+    monkeypatch.setattr(xlsx_writer, "MAX_ROWS", 3)
     copy(column(*"abcd"), tmp_path / "out.xlsx")
     sheets = openpyxl.load_workbook(tmp_path / "out.xlsx")
     found = [[cell.value for cell in sheet["B"]] for sheet in sheets]
@@ -191,7 +194,7 @@ def test_a_full_disk_leaves_the_earlier_file(tmp_path, suffix):
 def test_what_a_killed_run_left_is_cleared(tmp_path):
     script = """
 import os, pathlib, sys, types
-from moorage.tables.formats import write_table
+from moorage.tables.files import write_table
 rows = (os.kill(os.getpid(), 9) for _ in "a")
 write_table(pathlib.Path(sys.argv[1]), types.SimpleNamespace(columns=("a",)), [], rows)
 """

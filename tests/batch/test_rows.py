@@ -13,15 +13,14 @@ from hypothesis import given, strategies
 
 import moorage
 from moorage.api import batch as api
-from moorage.api.answerers import Source
+from moorage.api.batch import BatchBackend
 from moorage.catalog.problems.running import WORKER_KILLED
 from moorage.catalog.tasks import TASKS
 from moorage.core.events import Failed, Finished
 from moorage.engines.protocol import EngineInfo
 from moorage.engines.text.limits import too_long
-from moorage.tables.flow import answers
-from moorage.tables.job import Job, Question
-from moorage.tables.template import filled, names_in
+from moorage.tables.job import BatchJob, InputRow, render, template_fields
+from moorage.tables.scheduler import process_rows
 from moorage.worker.supervisor import Supervisor
 from support.running import refusal
 
@@ -52,10 +51,12 @@ class Echo:
 def echo(monkeypatch, tmp_path):
     engine = Echo()
 
-    def source(model, _, job, *__):
-        return Source(engine.info.task, {"model": model}, lambda q, _: answers(engine, job, q, 4))
+    def backend(model, _, job, *__):
+        return BatchBackend(
+            engine.info.task, {"model": model}, lambda q, _: process_rows(engine, job, q, 4)
+        )
 
-    monkeypatch.setattr(api, "choose_source", source)
+    monkeypatch.setattr(api, "_choose_backend", backend)
     monkeypatch.chdir(tmp_path)
     return engine
 
@@ -136,8 +137,8 @@ def test_no_row_is_blamed_for_a_death_that_the_supervisor_is_slow_to_see():
             raise WORKER_KILLED.error()
 
     (engine := Supervisor()).start(iter([Life(dead=True), Life(dead=False)]).__next__)
-    questions = [Question(1, {"t": "a"}), Question(2, {"t": "b"})]
-    found = [outcome.output for _, outcome in answers(engine, Job("{t}"), questions, 2)]
+    rows = [InputRow(1, {"t": "a"}), InputRow(2, {"t": "b"})]
+    found = [result.output for _, result in process_rows(engine, BatchJob("{t}"), rows, 2)]
     engine.stop()
     assert set(found) == {"a", "b"}
 
@@ -278,8 +279,8 @@ def test_a_schema_becomes_columns_beside_those_of_the_frame(echo):
 def test_escaped_braces_and_cells_are_only_text(before, cell, after):
     left, right = (text.replace("{", "{{").replace("}", "}}") for text in (before, after))
     template = f"{left}{{a}}{right}"
-    assert names_in(template) == ["a"]
-    assert filled(template, {"a": cell}) == before + cell + after
+    assert template_fields(template) == ["a"]
+    assert render(template, {"a": cell}) == before + cell + after
 
 
 def test_a_limit_does_not_cut_down_a_finished_output(echo):

@@ -16,10 +16,9 @@ import pytest
 import moorage
 from moorage.core.options import ModelOptions
 from moorage.planning.machine import usable_cores
-from moorage.tables.job import Job, Question
-from moorage.tables.spark.executor import engine_environment
-from moorage.tables.spark.files import spark_answerer
-from moorage.tables.spark.work import portable
+from moorage.tables.job import BatchJob, InputRow
+from moorage.tables.spark.driver import spark_processor
+from moorage.tables.spark.executor import engine_environment, with_absolute_paths
 from support.processes import MOORAGE, command, eventually, is_gone
 from support.running import refusal
 
@@ -67,7 +66,7 @@ def spark(variables):
         session = SparkSession.builder.master(MASTER).getOrCreate()
     eventually(lambda: session.sparkContext.defaultParallelism == 4)
     yield session
-    started = running("moorage.worker") + running("moorage.tables.spark.host")
+    started = running("moorage.worker") + running("moorage.tables.spark.engine_server")
     session.stop()
     eventually(lambda: all(map(is_gone, started)))
 
@@ -169,10 +168,10 @@ def test_the_driver_refuses_mistakes_before_any_job(spark, tiny_llama):
 @pytest.mark.slow
 def test_a_finding_in_an_executor_reaches_the_user(spark, tiny_llama, tmp_path):
     model = shutil.copytree(tiny_llama, tmp_path / "model")
-    answerer = spark_answerer(MASTER, ModelOptions(str(model)), Job(PROMPT), 4)
+    processor = spark_processor(MASTER, ModelOptions(str(model)), BatchJob(PROMPT), 4)
     shutil.rmtree(model)
-    answers = answerer(iter([Question(1, {"text": "a"})]), 1)
-    assert refusal(list, answers).code == "path-not-found"
+    process_rows = processor(iter([InputRow(1, {"text": "a"})]), 1)
+    assert refusal(list, process_rows).code == "path-not-found"
 
 
 @pytest.mark.slow
@@ -182,7 +181,9 @@ def test_a_killed_executor_takes_its_engine_and_no_row(spark, tiny_llama, expect
     def kill_one(progress):
         if progress.done == 40:
             executor = eventually(lambda: [e for e in executors() if running(".worker", e)])[0]
-            doomed.extend(running("moorage.worker", executor) + running("spark.host", executor))
+            doomed.extend(
+                running("moorage.worker", executor) + running("spark.engine_server", executor)
+            )
             executor.kill()
 
     result = moorage.batch(tiny_llama, TABLE, PROMPT, spark=MASTER, on_progress=kill_one, **ASKING)
@@ -195,11 +196,11 @@ def test_a_killed_executor_takes_its_engine_and_no_row(spark, tiny_llama, expect
 def test_an_endless_table_is_read_as_needed_and_closing_leaves_the_session(spark, tiny_gguf):
     numbers = iter(range(1, 10**9))
     options = ModelOptions(str(tiny_gguf), engine="llama.cpp")
-    answerer = spark_answerer(MASTER, options, Job(PROMPT), 2)
+    processor = spark_processor(MASTER, options, BatchJob(PROMPT), 2)
     # Empty cells are answered at once.
-    answers = answerer((Question(n, {"text": "" if n < 9 else "a"}) for n in numbers), 10**9)
-    assert next(answers)[1].finish_reason != "error"
-    answers.close()
+    process_rows = processor((InputRow(n, {"text": "" if n < 9 else "a"}) for n in numbers), 10**9)
+    assert next(process_rows)[1].finish_reason != "error"
+    process_rows.close()
     assert next(numbers) < 100
     eventually(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds())
     assert spark.range(3).count() == 3
@@ -210,7 +211,9 @@ def test_the_jvm_is_not_polled_where_ctrl_c_lands(spark, monkeypatch):
     callers = []
     watched = property(lambda _: callers.append(threading.current_thread()) or 4)
     monkeypatch.setattr(type(spark.sparkContext), "defaultParallelism", watched)
-    assert not list(spark_answerer(MASTER, ModelOptions("model"), Job(PROMPT), 1)(iter(()), 1))
+    assert not list(
+        spark_processor(MASTER, ModelOptions("model"), BatchJob(PROMPT), 1)(iter(()), 1)
+    )
     assert callers and threading.main_thread() not in callers
 
 
@@ -244,7 +247,7 @@ def test_the_command_goes_on_after_ctrl_c(variables, tiny_llama, expected, tmp_p
 
 def test_what_spark_lacks_is_named(monkeypatch, tmp_path):
     def finding(master):
-        return refusal(spark_answerer, master, ModelOptions("model"), Job(PROMPT), 1)
+        return refusal(spark_processor, master, ModelOptions("model"), BatchJob(PROMPT), 1)
 
     assert "local[N]" in finding("locl[2]").fix
     monkeypatch.setenv("JAVA_HOME", str(tmp_path))
@@ -268,4 +271,6 @@ def test_relative_paths_reach_executors_as_absolute_ones(monkeypatch, tmp_path):
     (here := tmp_path / "here").mkdir()
     given = ModelOptions("here", adapter=("here", "a=here", "b=owner/hub"), base="owner/base")
     adapters = str(here), f"a={here}", "b=owner/hub"
-    assert portable(given) == ModelOptions(str(here), adapter=adapters, base="owner/base")
+    assert with_absolute_paths(given) == ModelOptions(
+        str(here), adapter=adapters, base="owner/base"
+    )

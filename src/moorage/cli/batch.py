@@ -2,14 +2,22 @@
 
 import json
 import signal
+import time
 from contextlib import suppress
-from typing import Annotated, Any
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import typer
 
 import moorage
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.cli.model_options import MODEL_HELP, with_model_options
+
+if TYPE_CHECKING:
+    from moorage.tables.runner import Progress
+
+_BAR_SECONDS = 0.1
+_LINE_SECONDS = 15
 
 
 def _text(metavar: str, text: str, panel: str | None = None) -> Any:
@@ -44,8 +52,6 @@ def batch(
     **options: Any,
 ) -> None:
     """Ask a model about every row of a file. Run it again to go on after an interruption."""
-    from moorage.cli.row_progress import RowProgress
-
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with RowProgress() as show:
@@ -89,3 +95,40 @@ def _parameter(given: str) -> tuple[str, Any]:
     with suppress(ValueError, RecursionError):
         return name.strip(), json.loads(value)
     return name.strip(), value
+
+
+class RowProgress:
+    """Shows a progress bar on a terminal, and writes a line now and then to a log."""
+
+    def __init__(self) -> None:
+        # Imported here, so that the other commands start quickly.
+        from rich import progress
+        from rich.console import Console
+
+        self._console = Console(stderr=True)
+        columns = progress.BarColumn(), progress.TextColumn("{task.description}")
+        self._bar = progress.Progress(*columns, console=self._console, transient=True)
+        self._task = self._bar.add_task("")
+        self._next = 0.0
+
+    def __call__(self, state: "Progress") -> None:
+        if time.monotonic() < self._next and state.done < state.total:
+            return
+        left = timedelta(seconds=round((state.total - state.done) / state.rows_per_second))
+        speed = f"{state.rows_per_second:,.1f} rows/s"
+        if state.tokens_per_second:
+            speed += f", {state.tokens_per_second:,.0f} tokens/s"
+        text = f"{state.done:,} of {state.total:,} rows, {speed}, {left} left"
+        terminal = self._console.is_terminal
+        self._next = time.monotonic() + (_BAR_SECONDS if terminal else _LINE_SECONDS)
+        if terminal:
+            self._bar.start()
+            self._bar.update(self._task, completed=state.done, total=state.total, description=text)
+        else:
+            self._console.out(f"moorage: {text}", highlight=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.live.stop()

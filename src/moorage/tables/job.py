@@ -1,6 +1,8 @@
-"""What is asked of every row, and what each one comes back with."""
+"""A batch job: its prompt template, the input that it takes from a row, and a row's result."""
 
 import hashlib
+import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,15 +10,16 @@ from typing import Any, Literal
 
 from moorage.catalog.tasks import Task
 from moorage.core.findings import Finding
-from moorage.tables.formats import column_key, row_fault
-from moorage.tables.table import Added, Row
-from moorage.tables.template import names_in, position
+from moorage.tables.formats.cells import ErrorValue
+from moorage.tables.formats.delimited import row_fault
+from moorage.tables.table import AddedColumn, Row, find_column
 
 _KINDS: dict[str, Any] = {"string": "text", **{k: k for k in ("integer", "number", "boolean")}}
+_MARK = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class InputRow:
     """One row's cells, by the names that the job calls them. `number` counts from 1."""
 
     number: int
@@ -26,7 +29,7 @@ class Question:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class RowResult:
     output: Any = None
     finish_reason: Literal["stop", "length", "skipped", "error"] = "stop"
     error: str | None = None
@@ -37,17 +40,17 @@ class Outcome:
     notices: Sequence[str] = ()
 
     @classmethod
-    def failed(cls, finding: Finding, output: str | None = None) -> "Outcome":
+    def failed(cls, finding: Finding, output: str | None = None) -> "RowResult":
         return cls(output, "error", f"{finding.code}: {finding.message} {finding.fix}")
 
-    def cells(self, added: Sequence[Added]) -> list[Any]:
+    def cells(self, added: Sequence[AddedColumn]) -> list[Any]:
         """`added` is `Job.added`, before any renaming."""
         own = [self.fields.get(column.name) for column in added[3:]]
         return [self.output, self.finish_reason, self.error, *own]
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class BatchJob:
     prompt: str = ""
     system: str | None = None
     image_column: str | None = None
@@ -65,30 +68,30 @@ class Job:
     def names(self) -> list[str]:
         """The columns that a row needs."""
         texts = (self.prompt, self.system, *self.parameters.values())
-        names = [name for text in texts if isinstance(text, str) for name in names_in(text)]
+        names = [name for text in texts if isinstance(text, str) for name in template_fields(text)]
         return list(dict.fromkeys([*names, *filter(None, [self.image_column])]))
 
-    def positions(self, columns: Sequence[str]) -> dict[str, int]:
-        return {name: position(name, columns) for name in self.names}
+    def column_indices(self, columns: Sequence[str]) -> dict[str, int]:
+        return {name: find_column(name, columns) for name in self.names}
 
-    def questions(self, columns: Sequence[str], rows: Iterator[Row]) -> Iterator[Question]:
-        positions = self.positions(columns).items()
-        for number, row in enumerate(rows, 1):
-            yield Question(number, {name: row[index] for name, index in positions}, row_fault(row))
+    def input_rows(self, columns: Sequence[str], records: Iterator[Row]) -> Iterator[InputRow]:
+        column_indices = self.column_indices(columns).items()
+        for number, cells in enumerate(records, 1):
+            used = {name: cells[index] for name, index in column_indices}
+            yield InputRow(number, used, row_fault(cells))
 
-    def seed_of(self, question: Question) -> int:
+    def row_seed(self, row: InputRow) -> int:
         """The same for a row whatever ran before it, beside it, or on which machine."""
-        digest = hashlib.sha256(f"{self.seed} {question.number}".encode()).digest()
+        digest = hashlib.sha256(f"{self.seed} {row.number}".encode()).digest()
         return int.from_bytes(digest[:4]) >> 1
 
-    def added(self, task: Task) -> list[Added]:
+    def added(self, task: Task) -> list[AddedColumn]:
         vectors = task.family == "embedding"
-        usual = Added("output", "vector" if vectors else "text"), Added("finish_reason")
-        scored = task.name.endswith(("classification", "answering")) and "token" not in task.name
-        own = [Added("score", "number")] if scored and not task.generates else []
+        usual = AddedColumn("output", "vector" if vectors else "text"), AddedColumn("finish_reason")
+        own = [AddedColumn("score", "number")] if task.scored and not task.generates else []
         for name, part in (self.schema or {}).get("properties", {}).items():
-            own.append(Added(name, _kind(part)))
-        return [*usual, Added("error"), *own]
+            own.append(AddedColumn(name, _kind(part)))
+        return [*usual, AddedColumn("error"), *own]
 
 
 def _kind(part: Any) -> Any:
@@ -103,14 +106,26 @@ def _kind(part: Any) -> Any:
     return _KINDS.get(types.pop(), "json") if len(types) == 1 else "json"
 
 
-def renamed(added: Sequence[Added], columns: Sequence[str]) -> list[Added]:
-    """`output_2` where there is an `output` already, in any spelling."""
-    taken, result = {column_key(column) for column in columns}, []
-    for column in added:
-        name, count = column.name, 1
-        while column_key(name) in taken:
-            count += 1
-            name = f"{column.name}_{count}"
-        taken.add(column_key(name))
-        result.append(Added(name, column.kind))
-    return result
+def template_fields(template: str) -> list[str]:
+    return [mark[1] for mark in _MARK.finditer(template) if mark[1]]
+
+
+def render(template: str, cells: Mapping[str, str]) -> str:
+    """In one pass, so that a cell's braces are only text."""
+    return _MARK.sub(lambda mark: cells[mark[1]] if mark[1] else mark[0][0], template)
+
+
+def is_empty(cell: Any) -> bool:
+    if isinstance(cell, str | bytes):
+        return not cell.strip() or isinstance(cell, ErrorValue)
+    return cell is None or (isinstance(cell, float) and cell != cell)
+
+
+def prompt_text(cell: Any) -> str:
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace")
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    # pandas turns a column of whole numbers into floats as soon as one cell is empty.
+    whole = isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53
+    return str(int(cell) if whole else cell)

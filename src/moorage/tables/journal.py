@@ -5,17 +5,21 @@ whether the output was written. `rows` has each row's number, a digest of the ce
 asked, whether it failed, and its outcome as JSON.
 """
 
+import hashlib
 import json
 import sqlite3
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import fields
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from moorage.artifact.model import GgufModel, Model
 from moorage.catalog.problems.batching import BATCH_CHANGED, JOURNAL_UNUSABLE
-from moorage.tables.identity import only_makes_room
-from moorage.tables.job import Outcome
+from moorage.catalog.tasks import Task
+from moorage.core.options import ModelOptions
+from moorage.tables.inference import DEFAULT_NEW_TOKENS, media_file
+from moorage.tables.job import BatchJob, InputRow, RowResult
 
 FORMAT = 1
 _MOOR = int.from_bytes(b"Moor")
@@ -33,7 +37,7 @@ _FORGET_CUT_ROWS = """
 DELETE FROM rows
 WHERE json_extract(outcome, '$.truncated') OR json_extract(outcome, '$.finish_reason') = 'length'
 """
-_KEPT = tuple(field.name for field in fields(Outcome) if field.name != "notices")
+_KEPT = tuple(field.name for field in fields(RowResult) if field.name != "notices")
 _HINTS = {
     "SQLITE_BUSY": "Another run is writing the same output: wait for it, or give another --output.",
     "SQLITE_NOTADB": "Move that file away, or give another --output.",
@@ -44,6 +48,8 @@ _SPACE = (
     "Free some space and run the same command again, which goes on from the finished rows. Where "
     "files cannot be changed in place, as on a Databricks volume, give a --journal on a local disk."
 )
+# Of a model's folder only these count, as the input and the output may lie there too.
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".model", ".jinja", ".py", ".xml")
 
 
 class Journal:
@@ -57,7 +63,7 @@ class Journal:
         stored, written = run("SELECT settings, written FROM run").fetchone() or ("{}", True)
         before = json.loads(stored)
         changes = [name for name in before | now if before.get(name) != now.get(name)]
-        roomier = bool(changes) and only_makes_room(before, now)
+        roomier = bool(changes) and _only_raises_limits(before, now)
         changes = [] if roomier else changes
         (rows,) = run("SELECT count(*) FROM rows WHERE NOT failed").fetchone()
         if changes and rows and not (written or restart):
@@ -78,15 +84,15 @@ class Journal:
         found: tuple[bytes] | None = self._database.execute(query, [number]).fetchone()
         return found[0] if found else None
 
-    def record(self, number: int, digest: bytes, outcome: Outcome) -> None:
-        text = json.dumps({name: getattr(outcome, name) for name in _KEPT})
-        values = number, digest, outcome.error is not None, text
+    def record(self, number: int, digest: bytes, result: RowResult) -> None:
+        text = json.dumps({name: getattr(result, name) for name in _KEPT})
+        values = number, digest, result.error is not None, text
         self._database.execute("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?)", values)
 
-    def outcome(self, number: int, digest: bytes) -> Outcome | None:
+    def result(self, number: int, digest: bytes) -> RowResult | None:
         query = "SELECT digest, outcome FROM rows WHERE number = ?"
         found = self._database.execute(query, [number]).fetchone()
-        return Outcome(**json.loads(found[1])) if found and digest.startswith(found[0]) else None
+        return RowResult(**json.loads(found[1])) if found and digest.startswith(found[0]) else None
 
     def end(self, limit: int | None, *, keep: bool) -> None:
         """The output has been written. Answers past its limit still belong to an unfinished run."""
@@ -132,3 +138,49 @@ def _format_of(database: sqlite3.Connection, path: Path) -> int:
         cause = f"it has format {version}, and this Moorage reads up to {FORMAT}"
         raise JOURNAL_UNUSABLE.error(path, cause=cause, hint="Upgrade Moorage.")
     return version
+
+
+def row_digest(job: BatchJob, task: Task, row: InputRow) -> bytes:
+    """A stored digest stands if this starts with it: format 1 need not hold a recording's part."""
+    cells, path = list(row.cells.values()), media_file(job, task, row)
+    if path and job.image_column:
+        cells.append(_stamps([path]))
+    if row.fault:
+        cells.append(row.fault.code)
+    return _digest(cells) + (_digest(_stamps([path])) if path and not job.image_column else b"")
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=12).digest()
+
+
+def job_settings(job: BatchJob) -> dict[str, Any]:
+    return {name: value for name, value in asdict(job).items() if name != "folder"}
+
+
+def _only_raises_limits(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether a whole answer to a whole document still stands: the fixes for a failed row."""
+    changes = {name for name in (*before, *now) if before.get(name) != now.get(name)}
+    was, will_be = (each.get("max_new_tokens") or DEFAULT_NEW_TOKENS for each in (before, now))
+    return changes <= {"truncate", "max_new_tokens"} and bool(will_be >= was)
+
+
+def model_settings(model: Model | GgufModel, options: ModelOptions) -> dict[str, Any]:
+    """The engine and its sizes are left out: after running out of memory, they must change."""
+    if isinstance(model, GgufModel):
+        files = [*model.parts, *model.adapters.values(), *filter(None, [model.projector])]
+    else:
+        folders = model.folder, *(adapter.folder for adapter in model.adapters)
+        files = [p for f in folders for p in sorted(f.iterdir()) if p.suffix in _MODEL_FILES]
+    digest = hashlib.sha256(ascii((_stamps(files), model.default_adapter)).encode()).hexdigest()
+    named = ("task", "dtype", "quantize", "max_context")
+    return {"model": digest} | {name: getattr(options, name) for name in named}
+
+
+def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
+    stamps = []
+    for path in files:
+        with suppress(OSError, ValueError):
+            status = path.stat()
+            stamps.append((path.name, status.st_size, status.st_mtime_ns))
+    return stamps

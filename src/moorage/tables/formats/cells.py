@@ -14,7 +14,7 @@ _SIGN_OR_NUMBER = re.compile(r"[+-](?:[.,]?[0-9][0-9.,]*+(?:[eE][+-]?[0-9]+)?%?)
 _quoted = json.JSONEncoder(ensure_ascii=False).encode
 
 
-class Spelled(float):
+class FloatLiteral(float):
     """A number that remembers its spelling, such as 1.10 or more digits than a float holds."""
 
     spelling: str
@@ -29,6 +29,29 @@ class Spelled(float):
 
     def __repr__(self) -> str:
         return self.spelling
+
+
+class FormattedInteger(int):
+    number_format: str
+
+
+class FormattedFloat(float):
+    number_format: str
+
+
+class PaddedNumber(str):
+    """Text such as 007, which the workbook stores as a number with a format."""
+
+    number: int
+    number_format: str
+
+
+class UncalculatedFormula(str):
+    """The text of a formula whose result the workbook does not hold."""
+
+
+class ErrorValue(str):
+    """Such as #N/A, which stands where a formula found no value."""
 
 
 def fits_float(number: float | Decimal) -> bool:
@@ -71,7 +94,7 @@ def cell_json(cell: Any) -> str:
     match cell := plain(cell):
         case str() | bool() | None:
             return _quoted(cell)
-        case Spelled() | int():
+        case FloatLiteral() | int():
             return str(cell)
         case float() | Decimal() if math.isfinite(cell):
             return cell_text(cell)

@@ -1,20 +1,201 @@
-"""CSV and TSV."""
+"""Read and write CSV and TSV, detecting the delimiter and the header."""
 
 import csv
 import logging
-from collections.abc import Iterable, Iterator, Sequence, Set
+import re
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
-from moorage.catalog.problems.table_files import EXTRA_CELLS
+from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.table_files import (
+    EXTRA_CELLS,
+    ROW_TOO_LONG,
+    TABLE_EMPTY,
+    UNCLOSED_QUOTE,
+)
 from moorage.core.findings import Finding
+from moorage.core.wording import shorten
 from moorage.tables.formats.cells import cell_text, looks_like_formula
-from moorage.tables.formats.dialect import NO_DELIMITER, find_dialect, records
-from moorage.tables.formats.text import TextFile
+from moorage.tables.formats.header import SAMPLE_ROWS, HeaderMatch, find_header, mention_title
+from moorage.tables.formats.text import MAX_ROW_CHARACTERS, TextFile
 from moorage.tables.table import Row, Table
 
+# Decoded text never holds a lone surrogate, so nothing is split at this.
+NO_DELIMITER = "\udfff"
+_DELIMITERS = ",;\t|"
+_DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n?', re.IGNORECASE)
+_SAMPLE_CHARACTERS = 1 << 20
+
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class CsvDialect:
+    delimiter: str
+    header_line: int
+    header: tuple[str, ...]
+    spaced: bool = False
+    line_end: str = "\n"
+
+
+def find_dialect(text: TextFile, wanted: Set[str], delimiter: str | None, usual: str) -> CsvDialect:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = _first_lines(text)
+    candidates = usual + _DELIMITERS.replace(usual, "")
+    if lines and (declared := _DECLARATION.fullmatch(lines[0])):
+        candidates, lines[0] = declared[1], "\n"
+    if delimiter is not None:
+        candidates = _named_delimiter(delimiter)
+    readings = [_DialectCandidate.of(lines, each, wanted) for each in (*candidates, NO_DELIMITER)]
+    possible = [reading for reading in readings if reading]
+    if not possible:
+        raise TABLE_EMPTY.error(name=text.path.name)
+    # A delimiter that was named is taken at its word.
+    best = possible[0] if len(candidates) == 1 else max(possible, key=_DialectCandidate.likelihood)
+    mention_title(text.path.name, best.rows, best.header)
+    start, names = best.starts[best.header.position], best.rows[best.header.position]
+    line_end = "\r\n" if lines[start - 1].endswith("\r\n") else "\n"
+    dialect = CsvDialect(best.delimiter, start, tuple(names), line_end=line_end)
+    if len(names) == 1 and delimiter is None:
+        return replace(dialect, delimiter=NO_DELIMITER)
+    return replace(dialect, spaced=best.is_spaced())
+
+
+def _named_delimiter(name: str) -> str:
+    delimiter = "\t" if name.lower() in ("tab", "\\t") else name
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        reason = f"{name!r} cannot separate cells."
+        hint = "Give one character, such as ';', or the word tab."
+        raise INVALID_OPTION.error(option="--delimiter", reason=reason, hint=hint)
+    return delimiter
+
+
+def _first_lines(text: TextFile) -> list[str]:
+    lines: list[str] = []
+    room = _SAMPLE_CHARACTERS
+    with text.open() as file:
+        while room and (line := file.readline(room)):
+            lines.append(line)
+            room -= len(line)
+    return lines
+
+
+@dataclass(frozen=True, slots=True)
+class _DialectCandidate:
+    """The first rows, as one delimiter would split them."""
+
+    delimiter: str
+    rows: list[list[str]]
+    starts: list[int]
+    header: HeaderMatch
+
+    @staticmethod
+    def of(lines: list[str], delimiter: str, wanted: Set[str]) -> "_DialectCandidate | None":
+        reader = csv.reader(lines, delimiter=delimiter)
+        rows: list[list[str]] = []
+        starts, used = [1], 0
+        for row in reader:
+            rows.append(row)
+            starts.append(reader.line_num + 1)
+            if (used := used + bool(row)) == SAMPLE_ROWS:
+                break
+        header = find_header(rows, wanted)
+        return _DialectCandidate(delimiter, rows, starts, header) if header else None
+
+    def table(self) -> list[list[str]]:
+        return [row for row in self.rows[self.header.position :] if any(row)]
+
+    def is_spaced(self) -> bool:
+        """Whether a space follows every delimiter, as in prose or in a file typed by hand."""
+        header, *body = self.table()
+        # Only the second cell tells: a quote after a space was not honoured, and splits the rest.
+        spaced = sum(row[1].startswith(" ") for row in body if len(row) > 1)
+        after_first = {name[0] for name in header[1:] if name}
+        return after_first == {" "} and spaced > len(body) / 2
+
+    def likelihood(self) -> tuple[int, bool, float, int]:
+        table = self.table()
+        width = len(table[0])
+        even = sum(len(row) == width for row in table) / len(table)
+        # Under a first line of one cell, a row with commas may be only the first sentence.
+        under_title = any(map(any, self.rows[: self.header.position]))
+        prose = under_title and not self.header.matches and (even < 0.8 or self.is_spaced())
+        if width == 1 or prose:
+            return self.header.matches, False, self.delimiter == NO_DELIMITER, 0
+        return self.header.matches, True, even, -self.header.position
+
+
+class _LineReader:
+    """Feeds the csv module, and remembers the lines of the record that it is reading."""
+
+    def __init__(self, file: TextIO, text: TextFile) -> None:
+        self._file, self._path = file, text.path
+        self._again: deque[str] = deque()
+        self._length = 0
+        self.record: list[str] = []
+        self.start = 1
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        line = self._again.popleft() if self._again else self._file.readline(MAX_ROW_CHARACTERS + 1)
+        if not line:
+            raise StopIteration
+        self._length += len(line)
+        if self._length > MAX_ROW_CHARACTERS:
+            raise ROW_TOO_LONG.error(self._path, line=self.start, most=MAX_ROW_CHARACTERS)
+        self.record.append(line)
+        return line
+
+    def next_record(self) -> None:
+        self.start += len(self.record)
+        self.record, self._length = [], 0
+
+    def keep_first(self) -> None:
+        self._again.extendleft(reversed(self.record[1:]))
+        del self.record[1:]
+
+
+def records(text: TextFile, dialect: CsvDialect) -> Generator[tuple[int, list[str], list[str]]]:
+    """From the header on: each record's line number, its cells, and its lines as written."""
+    with text.open() as file:
+        lines = _LineReader(file, text)
+        for _ in range(dialect.header_line - 1):
+            next(lines, None)
+        reader = csv.reader(
+            lines, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=True
+        )
+        while True:
+            lines.next_record()
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error:
+                cells = _with_stray_quotes(lines, text, dialect)
+            yield lines.start, cells, lines.record
+
+
+def _with_stray_quotes(lines: _LineReader, text: TextFile, dialect: CsvDialect) -> list[str]:
+    """Read a line whose quotes are only text, where that cannot lose or shift a cell."""
+    line, delimiter = lines.record[0].rstrip("\r\n"), dialect.delimiter
+    cells = line.split(delimiter)
+    # Many programs write TSV with no quoting at all.
+    if len(cells) == len(dialect.header) and (delimiter == "\t" or line.count('"') % 2 == 0):
+        lines.keep_first()
+        return [_unquoted(cell) for cell in cells]
+    shown = "anything" if delimiter == NO_DELIMITER else repr(delimiter)
+    raise UNCLOSED_QUOTE.error(text.path, line=lines.start, text=shorten(line, 80), delimiter=shown)
+
+
+def _unquoted(cell: str) -> str:
+    whole = re.fullmatch(r'"((?:[^"]|"")*+)" *', cell)
+    return whole[1].replace('""', '"') if whole else cell
 
 
 class _FaultyRow(list[str]):
@@ -83,7 +264,7 @@ def _extent(cells: Sequence[str]) -> int:
     return next((place for place in range(len(cells), 0, -1) if cells[place - 1].strip()), 0)
 
 
-class _LineEnds:
+class _LineEndWriter:
     """Before 3.13, csv quotes only the line breaks in its own terminator, so that stays CRLF."""
 
     def __init__(self, file: TextIO, line_end: str) -> None:
@@ -105,7 +286,7 @@ def write_delimited(
             delimiter = source.dialect.delimiter
     encoding = "utf-8-sig" if marked else "utf-8"
     with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
-        writer = csv.writer(_LineEnds(file, line_end), delimiter=delimiter)
+        writer = csv.writer(_LineEndWriter(file, line_end), delimiter=delimiter)
         writer.writerows(map(_inert, row) for row in chain([names], rows))
 
 

@@ -1,35 +1,28 @@
 """Find the row that names the columns, under any title."""
 
 import logging
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from moorage.core.wording import shorten
+from moorage.tables.table import column_key
 
 log = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 100
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
-_LONGEST_NAME = 1000
+_MAX_NAME_LENGTH = 1000
 # In a table this narrow, a line such as "Exported,2024-05-01" is as wide as the header.
 _NARROW, _NOTES_ABOVE_NARROW = 2, 5
 
 
-def column_key(name: str) -> str:
-    """What two spellings of a column's name share."""
-    visible = unicodedata.normalize("NFC", name.translate(_INVISIBLE))
-    return " ".join(visible.casefold().split())
-
-
 @dataclass(frozen=True, slots=True)
-class Header:
+class HeaderMatch:
     position: int
     matches: int
 
 
-def find_header(rows: Sequence[Sequence[str]], wanted: Set[str]) -> Header | None:
+def find_header(rows: Sequence[Sequence[str]], wanted: Set[str]) -> HeaderMatch | None:
     """`rows` are the first of a table, blank ones included. None if they are all blank."""
     filled = [[place for place, cell in enumerate(row) if cell.strip()] for row in rows]
     used = [position for position, places in enumerate(filled) if places]
@@ -45,7 +38,7 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Set[str]) -> Header | Non
         return places[-1] < right and (places == [left] or set_apart)
 
     def matches(position: int) -> int:
-        names = (cell for cell in rows[position] if len(cell) < _LONGEST_NAME)
+        names = (cell for cell in rows[position] if len(cell) < _MAX_NAME_LENGTH)
         return len(wanted & set(map(column_key, names))) if wanted else 0
 
     # A row under an equally full one is data, even if a cell of it reads like a wanted name.
@@ -56,10 +49,10 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Set[str]) -> Header | Non
             candidates.append(position)
         fullest = max(fullest, len(places)) if places else 0
     best = max(candidates, key=lambda position: (matches(position), not is_title(position)))
-    return Header(best, matches(best))
+    return HeaderMatch(best, matches(best))
 
 
-def mention_title(name: str, rows: Sequence[Sequence[str]], header: Header) -> None:
+def mention_title(name: str, rows: Sequence[Sequence[str]], header: HeaderMatch) -> None:
     above = [cell for row in rows[: header.position] for cell in row if cell.strip()]
     if above:
         title = shorten(" ".join(above), 80)

@@ -11,20 +11,20 @@ from typing import Any, TextIO
 from moorage.catalog.problems.table_files import INVALID_JSON_ROW, ROW_TOO_LONG, TABLE_EMPTY
 from moorage.core.findings import MoorageError
 from moorage.core.wording import shorten
-from moorage.tables.formats.cells import Spelled, cell_json, distinct
-from moorage.tables.formats.text import LONGEST_ROW, TextFile
+from moorage.tables.formats.cells import FloatLiteral, cell_json, distinct
+from moorage.tables.formats.text import MAX_ROW_CHARACTERS, TextFile
 from moorage.tables.table import Row, Table
 
 _CHUNK = 1 << 16
 # Files that were joined end to end have a byte-order mark in the middle.
 _GAP = re.compile(r"[\s,\ufeff]*")
-_LONGEST_TOKEN = len(r"\ud83d\ude00")
-_MOST_COLUMNS = 16_384
+_MAX_TOKEN_LENGTH = len(r"\ud83d\ude00")
+_MAX_COLUMNS = 16_384
 
 
 def _number(spelling: str) -> float:
     number = float(spelling)
-    return number if repr(number) == spelling else Spelled(spelling)
+    return number if repr(number) == spelling else FloatLiteral(spelling)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -34,10 +34,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-_DECODER = json.JSONDecoder(parse_float=_number, parse_constant=Spelled, object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(
+    parse_float=_number, parse_constant=FloatLiteral, object_pairs_hook=_object
+)
 
 
-class _Objects:
+class _ObjectReader:
     """Decodes one object at a time, since a whole array may stand on one line."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
@@ -66,9 +68,9 @@ class _Objects:
 
     def _read_more(self) -> bool:
         rest = self._buffer[self._place :]
-        if len(rest) >= LONGEST_ROW:
-            raise ROW_TOO_LONG.error(self._path, line=self._line(), most=LONGEST_ROW)
-        more = self._file.read(min(max(_CHUNK, len(rest)), LONGEST_ROW - len(rest)))
+        if len(rest) >= MAX_ROW_CHARACTERS:
+            raise ROW_TOO_LONG.error(self._path, line=self._line(), most=MAX_ROW_CHARACTERS)
+        more = self._file.read(min(max(_CHUNK, len(rest)), MAX_ROW_CHARACTERS - len(rest)))
         self._lines_before = self._line() - 1
         self._buffer, self._place = rest + more, 0
         return bool(more)
@@ -86,7 +88,7 @@ class _Objects:
                 found, self._place = _DECODER.raw_decode(self._buffer, self._place)
                 return dict(found)
             except json.JSONDecodeError as error:
-                at_end = len(self._buffer) - error.pos <= _LONGEST_TOKEN
+                at_end = len(self._buffer) - error.pos <= _MAX_TOKEN_LENGTH
                 near = self._buffer[max(error.pos - 20, self._place) : error.pos + 20]
                 if not ((at_end or error.msg.startswith("Unterminated")) and self._read_more()):
                     raise self.invalid(f"{error.msg.removesuffix(' at')} near {near!r}") from error
@@ -101,17 +103,17 @@ class JsonTable:
         self._text = text
         keys: dict[str, None] = {}
         with text.open() as file:
-            for record in (objects := _Objects(file, text.path)):
+            for record in (objects := _ObjectReader(file, text.path)):
                 keys.update(dict.fromkeys(record))
-                if len(keys) > _MOST_COLUMNS:
-                    raise objects.invalid(f"the rows so far have over {_MOST_COLUMNS:,} keys")
+                if len(keys) > _MAX_COLUMNS:
+                    raise objects.invalid(f"the rows so far have over {_MAX_COLUMNS:,} keys")
         if not keys:
             raise TABLE_EMPTY.error(name=text.path.name)
         self.columns = tuple(keys)
 
     def records(self) -> Iterator[dict[str, Any]]:
         with self._text.open() as file:
-            yield from _Objects(file, self._text.path)
+            yield from _ObjectReader(file, self._text.path)
 
     def rows(self) -> Iterator[Row]:
         return (list(map(record.get, self.columns)) for record in self.records())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moorage.tables.table import Row
 
-_MOST_ROWS, _MOST_BYTES = 8192, 8 << 20
+_MAX_ROWS, _MAX_BYTES = 8192, 8 << 20
 
 
 class Spool:
@@ -21,8 +21,8 @@ class Spool:
         with self._path.open("rb") as file:
             while (start := file.tell()) < self._size:
                 batch: list[Row] = []
-                end = min(start + _MOST_BYTES, self._size)
-                while len(batch) < _MOST_ROWS and file.tell() < end:
+                end = min(start + _MAX_BYTES, self._size)
+                while len(batch) < _MAX_ROWS and file.tell() < end:
                     batch.append(pickle.load(file))
                 yield batch
 

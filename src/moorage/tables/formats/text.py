@@ -17,7 +17,7 @@ from moorage.catalog.problems.table_files import TABLE_ENCODING
 
 log = logging.getLogger(__name__)
 
-LONGEST_ROW = 32_000_000
+MAX_ROW_CHARACTERS = 32_000_000
 _NOT_PLAIN = re.compile(rb"[\0\x80-\xff]")
 # Other code pages cannot be told apart by a few accents, so they take --encoding.
 _RECOGNISED = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]

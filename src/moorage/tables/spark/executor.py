@@ -1,4 +1,4 @@
-"""Inside a task: find this executor's engine, or start it, and ask it."""
+"""What runs in a Spark task: connect to the executor's engine server, starting it if need be."""
 
 import os
 import re
@@ -7,15 +7,17 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from multiprocessing.connection import Client, Connection
+from pathlib import Path
 
 import psutil
 
 from moorage.core.findings import Finding, MoorageError
+from moorage.core.options import ModelOptions
 from moorage.planning.machine import usable_cores
-from moorage.tables.job import Outcome, Question
-from moorage.tables.spark.work import Work
+from moorage.tables.job import BatchJob, InputRow, RowResult
 from moorage.worker.deaths import explain_exit
 from moorage.worker.rendezvous import require_private, socket_folder, start_if_vacant
 
@@ -25,12 +27,48 @@ _AHEAD = 4
 _CORES = re.compile(r"(?:--cores |(?:--master |spark\.master=)local\[)(\d+)")
 
 
-def outcomes(work: Work, questions: Iterable[Question]) -> Iterator[Outcome]:
+@dataclass(frozen=True, slots=True)
+class ExecutorConfig:
+    options: ModelOptions
+    # An engine is used again only for the same text, as a path may come to hold another model.
+    model_id: str
+    job: BatchJob
+    # For each executor, however many tasks it runs.
+    concurrency: int
+
+
+def with_absolute_paths(options: ModelOptions) -> ModelOptions:
+    """With absolute paths, as an executor has a working folder and a home of its own."""
+    return replace(
+        options,
+        model=_absolute(options.model),
+        adapter=tuple(map(_adapter, options.adapter)),
+        base=options.base and _absolute(options.base),
+        mmproj=options.mmproj and _absolute(options.mmproj),
+        llama_server=options.llama_server and _absolute(options.llama_server),
+        vllm=options.vllm and _absolute(options.vllm),
+    )
+
+
+def _absolute(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.absolute()) if name and path.exists() else name
+
+
+def _adapter(option: str) -> str:
+    name, equals, place = option.partition("=")
+    named = equals and not Path(option).expanduser().exists()
+    return f"{name}={_absolute(place)}" if named else _absolute(option)
+
+
+def remote_results(config: ExecutorConfig, rows: Iterable[InputRow]) -> Iterator[RowResult]:
     """In the order of the questions. Nothing is written, so Spark may repeat a task."""
-    waiting, unanswered = iter(questions), 0
+    waiting, unanswered = iter(rows), 0
     with _connect() as host:
-        host.send(work)
-        while (more := list(islice(waiting, _AHEAD * work.concurrency - unanswered))) or unanswered:
+        host.send(config)
+        while (
+            more := list(islice(waiting, _AHEAD * config.concurrency - unanswered))
+        ) or unanswered:
             host.send(more)
             ready = host.recv()
             if isinstance(ready, Finding):
@@ -68,7 +106,7 @@ def _connect() -> Connection:
         require_private(folder)
         with suppress(FileNotFoundError, ConnectionRefusedError):
             return Client(str(socket))
-        host = "moorage.tables.spark.host", socket, executor.pid, daemon.pid
+        host = "moorage.tables.spark.engine_server", socket, executor.pid, daemon.pid
         started = started or start_if_vacant(
             folder, host, subprocess.DEVNULL, _environment_of(executor, gpus)
         )

@@ -17,8 +17,7 @@ from moorage.core.requests import Chat, Generate, Grammar, Image, Message
 from moorage.core.wording import shorten, size
 from moorage.engines.protocol import Engine
 from moorage.engines.text.handwritten import DEFAULT_QUESTION
-from moorage.tables.job import Job, Outcome, Question
-from moorage.tables.template import filled, is_empty, text_of
+from moorage.tables.job import BatchJob, InputRow, RowResult, is_empty, prompt_text, render
 from moorage.tasks.media import MAX_BYTES, Fetcher, MediaLoader, is_url
 from moorage.tasks.parameters import TextParameters
 from moorage.tasks.predict import predict
@@ -35,26 +34,26 @@ _KEPT_OF_UNKNOWN_CONTEXT = 0.8
 _CHARACTERS = 8
 
 
-async def ask(engine: Engine, job: Job, question: Question) -> Outcome:
-    if question.fault:
-        return Outcome.failed(question.fault)
-    if any(map(is_empty, question.cells.values())):
-        return Outcome(finish_reason="skipped")
+async def process_row(engine: Engine, job: BatchJob, row: InputRow) -> RowResult:
+    if row.fault:
+        return RowResult.failed(row.fault)
+    if any(map(is_empty, row.cells.values())):
+        return RowResult(finish_reason="skipped")
     # The user's own table, unlike a client's request, may name their own network.
     ctx = RequestContext(engine, MediaLoader(Fetcher(trusted_hosts=None)))
     image, shown = None, {}
     if job.image_column:
-        image = await ctx.media.image(_media(question.cells[job.image_column], job.folder))
-        shown = {job.image_column: shorten(_text(question.cells[job.image_column]))}
-    texts = {name: _text(c) for name, c in question.cells.items() if name != job.image_column}
+        image = await ctx.media.image(_media(row.cells[job.image_column], job.folder))
+        shown = {job.image_column: shorten(_text(row.cells[job.image_column]))}
+    texts = {name: _text(c) for name, c in row.cells.items() if name != job.image_column}
     limit = longest = max(map(len, texts.values()), default=0)
     context = engine.info.context
     while True:
         cells: Any = shown | {name: text[:limit] for name, text in texts.items()}
         try:
             answer = _generate if engine.info.task.generates else _predict
-            outcome = await answer(ctx, job, question, cells, image)
-            return replace(outcome, truncated=limit < longest, notices=tuple(ctx.notices))
+            result = await answer(ctx, job, row, cells, image)
+            return replace(result, truncated=limit < longest, notices=tuple(ctx.notices))
         except MoorageError as error:
             if error.finding.code not in _TOO_LONG:
                 raise
@@ -63,21 +62,21 @@ async def ask(engine: Engine, job: Job, question: Question) -> Outcome:
             if not (job.truncate and limit):
                 fix = "Shorten the prompt, or lower --max-new-tokens."
                 fix = fix if job.truncate else _TOO_LONG_FIX
-                return Outcome.failed(replace(error.finding, fix=fix))
+                return RowResult.failed(replace(error.finding, fix=fix))
 
 
 def _text(cell: Any) -> str:
     """JSON can hold half of a surrogate pair, which no tokenizer takes."""
-    return text_of(cell).encode(errors="replace").decode()
+    return prompt_text(cell).encode(errors="replace").decode()
 
 
-def media_file(job: Job, task: Task, question: Question) -> Path | None:
+def media_file(job: BatchJob, task: Task, row: InputRow) -> Path | None:
     """The image or recording that a row names, if that is a file."""
     if job.image_column:
-        return _media_path(question.cells[job.image_column], job.folder)
+        return _media_path(row.cells[job.image_column], job.folder)
     if task.medium == "audio":
-        texts = {name: _text(cell) for name, cell in question.cells.items()}
-        return _media_path(filled(job.prompt, texts), job.folder)
+        texts = {name: _text(cell) for name, cell in row.cells.items()}
+        return _media_path(render(job.prompt, texts), job.folder)
     return None
 
 
@@ -105,42 +104,42 @@ def _media(cell: Any, folder: Path) -> Any:
     raise PATH_NOT_FOUND.error(what=f"The file '{shorten(str(path), 200)}'", hint=hint)
 
 
-def _parameters(job: Job, cells: Mapping[str, str]) -> dict[str, Any]:
-    return {k: filled(v, cells) if isinstance(v, str) else v for k, v in job.parameters.items()}
+def _parameters(job: BatchJob, cells: Mapping[str, str]) -> dict[str, Any]:
+    return {k: render(v, cells) if isinstance(v, str) else v for k, v in job.parameters.items()}
 
 
-def text_parameters(job: Job, cells: Mapping[str, str]) -> TextParameters:
+def text_parameters(job: BatchJob, cells: Mapping[str, str]) -> TextParameters:
     flags = {"max_new_tokens": job.max_new_tokens, "temperature": job.temperature}
     given = {name: value for name, value in flags.items() if value is not None}
     return parse(TextParameters, _parameters(job, cells) | given, "parameter")
 
 
 async def _generate(
-    ctx: RequestContext, job: Job, question: Question, cells: Mapping[str, str], image: Image | None
-) -> Outcome:
-    text = filled(job.prompt, cells)
+    ctx: RequestContext, job: BatchJob, row: InputRow, cells: Mapping[str, str], image: Image | None
+) -> RowResult:
+    text = render(job.prompt, cells)
     user = Message("user", (image, text or DEFAULT_QUESTION) if image else (text,))
-    chat = Chat((Message("system", (filled(job.system, cells),)), user) if job.system else (user,))
+    chat = Chat((Message("system", (render(job.system, cells),)), user) if job.system else (user,))
     parameters = text_parameters(job, cells)
     request = parameters.request(chat, ctx.adapter(parameters.adapter_id))
-    finished = await ctx.generate(_settled(request, job, question, ctx.engine.info.context))
+    finished = await ctx.generate(_settled(request, job, row, ctx.engine.info.context))
     reason: Any = "length" if finished.reason == "length" else "stop"
-    outcome = Outcome(finished.text, reason, new_tokens=finished.new_tokens)
+    result = RowResult(finished.text, reason, new_tokens=finished.new_tokens)
     if job.schema is None:
-        return outcome
+        return result
     with suppress(ValueError, RecursionError):
         value = json.loads(finished.text)
         if isinstance(value, dict) and value.keys() >= set(job.schema.get("required", ())):
-            return replace(outcome, fields=value)
+            return replace(result, fields=value)
     problem = ANSWER_NOT_JSON if reason == "length" else SCHEMA_IGNORED
-    return Outcome.failed(problem.finding(), finished.text)
+    return RowResult.failed(problem.finding(), finished.text)
 
 
-def _settled(request: Generate, job: Job, question: Question, context: int | None) -> Generate:
+def _settled(request: Generate, job: BatchJob, row: InputRow, context: int | None) -> Generate:
     sampling = request.sampling
     # Greedy unless asked, whatever the model's own config says: a table should repeat.
     if sampling.do_sample or (sampling.asks_to_sample and sampling.temperature != 0):
-        sampling = replace(sampling, seed=job.seed_of(question))
+        sampling = replace(sampling, seed=job.row_seed(row))
     else:
         sampling = replace(sampling, do_sample=False, temperature=0)
     if job.truncate and not sampling.max_new_tokens:
@@ -157,9 +156,9 @@ def _settled(request: Generate, job: Job, question: Question, context: int | Non
 
 
 async def _predict(
-    ctx: RequestContext, job: Job, _: Question, cells: Mapping[str, str], image: Image | None
-) -> Outcome:
-    task, text = ctx.task, filled(job.prompt, cells)
+    ctx: RequestContext, job: BatchJob, _: InputRow, cells: Mapping[str, str], image: Image | None
+) -> RowResult:
+    task, text = ctx.task, render(job.prompt, cells)
     parameters = _parameters(job, cells)
     media = _media(text, job.folder) if task.medium == "audio" else image and image.data
     inputs = task.row_input(text, media, parameters)
@@ -167,13 +166,13 @@ async def _predict(
         parameters["pool"] = True
     data = await predict(ctx, {"inputs": inputs, "parameters": parameters})
     if task.family == "embedding":
-        return Outcome(data)
+        return RowResult(data)
     if task.scored and (best := _best(data)):
         whole = {"top_k", "multi_label", "return_all_scores"} & parameters.keys()
-        return Outcome(json.dumps(data) if whole else best[0], fields={"score": best[1]})
+        return RowResult(json.dumps(data) if whole else best[0], fields={"score": best[1]})
     if isinstance(data, dict) and data.keys() == {"text"}:
-        return Outcome(data["text"].strip())
-    return Outcome(json.dumps(data, ensure_ascii=False))
+        return RowResult(data["text"].strip())
+    return RowResult(json.dumps(data, ensure_ascii=False))
 
 
 def _best(data: Any) -> tuple[str, float | None] | None:

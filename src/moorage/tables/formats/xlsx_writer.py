@@ -14,17 +14,23 @@ from xlsxwriter.exceptions import FileCreateError
 
 from moorage.catalog.problems.table_files import TABLE_NOT_WRITTEN
 from moorage.core.wording import some
-from moorage.tables.formats.cells import cell_text, encodable, fits_float, looks_like_formula, plain
+from moorage.tables.formats.cells import (
+    PaddedNumber,
+    cell_text,
+    encodable,
+    fits_float,
+    looks_like_formula,
+    plain,
+)
 from moorage.tables.formats.spool import Spool
-from moorage.tables.formats.workbook_cells import PaddedNumber
 from moorage.tables.table import Row
 
 log = logging.getLogger(__name__)
 
-MOST_ROWS, _MOST_COLUMNS, _LONGEST_CELL, _MOST_DIGITS = 1_048_576, 16_384, 32_767, 15
+MAX_ROWS, _MAX_COLUMNS, _MAX_CELL_LENGTH, _MAX_DIGITS = 1_048_576, 16_384, 32_767, 15
 
 
-class _Unrounded(float):
+class _FullPrecisionFloat(float):
     """XlsxWriter asks for 16 digits, and a float may need 17."""
 
     def __format__(self, _: str) -> str:
@@ -35,8 +41,8 @@ def write_workbook(path: Path, names: Sequence[str], rows: Iterable[Row]) -> Non
     spool = Spool(path.with_name("rows"), ([_storable(cell) for cell in row] for row in rows))
     header = [encodable(name) for name in names]
     overflow = _overflow_columns(header, chain([header], spool.rows()))
-    if len(header) > _MOST_COLUMNS:
-        reason = f"it has {len(header):,} columns, and xlsx holds {_MOST_COLUMNS:,}"
+    if len(header) > _MAX_COLUMNS:
+        reason = f"it has {len(header):,} columns, and xlsx holds {_MAX_COLUMNS:,}"
         raise TABLE_NOT_WRITTEN.error(output="The table", reason=reason, hint="Write Parquet.")
     options = {"constant_memory": True, "tmpdir": str(path.parent), "use_zip64": True}
     book = xlsxwriter.Workbook(str(path), options)
@@ -45,11 +51,11 @@ def write_workbook(path: Path, names: Sequence[str], rows: Iterable[Row]) -> Non
     while True:
         sheet = book.add_worksheet()
         sheet.freeze_panes(1, 0)
-        for number, row in enumerate(chain([header], first, islice(remaining, MOST_ROWS - 2))):
+        for number, row in enumerate(chain([header], first, islice(remaining, MAX_ROWS - 2))):
             cells.write_row(sheet, number, row)
         if not (first := list(islice(remaining, 1))):
             break
-        log.warning("A sheet holds %s rows, so the rest continue on another.", f"{MOST_ROWS:,}")
+        log.warning("A sheet holds %s rows, so the rest continue on another.", f"{MAX_ROWS:,}")
     try:
         book.close()
     except FileCreateError as error:
@@ -61,11 +67,11 @@ def _storable(cell: Any) -> Any:
     match cell := plain(cell):
         case None | bool() | PaddedNumber():
             return cell
-        case int() if abs(cell) < 10**_MOST_DIGITS:
+        case int() if abs(cell) < 10**_MAX_DIGITS:
             return cell
         case float() if math.isfinite(cell) and fits_float(cell):
             return cell
-        case Decimal() if cell.is_finite() and len(cell.as_tuple().digits) <= _MOST_DIGITS:
+        case Decimal() if cell.is_finite() and len(cell.as_tuple().digits) <= _MAX_DIGITS:
             return cell
         case date() | time() | timedelta() if _is_spreadsheet_time(cell):
             return cell
@@ -85,11 +91,11 @@ def _is_spreadsheet_time(cell: Any) -> bool:
 
 def _pieces(text: str) -> list[str]:
     """Excel counts in UTF-16, where an emoji takes two places."""
-    if len(text) <= _LONGEST_CELL // 2:
+    if len(text) <= _MAX_CELL_LENGTH // 2:
         return [text]
     pieces, start = [], 0
     while start < len(text):
-        units = text[start : start + _LONGEST_CELL].encode("utf-16-le")[: 2 * _LONGEST_CELL]
+        units = text[start : start + _MAX_CELL_LENGTH].encode("utf-16-le")[: 2 * _MAX_CELL_LENGTH]
         pieces.append(units.decode("utf-16-le", "ignore"))
         start += len(pieces[-1])
     return pieces
@@ -108,7 +114,7 @@ def _overflow_columns(header: list[str], rows: Iterable[Row]) -> dict[int, int]:
         header += (f"{header[place][:200]} (part {part})" for part in range(2, count + 1))
     if starts:
         message = "An xlsx cell holds %s characters, so longer text continues in: %s"
-        log.warning(message, f"{_LONGEST_CELL:,}", some(header[own:]))
+        log.warning(message, f"{_MAX_CELL_LENGTH:,}", some(header[own:]))
     return starts
 
 
@@ -137,7 +143,7 @@ class _CellWriter:
                 case date() | time() | timedelta():
                     sheet.write_datetime(number, place, cell, style)
                 case _:
-                    sheet.write_number(number, place, _Unrounded(cell), style)
+                    sheet.write_number(number, place, _FullPrecisionFloat(cell), style)
 
     def _style(self, number_format: str | None) -> Any:
         if number_format not in self._styles:

@@ -11,14 +11,13 @@ from itertools import islice, tee
 
 from moorage.catalog.problems.batching import INPUT_CHANGED
 from moorage.catalog.tasks import Task
-from moorage.tables.identity import row_digest
-from moorage.tables.job import Job, Outcome, Question
-from moorage.tables.journal import Journal
-from moorage.tables.table import Added, Row, Table
+from moorage.tables.job import BatchJob, InputRow, RowResult
+from moorage.tables.journal import Journal, row_digest
+from moorage.tables.table import AddedColumn, Row, Table
 
 # Answers the questions that it is given, in any order. It is told how many will come.
-Answerer = Callable[[Iterator[Question], int], Generator[tuple[Question, Outcome]]]
-_MOST_NOTICES = 20
+RowProcessor = Callable[[Iterator[InputRow], int], Generator[tuple[InputRow, RowResult]]]
+_MAX_NOTICES = 20
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +32,9 @@ class Progress:
     tokens_per_second: float
 
 
-class Run:
+class BatchRunner:
     def __init__(
-        self, table: Table, job: Job, task: Task, journal: Journal, limit: int | None
+        self, table: Table, job: BatchJob, task: Task, journal: Journal, limit: int | None
     ) -> None:
         self._table, self._job, self._journal, self._limit = table, job, journal, limit
         self._digest = partial(row_digest, job, task)
@@ -45,58 +44,60 @@ class Run:
 
     def survey(self) -> None:
         """Reads the whole input, so that its faults are named before the model loads."""
-        for question in self._questions(self._rows()):
-            known = self._journal.digest(question.number)
+        for row in self._input_rows(self._rows()):
+            known = self._journal.digest(row.number)
             self.counts["rows"] += 1
             if known is not None:
-                same = self._digest(question).startswith(known)
+                same = self._digest(row).startswith(known)
                 self.counts["resumed" if same else "changed"] += 1
 
-    def ask(self, answerer: Answerer, on_progress: Callable[[Progress], object] | None) -> None:
+    def run(
+        self, processor: RowProcessor, on_progress: Callable[[Progress], object] | None
+    ) -> None:
         total, resumed = self.counts["rows"], self.counts["resumed"]
         if total == resumed:
             return
         started: list[float] = []
         notices: set[str] = set()
 
-        def open_questions() -> Iterator[Question]:
+        def pending_rows() -> Iterator[InputRow]:
             started.append(time.monotonic())
-            for question in self._questions(self._rows()):
-                known = self._journal.digest(question.number)
-                if known is None or not self._digest(question).startswith(known):
-                    yield question
+            for row in self._input_rows(self._rows()):
+                known = self._journal.digest(row.number)
+                if known is None or not self._digest(row).startswith(known):
+                    yield row
 
-        with closing(answerer(open_questions(), total - resumed)) as answered:
-            for done, (question, outcome) in enumerate(answered, 1):
-                self._journal.record(question.number, self._digest(question), outcome)
-                self.counts["new_tokens"] += outcome.new_tokens
-                for notice in set(outcome.notices) - notices:
-                    if len(notices) < _MOST_NOTICES:
+        with closing(processor(pending_rows(), total - resumed)) as answered:
+            for done, (row, result) in enumerate(answered, 1):
+                self._journal.record(row.number, self._digest(row), result)
+                self.counts["new_tokens"] += result.new_tokens
+                for notice in set(result.notices) - notices:
+                    if len(notices) < _MAX_NOTICES:
                         notices.add(notice)
                         log.warning("%s", notice)
                 if on_progress:
                     seconds, tokens = time.monotonic() - started[0], self.counts["new_tokens"]
                     on_progress(Progress(resumed + done, total, done / seconds, tokens / seconds))
 
-    def finished_rows(self, added: Sequence[Added]) -> Iterator[Row]:
-        rows, again = tee(self._rows())
-        for row, question in zip(rows, self._questions(again), strict=True):
-            outcome = self._journal.outcome(question.number, self._digest(question))
-            if outcome is None:
-                raise INPUT_CHANGED.error(row=question.number)
-            self.counts[outcome.finish_reason] += 1
-            self.counts["truncated"] += outcome.truncated
+    def finished_rows(self, added: Sequence[AddedColumn]) -> Iterator[Row]:
+        records, again = tee(self._rows())
+        for cells, row in zip(records, self._input_rows(again), strict=True):
+            result = self._journal.result(row.number, self._digest(row))
+            if result is None:
+                raise INPUT_CHANGED.error(row=row.number)
+            self.counts[result.finish_reason] += 1
+            self.counts["truncated"] += result.truncated
             self.counts["written"] += 1
-            if outcome.error:
-                code = outcome.error.partition(":")[0]
-                first, error, count = self.failures.get(code, (question.number, outcome.error, 0))
+            if result.error:
+                code = result.error.partition(":")[0]
+                first, error, count = self.failures.get(code, (row.number, result.error, 0))
                 self.failures[code] = first, error, count + 1
-            yield [*row, *outcome.cells(added)]
+            yield [*cells, *result.cells(added)]
         if self.counts["written"] != self.counts["rows"]:
             raise INPUT_CHANGED.error(row=self.counts["written"] + 1)
 
     def _rows(self) -> Iterator[Row]:
         return islice(self._table.rows(), self._limit)
 
-    def _questions(self, rows: Iterator[Row]) -> Iterator[Question]:
-        return self._job.questions(self._table.columns, rows)
+    def _input_rows(self, records: Iterator[Row]) -> Iterator[InputRow]:
+        return self._job.input_rows(self._table.columns, records)

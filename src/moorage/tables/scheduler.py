@@ -14,8 +14,8 @@ from moorage.core.findings import Finding, MoorageError
 from moorage.core.requests import Request
 from moorage.core.wording import cause
 from moorage.engines.protocol import Cancel, Emit, Engine, EngineInfo
-from moorage.tables.asking import ask
-from moorage.tables.job import Job, Outcome, Question
+from moorage.tables.inference import process_row
+from moorage.tables.job import BatchJob, InputRow, RowResult
 from moorage.worker.supervisor import Supervisor
 
 _POLL_SECONDS = 0.05
@@ -28,59 +28,59 @@ _FATAL = (
 )
 
 
-def answers(
-    engine: Engine, job: Job, questions: Iterable[Question], concurrency: int
-) -> Generator[tuple[Question, Outcome]]:
+def process_rows(
+    engine: Engine, job: BatchJob, rows: Iterable[InputRow], concurrency: int
+) -> Generator[tuple[InputRow, RowResult]]:
     """In the order in which they finish. Closing it cancels the rows in flight."""
-    waiting, flying = iter(questions), 0
-    landed: queue.SimpleQueue[tuple[Question, Future[Outcome | Finding]]] = queue.SimpleQueue()
-    suspects: list[Question] = []
+    waiting, in_flight = iter(rows), 0
+    completed: queue.SimpleQueue[tuple[InputRow, Future[RowResult | Finding]]] = queue.SimpleQueue()
+    suspects: list[InputRow] = []
     with _event_loop() as loop:
 
-        def start(question: Question, on: Engine = engine) -> Future[Outcome | Finding]:
-            return asyncio.run_coroutine_threadsafe(_attempt(on, job, question), loop)
+        def start(row: InputRow, on: Engine = engine) -> Future[RowResult | Finding]:
+            return asyncio.run_coroutine_threadsafe(_attempt(on, job, row), loop)
 
         while True:
-            for question in islice(waiting, 0 if suspects else concurrency - flying):
-                start(question).add_done_callback(lambda f, q=question: landed.put((q, f)))  # type: ignore[misc]
-                flying += 1
-            if flying:
-                question, future = landed.get()
-                flying -= 1
-                if isinstance(outcome := future.result(), Outcome):
-                    yield question, outcome
+            for row in islice(waiting, 0 if suspects else concurrency - in_flight):
+                start(row).add_done_callback(lambda f, q=row: completed.put((q, f)))  # type: ignore[misc]
+                in_flight += 1
+            if in_flight:
+                row, future = completed.get()
+                in_flight -= 1
+                if isinstance(result := future.result(), RowResult):
+                    yield row, result
                 else:
-                    suspects.append(question)
+                    suspects.append(row)
             elif suspects:
                 # Alone, a row that kills the engine again is known to be the cause.
                 serving = _wait_until_serving(engine)
-                outcome = start(suspects[-1], watched := _Watched(engine)).result()
-                if isinstance(outcome, Outcome):
-                    yield suspects.pop(), outcome
+                result = start(suspects[-1], watched := _EngineProbe(engine)).result()
+                if isinstance(result, RowResult):
+                    yield suspects.pop(), result
                 elif serving and watched.was_down:
                     # The rows in flight hear of a death before the supervisor does.
                     time.sleep(_POLL_SECONDS)
                 else:
-                    yield suspects.pop(), Outcome.failed(outcome)
+                    yield suspects.pop(), RowResult.failed(result)
                     _wait_until_serving(engine)
             else:
                 return
 
 
-async def _attempt(engine: Engine, job: Job, question: Question) -> Outcome | Finding:
+async def _attempt(engine: Engine, job: BatchJob, row: InputRow) -> RowResult | Finding:
     """A finding means that the fault may be another row's."""
     try:
-        return await ask(engine, job, question)
+        return await process_row(engine, job, row)
     except OSError as error:
-        return Outcome.failed(FILE_UNREADABLE.finding(cause=cause(error)))
+        return RowResult.failed(FILE_UNREADABLE.finding(cause=cause(error)))
     except MoorageError as error:
         finding = error.finding
         if finding.code in _FATAL:
             raise
-        return finding if finding.category in _SHARED_FAULTS else Outcome.failed(finding)
+        return finding if finding.category in _SHARED_FAULTS else RowResult.failed(finding)
 
 
-class _Watched:
+class _EngineProbe:
     """Tells an engine that was down already from one that this row brought down."""
 
     def __init__(self, engine: Engine) -> None:

@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from moorage.tables.job import Outcome, Question, renamed
-from moorage.tables.spark.executor import outcomes
-from moorage.tables.spark.work import Work
-from moorage.tables.table import Added
+from moorage.tables.job import InputRow, RowResult
+from moorage.tables.spark.executor import ExecutorConfig, remote_results
+from moorage.tables.table import AddedColumn, with_unique_names
 
 # Spark's own batches have 10,000 rows, for all of which `show()` would have to wait.
 _ROWS = 128
 
 
-def with_answers(frame: Any, work: Work, added: Sequence[Added], id_position: int | None) -> Any:
+def with_results(
+    frame: Any, config: ExecutorConfig, added: Sequence[AddedColumn], id_index: int | None
+) -> Any:
     from pyspark.sql import types
 
     kinds = {
@@ -26,7 +27,7 @@ def with_answers(frame: Any, work: Work, added: Sequence[Added], id_position: in
         "vector": types.ArrayType(types.DoubleType()),
     }
     columns = list(frame.columns)
-    positions = work.job.positions(columns)
+    column_indices = config.job.column_indices(columns)
     # `mapInArrow` looks columns up by name, and fails on one that repeats or has a dot.
     plain = frame.toDF(*(f"given_{index}" for index in range(len(columns))))
     own = [
@@ -34,44 +35,44 @@ def with_answers(frame: Any, work: Work, added: Sequence[Added], id_position: in
         for index, column in enumerate(added)
     ]
     answered = plain.mapInArrow(
-        partial(_task, work, added, positions, id_position),
+        partial(_task, config, added, column_indices, id_index),
         types.StructType([*plain.schema.fields, *own]),
     )
-    return answered.toDF(*columns, *(column.name for column in renamed(added, columns)))
+    return answered.toDF(*columns, *(column.name for column in with_unique_names(added, columns)))
 
 
 def _task(
-    work: Work,
-    added: Sequence[Added],
-    positions: Mapping[str, int],
-    id_position: int | None,
+    config: ExecutorConfig,
+    added: Sequence[AddedColumn],
+    column_indices: Mapping[str, int],
+    id_index: int | None,
     batches: Iterator[Any],
 ) -> Iterator[Any]:
     """One stream of questions for all batches, so that the engine does not run dry between them."""
     asked: deque[Any] = deque()
 
-    def questions() -> Iterator[Question]:
+    def rows() -> Iterator[InputRow]:
         for batch in batches:
             for start in range(0, batch.num_rows, _ROWS):
                 asked.append(part := batch.slice(start, _ROWS))
-                yield from _questions(part, positions, id_position)
+                yield from _input_rows(part, column_indices, id_index)
 
-    finished: list[Outcome] = []
-    for outcome in outcomes(work, questions()):
-        finished.append(outcome)
+    finished: list[RowResult] = []
+    for result in remote_results(config, rows()):
+        finished.append(result)
         if len(finished) == asked[0].num_rows:
             yield _extended(asked.popleft(), added, finished)
             finished = []
 
 
-def _questions(
-    batch: Any, positions: Mapping[str, int], id_position: int | None
-) -> Iterator[Question]:
-    columns = {name: batch.column(index).to_pylist() for name, index in positions.items()}
-    for row in range(batch.num_rows):
-        cells = {name: column[row] for name, column in columns.items()}
-        key = None if id_position is None else batch.column(id_position)[row].as_py()
-        yield Question(_number(list(cells.values()) if key is None else key), cells)
+def _input_rows(
+    batch: Any, column_indices: Mapping[str, int], id_index: int | None
+) -> Iterator[InputRow]:
+    columns = {name: batch.column(index).to_pylist() for name, index in column_indices.items()}
+    for offset in range(batch.num_rows):
+        cells = {name: column[offset] for name, column in columns.items()}
+        key = None if id_index is None else batch.column(id_index)[offset].as_py()
+        yield InputRow(_number(list(cells.values()) if key is None else key), cells)
 
 
 def _number(key: Any) -> int:
@@ -81,7 +82,7 @@ def _number(key: Any) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(key).encode(), digest_size=8).digest())
 
 
-def _extended(batch: Any, added: Sequence[Added], finished: Sequence[Outcome]) -> Any:
+def _extended(batch: Any, added: Sequence[AddedColumn], finished: Sequence[RowResult]) -> Any:
     import pyarrow
 
     kinds = {
@@ -90,7 +91,7 @@ def _extended(batch: Any, added: Sequence[Added], finished: Sequence[Outcome]) -
         "boolean": pyarrow.bool_(),
         "vector": pyarrow.list_(pyarrow.float64()),
     }
-    columns = zip(*(outcome.cells(added) for outcome in finished), strict=True)
+    columns = zip(*(result.cells(added) for result in finished), strict=True)
     for index, (column, cells) in enumerate(zip(added, columns, strict=True)):
         values = [_stored(cell, column) for cell in cells]
         array = pyarrow.array(values, kinds.get(column.kind, pyarrow.string()))
@@ -98,7 +99,7 @@ def _extended(batch: Any, added: Sequence[Added], finished: Sequence[Outcome]) -
     return batch
 
 
-def _stored(cell: Any, column: Added) -> Any:
+def _stored(cell: Any, column: AddedColumn) -> Any:
     if cell is None:
         return None
     if column.kind == "json":

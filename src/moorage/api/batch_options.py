@@ -11,8 +11,8 @@ from moorage.catalog.problems.files import PATH_NOT_FOUND
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.catalog.tasks import Task
 from moorage.core.findings import MoorageError
-from moorage.tables.asking import text_parameters
-from moorage.tables.job import Job
+from moorage.tables.inference import text_parameters
+from moorage.tables.job import BatchJob
 from moorage.tasks.parameters import EmbeddingParameters, pipeline_options
 from moorage.tasks.validation import parse
 
@@ -39,14 +39,14 @@ class JobKeywords(TypedDict, total=False):
     parameters: Mapping[str, Any] | None
 
 
-def refusal(option: str, reason: str, hint: str) -> MoorageError:
+def option_error(option: str, reason: str, hint: str) -> MoorageError:
     return INVALID_OPTION.error(option=option, reason=reason, hint=hint)
 
 
-def make_job(prompt: str, keywords: Mapping[str, Any], folder: Path) -> Job:
+def make_job(prompt: str, keywords: Mapping[str, Any], folder: Path) -> BatchJob:
     """Takes the `JobKeywords` of `keywords`."""
     given = keywords.get
-    job = Job(
+    job = BatchJob(
         checked("prompt", prompt, str),
         checked("system", given("system"), str | None),
         checked("image_column", given("image_column"), str | None),
@@ -59,10 +59,12 @@ def make_job(prompt: str, keywords: Mapping[str, Any], folder: Path) -> Job:
         folder.absolute(),
     )
     if any("\ud800" <= character <= "\udfff" for character in f"{job.system}{job.prompt}"):
-        raise refusal("--prompt", "it is not valid UTF-8.", "Set the terminal to UTF-8.")
+        raise option_error("--prompt", "it is not valid UTF-8.", "Set the terminal to UTF-8.")
     if not job.names:
         hint = "Put a column's name in braces: --prompt 'Summarise: {text}'."
-        raise refusal("--prompt", "it names no column, so every row would be asked the same.", hint)
+        raise option_error(
+            "--prompt", "it names no column, so every row would be asked the same.", hint
+        )
     return job
 
 
@@ -79,20 +81,20 @@ def _schema(given: Any) -> dict[str, Any] | None:
         try:
             given = json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise refusal("--schema", f"it is not JSON ({error}).", "Correct it.") from None
+            raise option_error("--schema", f"it is not JSON ({error}).", "Correct it.") from None
     if not isinstance(given, Mapping) or not isinstance(given.get("properties"), Mapping):
         example = '{"type": "object", "properties": {"topic": {"type": "string"}}}'
         reason = "it has no properties, which would be the columns."
-        raise refusal("--schema", reason, f"Give a JSON schema such as {example}.")
+        raise option_error("--schema", reason, f"Give a JSON schema such as {example}.")
     checked("schema", given.get("required", []), list[str])
     # Left to itself, a model may answer {} or invent keys, and every column would be empty.
     usual = {"type": "object", "required": list(given["properties"]), "additionalProperties": False}
     return usual | dict(given)
 
 
-def require_suitable(job: Job, task: Task) -> None:
+def validate_job(job: BatchJob, task: Task) -> None:
     def refuse(option: str, reason: str, hint: str = "Leave it out.") -> MoorageError:
-        return refusal(option, f"a {task.name} model {reason}.", hint)
+        return option_error(option, f"a {task.name} model {reason}.", hint)
 
     if job.image_column and task.medium != "image":
         raise refuse("--image-column", "cannot look at images", "Use a vision model.")
@@ -101,7 +103,7 @@ def require_suitable(job: Job, task: Task) -> None:
     if task.generates:
         for name in job.parameters.keys() & _NOT_FOR_ROWS:
             hint = f"Use {_FLAGS[name]}." if name in _FLAGS else "Leave it out."
-            raise refusal(f"--parameter {name}", "it is not for rows.", hint)
+            raise option_error(f"--parameter {name}", "it is not for rows.", hint)
         text_parameters(job, dict.fromkeys(job.names, "text"))
         return
     for name in ("system", "schema", "max_new_tokens", "temperature"):
@@ -109,12 +111,12 @@ def require_suitable(job: Job, task: Task) -> None:
             raise refuse(flag(name), "writes no text")
     if task.medium == "image" and not job.image_column:
         raise refuse("--image-column", "needs an image", "Name the column of paths or URLs.")
-    if task.medium == "image" and job.prompt and "question" not in task.name:
+    if task.medium == "image" and job.prompt and not task.asks_about_image:
         raise refuse("--prompt", "only looks at the image")
     if task.medium != "image" and not job.prompt:
         raise refuse("--prompt", "needs an input", "Add --prompt '{column}'.")
     parameters = dict(job.parameters)
-    if task.name == "question-answering" and not parameters.pop("context", None):
+    if not all(parameters.pop(key, None) for key in task.context_keys):
         hint = "Give the question as --prompt, and add --parameter 'context={column}'."
         raise refuse("--parameter", "needs a context", hint)
     if task.family == "embedding":

@@ -1,17 +1,20 @@
-"""Stream the cells of an xlsx workbook.
+"""Read a sheet of an xlsx workbook as a table, in constant memory.
 
-openpyxl reads its structure, styles and dates. Its own rows are not used: even in read-only mode it
-keeps every shared string, and something of every row, in memory.
+openpyxl reads the structure, styles and dates. Its row iterator is not used: even in read-only mode
+it keeps every shared string, and something of every row, in memory.
 """
 
+import logging
 import re
 import sqlite3
 import warnings
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import datetime, time
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError, iterparse
@@ -30,13 +33,38 @@ from openpyxl.utils.cell import column_index_from_string
 from openpyxl.utils.datetime import from_excel, from_ISO8601
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
-from moorage.catalog.problems.table_files import TABLE_DAMAGED, TABLE_FORMAT
-from moorage.core.wording import cause
-from moorage.tables.formats.workbook_cells import ErrorValue, UncalculatedFormula, formatted
+from moorage.catalog.problems.table_files import (
+    FORMULA_NOT_CALCULATED,
+    SHEET_UNCLEAR,
+    TABLE_DAMAGED,
+    TABLE_EMPTY,
+    TABLE_FORMAT,
+)
+from moorage.core.wording import cause, some
+from moorage.tables.formats.cells import (
+    ErrorValue,
+    FormattedFloat,
+    FormattedInteger,
+    PaddedNumber,
+    UncalculatedFormula,
+    cell_text,
+)
+from moorage.tables.formats.header import (
+    SAMPLE_ROWS,
+    HeaderMatch,
+    find_header,
+    mention_title,
+)
+from moorage.tables.table import Row, column_key
 
 _MAIN = f"{{{SHEET_MAIN_NS}}}"
 _ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
 _DAMAGE = (BadZipFile, zlib.error, EOFError, ParseError, LookupError, ValueError, TypeError)
+# Such as 000, 00000-0000 or \(000\)\ 000\-0000: the zeros are part of a code.
+_DIGITS_AND_LITERALS = re.compile(r'(?:0|[-() ]|\\.|"[^"]*")+')
+_PIECE = re.compile(r'\\(.)|"([^"]*)"|(.)')
+
+log = logging.getLogger(__name__)
 
 
 class Workbook:
@@ -159,3 +187,107 @@ def _unescaped(text: str) -> str:
         return text
     units = _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text)
     return units.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+def formatted(number: int | float, number_format: str) -> Any:
+    if number_format == "General":
+        return number
+    cell: FormattedInteger | FormattedFloat | PaddedNumber
+    if isinstance(number, float):
+        cell = FormattedFloat(number)
+    elif code := _as_code(number, number_format):
+        cell = PaddedNumber(code)
+        cell.number = number
+    else:
+        cell = FormattedInteger(number)
+    cell.number_format = number_format
+    return cell
+
+
+def _as_code(number: int, number_format: str) -> str | None:
+    if number < 0 or not _DIGITS_AND_LITERALS.fullmatch(number_format):
+        return None
+    pieces = [None if p[2] == "0" else "".join(p) for p in _PIECE.findall(number_format)]
+    if (places := pieces.count(None)) < 2:
+        return None
+    digits = str(number).zfill(places)
+    # The first place takes any digits that the others have no room for.
+    filling = iter([digits[: 1 - places], *digits[1 - places :]])
+    return "".join(next(filling) if piece is None else piece for piece in pieces)
+
+
+@dataclass(frozen=True, slots=True)
+class _SheetPreview:
+    """The first rows of a sheet, as text."""
+
+    sheet: str
+    rows: list[list[str]]
+    header: HeaderMatch
+    header_row: int
+
+
+class SheetTable:
+    from_spreadsheet = True
+
+    def __init__(self, book: Workbook, top: _SheetPreview, wanted: Set[str]) -> None:
+        self._book, self._sheet, self._header_row = book, top.sheet, top.header_row
+        names = top.rows[top.header.position]
+        used = {place: name for place, name in enumerate(names) if column_key(name) in wanted}
+        self._left, self._right = _margin(names), len(names)
+        for number, cells in self._body():
+            self._left, self._right = min(self._left, _margin(cells)), max(self._right, len(cells))
+            for place, name in used.items():
+                if place < len(cells) and isinstance(cells[place], UncalculatedFormula):
+                    raise FORMULA_NOT_CALCULATED.error(book.path, row=number, column=name)
+        self.columns = (*names[self._left :], *[""] * (self._right - len(names)))
+
+    def rows(self) -> Iterator[Row]:
+        for _, cells in self._body():
+            yield cells[self._left :] + [None] * (self._right - len(cells))
+
+    def _body(self) -> Iterator[tuple[int, list[Any]]]:
+        for number, cells in self._book.rows(self._sheet):
+            if cells and number > self._header_row:
+                yield number, cells
+
+
+def open_sheet(path: Path, wanted: Set[str], sheet: str | None) -> SheetTable:
+    book = Workbook(path)
+    names = book.visible if sheet is None else [_named(book, sheet)]
+    tops = [top for name in names if (top := _top_of(book, name, wanted))]
+    if not tops:
+        raise TABLE_EMPTY.error(name=path.name if sheet is None else f"The sheet '{sheet}'")
+    best = max(tops, key=lambda top: top.header.matches)
+    rivals = [repr(top.sheet) for top in tops if top.header.matches == best.header.matches]
+    if len(rivals) > 1:
+        if wanted and best.header.matches == len(wanted):
+            reason = f"Several sheets of {path.name} have the prompt's columns."
+            raise SHEET_UNCLEAR.error(reason=reason, sheets=some(rivals, 20))
+        log.warning("Reading the sheet %s. --sheet chooses from %s.", rivals[0], some(rivals, 20))
+    mention_title(path.name, best.rows, best.header)
+    return SheetTable(book, best, wanted)
+
+
+def _named(book: Workbook, sheet: str) -> str:
+    for name in sorted(book.parts, key=lambda name: name != sheet):
+        if column_key(name) == column_key(sheet):
+            return name
+    reason = f"{book.path.name} has no sheet '{sheet}'."
+    raise SHEET_UNCLEAR.error(reason=reason, sheets=some(map(repr, book.parts), 20))
+
+
+def _top_of(book: Workbook, sheet: str, wanted: Set[str]) -> _SheetPreview | None:
+    rows: list[list[str]] = []
+    numbers: list[int] = []
+    for number, cells in islice((row for row in book.rows(sheet) if row[1]), SAMPLE_ROWS):
+        if numbers and number > numbers[-1] + 1:
+            rows.append([])
+            numbers.append(number - 1)
+        rows.append([cell_text(cell) for cell in cells])
+        numbers.append(number)
+    header = find_header(rows, wanted)
+    return _SheetPreview(sheet, rows, header, numbers[header.position]) if header else None
+
+
+def _margin(cells: Row) -> int:
+    return next(place for place, cell in enumerate(cells) if cell not in (None, ""))

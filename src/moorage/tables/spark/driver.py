@@ -1,0 +1,198 @@
+"""`moorage batch --spark`: the driver reads the file and keeps the journal, and executors infer."""
+
+import logging
+import math
+import os
+import re
+import shutil
+import signal
+import sys
+import threading
+import uuid
+from collections.abc import Generator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from moorage.catalog.problems.loading import INVALID_OPTION, MISSING_EXTRA
+from moorage.catalog.problems.spark import SPARK_JOB_FAILED, SPARK_UNAVAILABLE
+from moorage.core.findings import Finding, MoorageError
+from moorage.core.logs import debugging
+from moorage.core.options import ModelOptions
+from moorage.core.wording import cause, shorten
+from moorage.tables.job import BatchJob, InputRow, RowResult, prompt_text
+from moorage.tables.runner import RowProcessor
+from moorage.tables.spark.executor import ExecutorConfig, remote_results, with_absolute_paths
+
+# One runs and one waits, so that no core waits for the driver.
+_PARTITIONS_PER_CORE = 2
+# These bound the driver's memory, whatever the size of the table and of the cluster.
+_MAX_PARTITIONS = 512
+_PARTITION_SIZE = 4_000_000
+# A partition fills its engine this many times: more would be lost to an interruption.
+_FILLS = 4
+# How soon new executors are given work.
+_POLL_SECONDS = 1
+
+_MASTER = re.compile(
+    r"local(\[(\*|[1-9]\d*)(\s*,\s*\d+)?\])?|local-cluster\[\s*\d+\s*,\s*\d+\s*,\s*\d+\s*\]"
+    r"|yarn|spark://\S+:\d+|k8s://\S+"
+)
+_JAVA_HINT = "Install Java 17 or later, and put it on the PATH or name its folder in JAVA_HOME."
+_PYTHON_HINT = (
+    "Install this version of Moorage on every executor, and name its Python in PYSPARK_PYTHON."
+)
+_WRONG_PYTHON = re.compile("No module named|Cannot run program|PYTHON_VERSION_MISMATCH")
+_EXCEPTION = re.compile(r"^(?:: )?(?:\w+\.)*\w*(?:Error|Exception)\b.*", re.MULTILINE)
+
+log = logging.getLogger(__name__)
+
+
+def spark_processor(
+    master: str, options: ModelOptions, job: BatchJob, concurrency: int
+) -> RowProcessor:
+    require_spark(master)
+    return partial(
+        _process_on_spark,
+        master,
+        ExecutorConfig(with_absolute_paths(options), uuid.uuid4().hex, job, concurrency),
+    )
+
+
+def _process_on_spark(
+    master: str, config: ExecutorConfig, rows: Iterator[InputRow], count: int
+) -> Generator[tuple[InputRow, RowResult]]:
+    """Each partition is a job of its own, whose answers come back without waiting for others."""
+    in_flight: dict[Future[list[RowResult] | Finding], list[InputRow]] = {}
+    with spark_context(master) as context, ThreadPoolExecutor(_MAX_PARTITIONS + 1) as threads:
+        log.info("Sending the rows to Spark on %s, as %s.", master, context.applicationId)
+        try:
+            while True:
+                # Not on this thread: py4j turns Ctrl-C during a call into a trace or a lost JVM.
+                cores = threads.submit(_cores, context).result()
+                most = min(_PARTITIONS_PER_CORE * cores, _MAX_PARTITIONS)
+                row_count = min(math.ceil(count / most), _FILLS * config.concurrency)
+                while len(in_flight) < most and (partition := _take(rows, row_count)):
+                    in_flight[threads.submit(_run_job, context, config, partition)] = partition
+                if not in_flight:
+                    return
+                done = wait(in_flight, _POLL_SECONDS, FIRST_COMPLETED).done
+                # Failures last, so that the finished rows reach the journal.
+                for future in sorted(done, key=_has_failed):
+                    yield from zip(in_flight.pop(future), _results_of(future), strict=True)
+        finally:
+            # Again and again, as a thread may not have submitted its job yet.
+            while wait(in_flight, 0.2).not_done:
+                context.cancelJobGroup(config.model_id)
+
+
+def _cores(context: Any) -> int:
+    try:
+        return int(context.defaultParallelism)
+    except Exception as error:
+        raise job_failure(error) from error
+
+
+def _take(rows: Iterator[InputRow], row_count: int) -> list[InputRow]:
+    partition, size = [], 0
+    for row in islice(rows, row_count):
+        partition.append(row)
+        size += sum(len(prompt_text(cell)) for cell in row.cells.values())
+        if size >= _PARTITION_SIZE:
+            break
+    return partition
+
+
+def _run_job(context: Any, config: ExecutorConfig, partition: list[InputRow]) -> Any:
+    row_count = f"Rows {partition[0].number} to {partition[-1].number}"
+    context.setJobGroup(config.model_id, row_count, interruptOnCancel=True)
+    return context.parallelize([partition], 1).map(partial(_task, config)).collect()[0]
+
+
+def _task(config: ExecutorConfig, partition: list[InputRow]) -> list[RowResult] | Finding:
+    """A finding is returned. Raised, it would be tried again and then buried in a Java trace."""
+    try:
+        return list(remote_results(config, partition))
+    except MoorageError as error:
+        return error.finding
+
+
+def _has_failed(future: Future[list[RowResult] | Finding]) -> bool:
+    return future.exception() is not None or isinstance(future.result(), Finding)
+
+
+def _results_of(future: Future[list[RowResult] | Finding]) -> list[RowResult]:
+    if error := future.exception():
+        raise job_failure(error) from error
+    if isinstance(returned := future.result(), Finding):
+        raise MoorageError(returned)
+    return returned
+
+
+def require_spark(master: str) -> None:
+    if not _MASTER.fullmatch(master):
+        hint = "Give local[N], spark://HOST:PORT, yarn or k8s://URL."
+        raise INVALID_OPTION.error(option="--spark", reason=f"{master!r} is no master.", hint=hint)
+    if find_spec("pyspark") is None:
+        raise MISSING_EXTRA.error(feature="--spark", package="'moorage[spark]'")
+    home = os.environ.get("JAVA_HOME")
+    if not shutil.which(java := str(Path(home, "bin/java")) if home else "java"):
+        raise SPARK_UNAVAILABLE.error(master=master, cause=f"there is no {java}.", hint=_JAVA_HINT)
+
+
+@contextmanager
+def spark_context(master: str) -> Iterator[Any]:
+    """Stops only one that it started."""
+    from pyspark import SparkContext
+
+    if (found := SparkContext._active_spark_context) is None:
+        started = _start(master)
+        try:
+            yield started
+        finally:
+            started.stop()
+    elif found.master == master:
+        yield found
+    else:
+        reason = f"this process has a session on {found.master} already."
+        raise INVALID_OPTION.error(option="--spark", reason=reason, hint="Name it, or stop it.")
+
+
+def _start(master: str) -> Any:
+    from pyspark import SparkConf, SparkContext
+
+    settings = SparkConf().set("spark.ui.showConsoleProgress", "false")
+    if not debugging():
+        settings.set("spark.log.level", "OFF")
+    interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        context = SparkContext(master, "moorage batch", conf=settings)
+    except Exception as error:
+        java = "JAVA_GATEWAY_EXITED" in str(error)
+        hint = _JAVA_HINT if java else "Check the master's address, and that it is running."
+        hint += " MOORAGE_DEBUG=1 shows Spark's log."
+        raise SPARK_UNAVAILABLE.error(master=master, cause=_root(error), hint=hint) from error
+    # Spark's own handler calls the JVM, perhaps in the middle of another call.
+    if interrupt and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, interrupt)
+    if master.startswith("local") and "PYSPARK_PYTHON" not in os.environ:
+        context.pythonExec = sys.executable
+    return context
+
+
+def job_failure(error: BaseException) -> MoorageError:
+    root = _root(error)
+    hint = "Check that the master is running, and read the executors' logs."
+    return SPARK_JOB_FAILED.error(
+        cause=root, hint=_PYTHON_HINT if _WRONG_PYTHON.search(str(error)) else hint
+    )
+
+
+def _root(error: BaseException) -> str:
+    """The last exception that a trace names: a worker's own, if it was Python that failed."""
+    lines = _EXCEPTION.findall(str(error))
+    return shorten(lines[-1].lstrip(": "), 600) if lines else cause(error)

@@ -28,15 +28,6 @@ def test_a_language_pair_that_t5_lacks_is_refused():
     assert "translation_en_to_fr" in start_refusal(real.T5, task="translation_en_to_es").fix
 
 
-def test_a_prefix_replaces_the_tasks_and_stop_cuts_every_beam():
-    with served(real.T5, task="translation_en_to_de") as client:
-        french = invoke(client, "The house is small.", prefix="translate English to French: ")
-        beams = invoke(client, "The house is small.", num_return_sequences=3, stop=[" ist"])
-        assert status(client, "Hi", grammar={"type": "regex", "value": "Ja"}) == 400
-    assert french == [{"translation_text": "La maison est petite."}]
-    assert not any(" ist" in beam["translation_text"] for beam in beams)
-
-
 def test_a_forced_eos_outranks_the_minimum_length(tmp_path):
     sizes = dict.fromkeys(
         ("encoder_layers", "decoder_layers", "encoder_ffn_dim", "decoder_ffn_dim"), 2

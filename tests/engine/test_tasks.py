@@ -21,12 +21,19 @@ ARTICLE = (
     "The town library reopened on Monday after six months of repairs. The roof was replaced and "
     "a new reading room was added for children. The mayor said the work cost less than planned."
 )
+HOUSE = "The house is small."
 ENCODER = {
     "hidden_size": 32,
     "intermediate_size": 32,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
 }
+
+
+@pytest.fixture(scope="module")
+def translator():
+    with served(real.T5, task="translation_en_to_de") as client:
+        yield client
 
 
 def close(value):
@@ -74,24 +81,23 @@ def test_summarization_uses_the_configs_prefix_and_beams_and_is_batched():
         )
 
 
-@pytest.mark.parametrize(
-    ("task", "text", "answer"),
-    [
-        (
-            None,
-            "translate English to French: The house is small.",
-            {"generated_text": "La maison est petite."},
-        ),
-        (
-            "translation_en_to_de",
-            "The house is small.",
-            {"translation_text": "Das Haus ist klein."},
-        ),
-    ],
-)
-def test_translation(task, text, answer):
-    with served(real.T5, task=task) as client:
-        assert invoke(client, text) == [answer]
+def test_an_encoder_decoder_without_a_task_takes_its_prefix_from_the_input():
+    with served(real.T5) as client:
+        answer = invoke(client, "translate English to French: The house is small.")
+    assert answer == [{"generated_text": "La maison est petite."}]
+
+
+def test_translation_and_a_prefix_that_replaces_the_tasks(translator):
+    assert invoke(translator, HOUSE) == [{"translation_text": "Das Haus ist klein."}]
+    french = invoke(translator, HOUSE, prefix="translate English to French: ")
+    assert french == [{"translation_text": "La maison est petite."}]
+
+
+def test_a_beam_search_stops_in_every_beam_and_refuses_a_grammar(translator):
+    beams = invoke(translator, HOUSE, num_return_sequences=3, stop=[" ist"])
+    assert [" ist" in beam["translation_text"] for beam in beams] == [False] * 3
+    body = {"inputs": "Hi", "parameters": {"grammar": {"type": "regex", "value": "Ja"}}}
+    assert translator.post("/invocations", json=body).status_code == 400
 
 
 def test_embeddings_are_pooled_as_the_model_says():
@@ -221,3 +227,34 @@ def test_speech_is_transcribed_as_transformers_does():
         assert "text" in invoke(client, base64.b64encode(tone(31)).decode(), **short)
         raw = client.post("/invocations", content=b"text", headers={"Content-Type": "audio/wav"})
         assert raw.json()["problem"] == "invalid-audio"
+
+
+def vilt():
+    config = transformers.ViltConfig(
+        vocab_size=tiny.VOCABULARY, id2label=dict(enumerate(["yes", "no", "red"])), **ENCODER
+    )
+    processor = transformers.ViltProcessor(transformers.ViltImageProcessorPil(), tiny.tokenizer())
+    return transformers.ViltForQuestionAnswering(config), processor
+
+
+def blip():
+    ids = {"bos_token_id": tiny.BOS, "sep_token_id": tiny.EOS, "pad_token_id": tiny.PAD}
+    text = ENCODER | ids | {"vocab_size": tiny.VOCABULARY, "encoder_hidden_size": 32}
+    config = transformers.BlipConfig(text_config=text, vision_config=ENCODER)
+    processor = transformers.BlipProcessor(transformers.BlipImageProcessorPil(), tiny.tokenizer())
+    return transformers.BlipForQuestionAnswering(config), processor
+
+
+@pytest.mark.parametrize(
+    ("make", "keys", "count"), [(vilt, ["score", "answer"], 2), (blip, ["answer"], 1)]
+)
+def test_a_question_about_a_picture_gets_the_old_pipelines_shape(tmp_path, make, keys, count):
+    torch.manual_seed(0)
+    image = base64.b64encode(tiny.picture()).decode()
+    with served(tiny.save(tmp_path, *make())) as client:
+        inside = {"inputs": {"image": image, "question": "Which?"}, "parameters": {"top_k": 2}}
+        beside = {"inputs": image, "question": "Which?", "top_k": 2}
+        for body in (inside, beside):
+            answers = client.post("/invocations", json=body).json()
+            assert [list(answer) for answer in answers] == [keys] * count
+        assert client.post("/invocations", json={"inputs": image}).status_code == 400

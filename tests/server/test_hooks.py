@@ -18,7 +18,7 @@ from support.running import refusal
 from support.scripts import post, serving, with_script
 
 SCRIPT = """
-    import os, pathlib, subprocess, sys, time
+    import json, os, pathlib, subprocess, sys, time
     import numpy as np
     from mms.service import PredictionException
 
@@ -36,7 +36,11 @@ SCRIPT = """
     def predict_fn(data, model, context):
         if isinstance(data, np.ndarray):
             return data * 2
+        if data == ["bug"]:
+            return {}.get("absent")["labels"]
         match data["inputs"]:
+            case "pieces":
+                return iter(["x", "y"])
             case "stream":
                 return count(data)
             case "wait":
@@ -59,6 +63,12 @@ SCRIPT = """
                 return [os.getpid(), subprocess.Popen(["sleep", "600"]).pid]
         return {"got": data["inputs"]}
 """
+OUTPUT_FN = """
+    def output_fn(prediction, accept):
+        own = {"own": prediction["got"]} if isinstance(prediction, dict) else prediction
+        return json.dumps(own, indent=2)
+"""
+LINES, TWO_RECORDS = "application/jsonlines", '{"inputs": "a"}\n{"inputs": "b"}\n'
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +80,21 @@ def folder(tmp_path_factory):
 def client(folder):
     with serving(folder) as client:
         yield client
+
+
+@pytest.fixture(scope="module")
+def container(tmp_path_factory):
+    """A server that only SageMaker's variables configure: two workers, and its own output_fn."""
+    base = tmp_path_factory.mktemp("container")
+    with_script(base / "model", SCRIPT + OUTPUT_FN, name="code/handler.py")
+    env = {
+        "SAGEMAKER_BASE_DIR": str(base),
+        "SAGEMAKER_PROGRAM": "handler.py",
+        "SAGEMAKER_MODEL_SERVER_WORKERS": "2",
+        "HF_MODEL_ID": "",
+    }
+    with server_process(env=env) as server:
+        yield server.client
 
 
 def ask(client, inputs, **more):
@@ -99,10 +124,29 @@ def test_the_default_input_fn_decodes(client, content, content_type, got):
 
 
 def test_each_record_gets_its_own_line(client):
-    response = post(client, '{"inputs": "a"}\n{"inputs": "b"}\n', "application/jsonlines")
+    response = post(client, TWO_RECORDS, LINES)
     assert response.text == '{"got":"a"}\n{"got":"b"}\n'
     assert response.headers["content-type"] == "application/jsonlines"
     assert response.headers["content-length"] == str(len(response.content))
+
+
+def test_records_share_one_csv_header(client):
+    assert post(client, TWO_RECORDS, LINES, Accept="text/csv").text == "got\r\na\r\nb\r\n"
+
+
+def test_what_a_hook_yields_for_a_record_is_joined(client):
+    assert post(client, '{"inputs": "pieces"}\n' * 2, LINES).text == '"xy"\n"xy"\n'
+
+
+def test_a_scripts_output_fn_gets_one_record_and_fills_one_line(container):
+    assert post(container, TWO_RECORDS, LINES).text == '{"own":"a"}\n{"own":"b"}\n'
+    array = post(container, TWO_RECORDS, LINES, Accept="application/json")
+    assert array.json() == [{"own": "a"}, {"own": "b"}]
+
+
+@pytest.mark.parametrize(("body", "status"), [('["a"]', 400), ('"a"', 400), ('["bug"]', 500)])
+def test_a_body_that_is_not_an_object_is_the_clients_fault(client, body, status):
+    assert post(client, body).status_code == status
 
 
 def test_arrays_go_in_and_out_and_objects_are_never_unpickled(client):
@@ -154,13 +198,12 @@ def test_openai_routes_say_where_to_go_instead(client):
     assert (response.status_code, "/invocations" in response.text) == (400, True)
 
 
-def test_each_worker_takes_one_call_at_a_time_and_ping_still_answers(folder, tmp_path, monkeypatch):
-    monkeypatch.setenv("SAGEMAKER_MODEL_SERVER_WORKERS", "2")
-    with serving(folder) as client, ThreadPoolExecutor(5) as pool:
-        calls = [pool.submit(ask, client, "wait", gate=str(tmp_path / "gate")) for _ in range(5)]
+def test_each_worker_takes_one_call_at_a_time_and_ping_still_answers(container, tmp_path):
+    with ThreadPoolExecutor(5) as pool:
+        calls = [pool.submit(ask, container, "wait", gate=str(tmp_path / "gate")) for _ in range(5)]
         eventually(lambda: len(list(tmp_path.iterdir())) == 2)
-        assert client.get("/ping").status_code == 200
-        assert client.get("/execution-parameters").json() == {
+        assert container.get("/ping").status_code == 200
+        assert container.get("/execution-parameters").json() == {
             "MaxConcurrentTransforms": 2,
             "BatchStrategy": "MULTI_RECORD",
             "MaxPayloadInMB": 6,
@@ -208,15 +251,8 @@ def test_a_script_in_the_wrong_place_is_named(tmp_path, tiny_llama, name):
     assert (finding.code, name in finding.message) == ("misplaced-script", True)
 
 
-def test_the_containers_folder_and_program_are_read_from_the_environment(tmp_path):
-    with_script(tmp_path / "model", SCRIPT, name="code/handler.py")
-    env = {
-        "SAGEMAKER_BASE_DIR": str(tmp_path),
-        "SAGEMAKER_PROGRAM": "handler.py",
-        "HF_MODEL_ID": "",
-    }
-    with server_process(env=env) as server:
-        assert ask(server.client, "a").json() == {"got": "a"}
+def test_the_containers_folder_and_program_are_read_from_the_environment(container):
+    assert ask(container, "a").json() == {"own": "a"}
 
 
 def test_requirements_are_installed_only_on_request_and_never_into_this_environment(
@@ -258,6 +294,12 @@ def test_the_default_model_serves_the_hooks_and_openais_routes_alike(tmp_path, t
     assert hooked
 
 
-def test_a_relative_import_is_not_blamed_on_a_missing_package(tmp_path):
-    model = with_script(tmp_path, "from .helpers import clean")
-    assert "Leave out the dots" in refusal(moorage.serve, model, port=0, background=True).fix
+@pytest.mark.parametrize(
+    ("source", "fix"),
+    [
+        ("from .helpers import clean", "Leave out the dots"),
+        ("from transformers import TFAutoModel", "transformers<5"),
+    ],
+)
+def test_a_failed_import_gets_the_fix_for_its_cause(tmp_path, source, fix):
+    assert fix in refusal(moorage.serve, with_script(tmp_path, source), port=0, background=True).fix

@@ -1,4 +1,7 @@
-"""The default of each hook, for a script that leaves it out."""
+"""The default of each hook, for a script that leaves it out.
+
+Heavy modules are imported where they are used, so a script with its own hooks starts quickly.
+"""
 
 import os
 import sys
@@ -13,8 +16,6 @@ from moorage.handlers.transformers_v4 import with_old_keywords
 from moorage.planning.plan import Plan
 from moorage.tasks import decoding, encoding
 from moorage.tasks.media_types import media_type
-from moorage.tasks.messages import IMAGE_KEYS, QUESTION_KEYS
-from moorage.tasks.validation import invalid, preview
 
 _SAMPLING_KEYS = (
     "max_new_tokens",
@@ -75,6 +76,7 @@ def decode(content: Any, content_type: str | None = "application/json") -> Any:
 
 def predict(data: Any, model: Any) -> Any:
     from moorage.handlers.stock_pipelines import ask_about_image, guard_media
+    from moorage.tasks.validation import invalid, preview
 
     body = {"inputs": data.tolist()} if type(data).__name__ == "ndarray" else data
     if not isinstance(body, dict):
@@ -107,6 +109,8 @@ def encode(prediction: Any, accept: str | None = "application/json") -> str | by
 
 def _known_keys(task: Task) -> tuple[str, ...]:
     """The parameters of a pipeline that also count at the top level of a body."""
+    from moorage.tasks.messages import IMAGE_KEYS, QUESTION_KEYS
+
     if not task.generates:
         return task.parameters
     if task.family != "vision":

@@ -13,11 +13,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from moorage.catalog.problems.payload import UNSUPPORTED_CONTENT_TYPE
+from moorage.catalog.problems.payload import INVALID_PAYLOAD, UNSUPPORTED_CONTENT_TYPE
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause, shorten
 from moorage.tasks.media_types import MediaType
-from moorage.tasks.validation import invalid
 
 MAX_RECORDS = 100_000
 _COLUMNS = ("inputs", "question", "context")
@@ -29,6 +28,11 @@ class Records:
     """The bodies of a JSON Lines request, by line number."""
 
     bodies: dict[int, Any]
+
+
+def _invalid(reason: str, hint: str) -> MoorageError:
+    """`validation` has this too, but would make every script's worker import pydantic."""
+    return INVALID_PAYLOAD.error(reason=reason, hint=hint)
 
 
 def decode(content: bytes | str, kind: MediaType) -> Any:
@@ -71,7 +75,7 @@ def as_text(content: bytes | str, kind: MediaType) -> str:
     try:
         return content.decode(kind.charset or json.detect_encoding(content)).removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:
-        raise invalid(
+        raise _invalid(
             f"The body cannot be read as text: {cause(error)}.",
             "Send UTF-8, or name the encoding, as in 'text/csv; charset=windows-1252'.",
         ) from None
@@ -82,7 +86,7 @@ def read_json(text: str, what: str = "The body") -> Any:
     try:
         return from_json(text.encode(), allow_inf_nan=False)
     except ValueError as error:
-        raise invalid(f"{what} is not valid JSON: {error}.", "Send one JSON object.") from None
+        raise _invalid(f"{what} is not valid JSON: {error}.", "Send one JSON object.") from None
 
 
 def _json_or_lines(text: str) -> Any:
@@ -99,7 +103,7 @@ def _lines(text: str) -> Records:
     lines = _LINE_BREAK.split(text, 2 * MAX_RECORDS)
     numbered = {number: line for number, line in enumerate(lines, 1) if line.strip()}
     if not 0 < len(numbered) <= MAX_RECORDS:
-        raise invalid("The body has no records, or too many.", f"Send 1 to {MAX_RECORDS:,} lines.")
+        raise _invalid("The body has no records, or too many.", f"Send 1 to {MAX_RECORDS:,} lines.")
     values = {number: read_json(line, f"Line {number}") for number, line in numbered.items()}
     return Records({n: v if isinstance(v, dict) else {"inputs": v} for n, v in values.items()})
 
@@ -126,13 +130,13 @@ def read_csv(text: str) -> dict[str, Any]:
         header, records = _header(first, first_line), list[dict[str, str]]()
         for row in rows:
             if any(cell.strip() for cell in row[len(header) :]) or len(records) >= MAX_RECORDS:
-                raise invalid(
+                raise _invalid(
                     f"Line {reader.line_num} of the CSV has more cells than the header, or is "
                     f"past the limit of {MAX_RECORDS:,} rows.",
                     f"Put quotes around a text that has '{delimiter}' in it.",
                 )
             if headless and len(row) < len(header):
-                raise invalid(
+                raise _invalid(
                     f"The CSV has no header, and line {reader.line_num} has fewer cells than the "
                     "first.",
                     f"Put quotes around a text that has '{delimiter}' in it.",
@@ -141,14 +145,16 @@ def read_csv(text: str) -> dict[str, Any]:
             records.append({name: cell for name, cell in zip(header, cells, strict=False) if name})
     except csv.Error as error:
         hint = "Close every quote, and double the quotes inside a cell."
-        raise invalid(f"The CSV cannot be read at line {reader.line_num}: {error}.", hint) from None
+        raise _invalid(
+            f"The CSV cannot be read at line {reader.line_num}: {error}.", hint
+        ) from None
     return {"inputs": [record["inputs"] for record in records] if "inputs" in header else records}
 
 
 def _header(row: list[str], first_line: str) -> list[str]:
     # As in the toolkit, a name that only contains one of the three makes it a header.
     if not any(name in cell.lower() for cell in row for name in _COLUMNS):
-        raise invalid(
+        raise _invalid(
             f"The CSV has no header: its first line is '{shorten(first_line, 80)}'.",
             "Start with a line that names the columns: inputs, or question and context.",
         )
@@ -173,4 +179,4 @@ def read_npy(content: bytes | str) -> Any:
     # Its header is parsed as Python, which fails in many ways.
     except Exception as error:
         hint = "Save an array of numbers or strings with numpy.save; objects are never unpickled."
-        raise invalid(f"The body is no usable NumPy array: {cause(error)}.", hint) from None
+        raise _invalid(f"The body is no usable NumPy array: {cause(error)}.", hint) from None

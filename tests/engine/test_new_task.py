@@ -1,12 +1,16 @@
 """A task is added by declaring it in `catalog/tasks.py`, and nowhere else."""
 
+import asyncio
+
 import pytest
 import torch
 import transformers
 
 from moorage.catalog.tasks import TASKS, ConfigMatch, Task
+from moorage.tables.inference import process_row
+from moorage.tables.job import BatchJob, InputRow
 from support import tiny
-from support.running import invoke, served
+from support.running import client_for, engine_for, invoke
 
 NEXT_SENTENCE = Task(
     "next-sentence-prediction",
@@ -46,12 +50,18 @@ def model():
 
 
 @pytest.fixture(scope="module")
-def client(model, tmp_path_factory):
+def engine(model, tmp_path_factory):
     folder = tiny.save(tmp_path_factory.mktemp("next-sentence"), model, tiny.tokenizer())
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(TASKS, NEXT_SENTENCE.name, NEXT_SENTENCE)
-        with served(folder) as client:
-            yield client
+        with engine_for(folder) as engine:
+            yield engine
+
+
+@pytest.fixture(scope="module")
+def client(engine):
+    with client_for(engine) as client:
+        yield client
 
 
 def test_it_is_inferred_loaded_and_answered(client, model):
@@ -76,8 +86,8 @@ def test_its_inputs_and_parameters_are_checked(client, body, named):
     assert named in response.json()["message"]
 
 
-def test_a_tables_row_becomes_its_input(client):
-    parameters = {"second": PAIR["second"], "cutoff": 1}
-    inputs = NEXT_SENTENCE.row_input(PAIR["first"], None, parameters)
-    assert inputs == PAIR
-    assert invoke(client, inputs, **parameters)["label"] == "other"
+def test_a_tables_row_gets_a_label_and_a_score(engine, model):
+    job = BatchJob("{first}", parameters={"second": "{second}"})
+    result = asyncio.run(process_row(engine, job, InputRow(1, PAIR)))
+    score = pytest.approx(score_of(model, tiny.tokenizer(), PAIR), abs=1e-4)
+    assert result.cells(job.added(NEXT_SENTENCE)) == ["next", "stop", None, score]

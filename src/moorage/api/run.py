@@ -78,24 +78,24 @@ def run(
         max_new_tokens=checked("max_new_tokens", max_new_tokens, int | None, ge=1),
         temperature=checked("temperature", temperature, float | None, ge=0, le=100),
     )
-    own = {
+    flags = {
         "image": None if isinstance(image, bytes) else image,
         "system": system,
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
     }
     source = None if image is None else file_or_url(image)
-    plan = make_plan(options, command_with_base(["run", options.model, prompt], options, own))
-    _require_suitable(plan.task, prompt, source, own)
+    plan = make_plan(options, command_with_base(["run", options.model, prompt], options, flags))
+    _require_suitable(plan.task, prompt, source, flags)
     warn_of_script(plan, "run")
 
     engine = Supervisor()
     # The user's own URL, unlike a client's, may be on their own network.
     ctx = RequestContext(engine, MediaLoader(Fetcher(trusted_hosts=None)))
-    # Its own thread has its own event loop, also where a notebook's is running.
+    # A separate thread can have its own event loop, even while a notebook's is running.
     with ThreadPoolExecutor(1) as thread:
         try:
-            picture = (
+            loaded_image = (
                 thread.submit(asyncio.run, ctx.media.image(source)).result()
                 if source is not None
                 else None
@@ -104,14 +104,14 @@ def run(
             log.info("%s: %s", engine.info.name, engine.info.summary)
             if plan.task.generates:
                 request = Generate(
-                    _chat(prompt, system, picture),
+                    _chat(prompt, system, loaded_image),
                     sampling,
                     stream=True,
                     default_new_tokens=DEFAULT_NEW_TOKENS,
                 )
                 work = _generate(ctx, request, on_text)
             else:
-                work = _predict(ctx, plan.task, prompt, picture)
+                work = _predict(ctx, plan.task, prompt, loaded_image)
             return thread.submit(asyncio.run, work).result()
         finally:
             engine.stop()
@@ -121,7 +121,7 @@ def warn_of_script(plan: Plan | GgufPlan, command: str) -> None:
     if not isinstance(plan, Plan):
         return
     model = plan.model
-    # Where MODEL is an adapter, the model's folder is its base's.
+    # If MODEL is an adapter, `model.folder` is the folder of its base model.
     folder = next((each.folder for each in model.adapters if each.name == model.name), model.folder)
     if not read_manifest(folder) and (script := find_script(folder, DEFAULT_PROGRAM)):
         facts = {"reason": f"`{command}` asks the model itself", "hint": "`moorage serve` runs it."}
@@ -140,7 +140,7 @@ def file_or_url(name: PathLike | bytes) -> bytes | str:
     return path.read_bytes()
 
 
-def _require_suitable(task: Task, prompt: str, image: object, own: dict[str, Any]) -> None:
+def _require_suitable(task: Task, prompt: str, image: object, flags: dict[str, Any]) -> None:
     def refuse(option: str, reason: str, hint: str) -> Exception:
         return INVALID_OPTION.error(
             option=option, reason=f"a {task.name} model {reason}.", hint=hint
@@ -153,13 +153,13 @@ def _require_suitable(task: Task, prompt: str, image: object, own: dict[str, Any
     if image is None and not prompt.strip():
         raise refuse("PROMPT", "needs an input", "Give it after the model's name, in quotes.")
     for name in ("system", "max_new_tokens", "temperature"):
-        if own[name] is not None and not task.generates:
+        if flags[name] is not None and not task.generates:
             raise refuse(flag(name), "writes no text", "Leave it out.")
 
 
 def _chat(prompt: str, system: str | None, image: Image | None) -> Chat:
-    asked = messages_about([image], prompt) if image else (Message("user", (prompt,)),)
-    return Chat((Message("system", (system,)), *asked) if system else asked)
+    messages = messages_about([image], prompt) if image else (Message("user", (prompt,)),)
+    return Chat((Message("system", (system,)), *messages) if system else messages)
 
 
 async def _generate(

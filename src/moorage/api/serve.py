@@ -75,8 +75,8 @@ def serve(
     variables.apply()
     options = _options(_default_model(variables) if model is None else model, keywords, variables)
     hosts = tuple(map(str.lower, [allow_host] if isinstance(allow_host, str) else allow_host))
-    own = {"host": host, "port": port, "max_requests": max_requests, "max_body": max_body}
-    command = command_with_base(["serve", options.model], options, {**own, "allow_host": hosts})
+    flags = {"host": host, "port": port, "max_requests": max_requests, "max_body": max_body}
+    command = command_with_base(["serve", options.model], options, {**flags, "allow_host": hosts})
     limits = _limits(api_key, max_requests, max_body, variables)
     chosen_port = variables.text("SAGEMAKER_BIND_TO_PORT") or 8080 if port is None else port
     as_container = runs_as_container(model is not None)
@@ -84,7 +84,7 @@ def serve(
 
     engine = Pool(variables.number(WORKERS) or 1)
     app = create_app(engine, limits, Fetcher(hosts), lambda: engine.restarts)
-    # Listening first: a port in use is known at once, and /ping says 503 while the model loads.
+    # Listen first, so that a port in use fails at once and /ping says 503 while the model loads.
     listener = Listener(
         app,
         host or ("0.0.0.0" if as_container else "127.0.0.1"),
@@ -146,25 +146,25 @@ def _limits(
     api_key: str | None, max_requests: int | None, max_body: int | str | None, variables: Variables
 ) -> Limits:
     key = os.environ.get("MOORAGE_API_KEY") if api_key is None else api_key
-    usual = Limits()
+    defaults = Limits()
     return Limits(
         # An unset shell variable must not turn into a server without a key.
         api_key=None if key is None else checked("api_key", key.strip(), str, min_length=1),
         max_requests=checked("max_requests", max_requests, int | None, ge=1)
         or variables.number("MAX_CONCURRENT_REQUESTS")
-        or usual.max_requests,
-        max_body=(variables.max_body or usual.max_body)
+        or defaults.max_requests,
+        max_body=(variables.max_body or defaults.max_body)
         if max_body is None
         else byte_count("max_body", max_body),
         concurrent_transforms=variables.number("SAGEMAKER_MAX_CONCURRENT_TRANSFORMS", least=0)
         or variables.number(WORKERS)
-        or usual.concurrent_transforms,
+        or defaults.concurrent_transforms,
     )
 
 
 @contextmanager
 def _sigterm_interrupts() -> Iterator[None]:
-    """SIGTERM acts as Ctrl-C does: the first starts the drain, and only Ctrl-C cuts it short."""
+    """Make SIGTERM start the drain as Ctrl-C does. Only a further Ctrl-C cuts the drain short."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -19,7 +19,7 @@ Value = TypeVar("Value")
 
 _LOG_LEVELS = {"0": 0, "10": 10, "20": 20, "30": 30, "40": 40, "50": 50}
 _STRATEGIES = {"single_record": False, "multi_record": True}
-# Asynchronous inference's own limit, for a job that asks for none.
+# A job that sets no limit gets the limit of SageMaker's asynchronous inference.
 _LARGEST_BODY = 2**30
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class Variables:
         return self.number("MMS_MAX_REQUEST_SIZE", "PAYLOAD_LIMIT")
 
     def model_keywords(self, given: Mapping[str, Any], on_hub: bool) -> dict[str, Any]:
-        """`given`, with what it leaves out taken from the environment."""
+        """Complete the `given` model options from the environment."""
         readers = {
             "task": self._task,
             "revision": lambda: self.text("HF_MODEL_REVISION") if on_hub else None,
@@ -84,7 +84,7 @@ class Variables:
         return {**given, **missing}
 
     def apply(self) -> None:
-        """Refuse what cannot be served, name what has no effect, and set up the libraries."""
+        """Refuse unsupported settings, warn of ignored ones, and configure the libraries."""
         if self.choice(TRUTHS, "SAGEMAKER_MULTI_MODEL"):
             raise MULTI_MODEL.error()
         self.choice(TRUTHS, "SAGEMAKER_BATCH")

@@ -20,10 +20,10 @@ SAMPLE_TEXT = "The boat left the harbour of Lisbon at dawn, and came back at nig
 
 @dataclass(frozen=True, slots=True)
 class ConfigMatch:
-    """Infers a task if `architecture`, a regex, matches and the config has any of `keys`.
+    """Matches a config whose architecture matches the regex and which has any of `keys`.
 
-    The names in `auto_map`, and a `modules.json` beside the config, count as keys too. Of
-    several matches, the one with the highest priority wins.
+    The names in `auto_map`, and a `modules.json` beside the config, count as keys too. If
+    several tasks match, the highest priority wins.
     """
 
     architecture: str = ""
@@ -34,29 +34,30 @@ class ConfigMatch:
 @dataclass(frozen=True, slots=True)
 class Task:
     name: str
-    # Selects the backend and the shape of the body. Every "pipeline" task is served alike.
+    # The family selects the backend and the shape of the body.
     family: Family
     # The transformers Auto classes that can load a model for it, in order of preference.
     auto_classes: tuple[str, ...]
     medium: Medium = "text"
     aliases: tuple[str, ...] = ()
 
-    # The model.
+    # Which models do it.
     inferred_from: tuple[ConfigMatch, ...] = ()
     peft_task_type: str | None = None
-    chat: bool = False  # It has a chat template and a KV cache.
+    chat: bool = False  # The model takes chats, and keeps a KV cache.
     trained_head: bool = False  # A base model lacks the output layer that the task needs.
-    fallback: bool = False  # Inferred when nothing else is, so the model may do other tasks too.
-    # If set, a vision-language model of any other type does the task by chatting.
+    fallback: bool = False  # It is inferred when nothing else is, so the model may do others too.
+    # If this is set, a vision-language model of any other type does the task by chatting.
     model_types: tuple[str, ...] = ()
 
-    # The input. With two or more `input_keys`, it must be an object that has them all.
+    # What an input is. With two or more `input_keys`, it must be an object that has them all.
     input_keys: tuple[str, ...] = ()
     optional_input_keys: tuple[str, ...] = ()
     needs_mask: bool = False
+    # What happens to a text that is longer than the context, unless the request says otherwise.
     long_input: Literal["refuse", "truncate", "window"] = "refuse"
-    example: str = ""  # How an error message shows an input, if it is not one text or one file.
-    # The text that `rehearse` sends, and a short one that fits any context, for the warm-up.
+    example: str = ""  # Error messages show this as the input, if that is not one text or file.
+    # `rehearse` sends the sample. The warm-up input is shorter, so that it fits any context.
     sample: str | Mapping[str, Any] = field(default=SAMPLE_TEXT, hash=False)
     warm_up: str | Mapping[str, Any] = field(default="Hello", hash=False)
 
@@ -64,24 +65,27 @@ class Task:
     parameters: tuple[str, ...] = ()
     # The type of any parameter that is not already in `tasks.parameters.PipelineParameters`.
     parameter_types: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    ignored_parameters: tuple[str, ...] = ()
     parameter_aliases: Mapping[str, str] = field(default_factory=dict, hash=False)
+    ignored_parameters: tuple[str, ...] = ()
 
-    # The answer.
-    answer_key: str = "generated_text"  # Holds the text, when the model generates it.
-    wraps_single: bool = False  # Without top_k, one text gets its answer in a list.
-    unwraps_single: bool = False  # A list of one input gets its answer without the list.
-    scored: bool = False  # There is a best label or answer, with a score.
+    # What an answer is.
+    answer_key: str = "generated_text"  # This key holds the text, if the model generates one.
+    wraps_single: bool = False  # Without top_k, the answer to one text is put in a list.
+    unwraps_single: bool = False  # The answer to a list of one input is not put in a list.
+    scored: bool = False  # `batch` writes the best label or answer, and adds a score column.
     may_be_empty: bool = False  # Finding nothing is a valid answer.
 
-    # The pipeline. Where transformers has none, `pipeline_class` names one as "module:Class".
+    # How it runs. If transformers has no pipeline for it, `pipeline_class` is "module:Class".
+    # That is built as Class(model, processors, context), and called with a list of inputs,
+    # `batch_size` and the parameters. It returns a list with an answer for each input.
     pipeline_class: str | None = None
-    batched: bool = True  # False if the outputs depend on padding, or cannot be split by row.
+    batched: bool = True  # This is false if outputs depend on padding, or cannot be split by row.
     resizes_images: bool = False  # Images of different sizes can share a batch.
     labels_in_input: bool = False  # The pipeline takes candidate_labels with each input.
     transcribes: bool = False
-    # A pipeline that transformers 5 removed and scripts still use: its class and default model.
-    removed_pipeline: tuple[str, str] | None = None
+    # The pipeline class that transformers 5 removed and scripts still use, and its default model.
+    removed_pipeline: str | None = None
+    default_model: str | None = None
 
     @property
     def generates(self) -> bool:
@@ -150,7 +154,8 @@ _DECLARATIONS = (
             ConfigMatch("ConditionalGeneration$|(MT|EncoderDecoder)Model$", priority=-2),
             ConfigMatch(_GENERATIVE, ("is_encoder_decoder",), priority=-2),
         ),
-        removed_pipeline=("Text2TextGenerationPipeline", "google-t5/t5-base"),
+        removed_pipeline="Text2TextGenerationPipeline",
+        default_model="google-t5/t5-base",
     ),
     Task(
         "summarization",
@@ -158,14 +163,16 @@ _DECLARATIONS = (
         ("AutoModelForSeq2SeqLM",),
         aliases=("summarisation",),
         answer_key="summary_text",
-        removed_pipeline=("SummarizationPipeline", "sshleifer/distilbart-cnn-12-6"),
+        removed_pipeline="SummarizationPipeline",
+        default_model="sshleifer/distilbart-cnn-12-6",
     ),
     Task(
         "translation",
         "seq2seq",
         ("AutoModelForSeq2SeqLM",),
         answer_key="translation_text",
-        removed_pipeline=("TranslationPipeline", "google-t5/t5-base"),
+        removed_pipeline="TranslationPipeline",
+        default_model="google-t5/t5-base",
     ),
     Task(
         "image-text-to-text",
@@ -185,7 +192,8 @@ _DECLARATIONS = (
                 "^VisionEncoderDecoder|^(Blip|Blip2|Git|Pix2Struct)For(Conditional|Causal)"
             ),
         ),
-        removed_pipeline=("ImageToTextPipeline", "ydshieh/vit-gpt2-coco-en"),
+        removed_pipeline="ImageToTextPipeline",
+        default_model="ydshieh/vit-gpt2-coco-en",
     ),
     Task(
         "feature-extraction",
@@ -275,10 +283,8 @@ _DECLARATIONS = (
         unwraps_single=True,
         scored=True,
         pipeline_class="moorage.engines.transformers.question_answering:QuestionAnsweringPipeline",
-        removed_pipeline=(
-            "QuestionAnsweringPipeline",
-            "distilbert/distilbert-base-cased-distilled-squad",
-        ),
+        removed_pipeline="QuestionAnsweringPipeline",
+        default_model="distilbert/distilbert-base-cased-distilled-squad",
     ),
     Task(
         "visual-question-answering",
@@ -297,7 +303,8 @@ _DECLARATIONS = (
         scored=True,
         pipeline_class="moorage.engines.transformers.question_answering:VisualQAPipeline",
         batched=False,
-        removed_pipeline=("VisualQuestionAnsweringPipeline", "dandelin/vilt-b32-finetuned-vqa"),
+        removed_pipeline="VisualQuestionAnsweringPipeline",
+        default_model="dandelin/vilt-b32-finetuned-vqa",
     ),
     Task(
         "text-to-audio",

@@ -16,7 +16,7 @@ from moorage.catalog.tasks import TASKS, get_task
 
 _RENAMED = {"AutoModelForVision2Seq": "AutoModelForImageTextToText"}
 _PIPELINE_TASKS = {
-    task.removed_pipeline[0]: task.name for task in TASKS.values() if task.removed_pipeline
+    task.removed_pipeline: task.name for task in TASKS.values() if task.removed_pipeline
 }
 _OLD_KEYWORDS = {"return_all_scores", "grouped_entities"}
 
@@ -63,7 +63,7 @@ def _with_removed_tasks(stock: Callable[..., Any]) -> Callable[..., Any]:
         from moorage.handlers.adoption import adopt
 
         options |= dict(zip(("config", "tokenizer"), more, strict=False))
-        return adopt(task, known.removed_pipeline[1] if model is None else model, options)
+        return adopt(task, known.default_model if model is None else model, options)
 
     return pipeline
 

@@ -1,4 +1,4 @@
-"""Turn one row into a request, and its answer into an outcome."""
+"""Turn one row into a request, and the answer into the row's result."""
 
 import json
 import os
@@ -27,11 +27,11 @@ from moorage.tasks.validation import parse
 DEFAULT_NEW_TOKENS = 512
 _TOO_LONG = ("context-exceeded", "input-too-long")
 _TOO_LONG_FIX = "Shorten it, or add --truncate."
-# Each try at a document that is too long keeps this share of the last. A refusal is cheap.
-_KEPT = 0.92
-_KEPT_OF_UNKNOWN_CONTEXT = 0.8
-# No usual text has more characters than this for each token.
-_CHARACTERS = 8
+# A text that is too long is cut to this share and sent again, because a refusal costs little.
+_SHRINK = 0.92
+_SHRINK_WITHOUT_CONTEXT = 0.8
+# Ordinary text has fewer characters than this for each token.
+_MAX_CHARACTERS_PER_TOKEN = 8
 
 
 async def process_row(engine: Engine, job: BatchJob, row: InputRow) -> RowResult:
@@ -41,24 +41,24 @@ async def process_row(engine: Engine, job: BatchJob, row: InputRow) -> RowResult
         return RowResult(finish_reason="skipped")
     # The user's own table, unlike a client's request, may name their own network.
     ctx = RequestContext(engine, MediaLoader(Fetcher(trusted_hosts=None)))
-    image, shown = None, {}
+    image, image_cell = None, {}
     if job.image_column:
         image = await ctx.media.image(_media(row.cells[job.image_column], job.folder))
-        shown = {job.image_column: shorten(_text(row.cells[job.image_column]))}
+        image_cell = {job.image_column: shorten(_text(row.cells[job.image_column]))}
     texts = {name: _text(c) for name, c in row.cells.items() if name != job.image_column}
     limit = longest = max(map(len, texts.values()), default=0)
     context = engine.info.context
     while True:
-        cells: Any = shown | {name: text[:limit] for name, text in texts.items()}
+        cells: Any = image_cell | {name: text[:limit] for name, text in texts.items()}
         try:
-            answer = _generate if engine.info.task.generates else _predict
+            answer = _generate if ctx.task.generates else _predict
             result = await answer(ctx, job, row, cells, image)
             return replace(result, truncated=limit < longest, notices=tuple(ctx.notices))
         except MoorageError as error:
             if error.finding.code not in _TOO_LONG:
                 raise
-            kept = min(limit * _KEPT, context * _CHARACTERS) if context else 0
-            limit = int(kept or limit * _KEPT_OF_UNKNOWN_CONTEXT)
+            kept = min(limit * _SHRINK, context * _MAX_CHARACTERS_PER_TOKEN) if context else 0
+            limit = int(kept or limit * _SHRINK_WITHOUT_CONTEXT)
             if not (job.truncate and limit):
                 fix = "Shorten the prompt, or lower --max-new-tokens."
                 fix = fix if job.truncate else _TOO_LONG_FIX
@@ -88,12 +88,12 @@ def _media_path(cell: Any, folder: Path) -> Path | None:
 
 
 def _media(cell: Any, folder: Path) -> Any:
-    """A file's bytes, or whatever else `Media` can read."""
-    if isinstance(cell, dict):  # As Hugging Face's datasets store an image.
+    """A file's bytes, or whatever else `MediaLoader` can read."""
+    if isinstance(cell, dict):  # Hugging Face's datasets store an image like this.
         cell = cell.get("bytes") or cell.get("path")
     if (path := _media_path(cell, folder)) is None:
         return cell
-    # Unlike pathlib's, this takes a name of any length, such as base64 is.
+    # Unlike pathlib's is_file, this accepts a name of any length, such as base64 data.
     if os.path.isfile(path):  # noqa: PTH113
         if path.stat().st_size > MAX_BYTES:
             raise MEDIA_TOO_LARGE.error(what=path, limit=size(MAX_BYTES), hint="Scale it down.")
@@ -122,7 +122,7 @@ async def _generate(
     chat = Chat((Message("system", (render(job.system, cells),)), user) if job.system else (user,))
     parameters = text_parameters(job, cells)
     request = parameters.request(chat, ctx.adapter(parameters.adapter_id))
-    finished = await ctx.generate(_settled(request, job, row, ctx.engine.info.context))
+    finished = await ctx.generate(_with_job_settings(request, job, row, ctx.engine.info.context))
     reason: Any = "length" if finished.reason == "length" else "stop"
     result = RowResult(finished.text, reason, new_tokens=finished.new_tokens)
     if job.schema is None:
@@ -135,15 +135,17 @@ async def _generate(
     return RowResult.failed(problem.finding(), finished.text)
 
 
-def _settled(request: Generate, job: BatchJob, row: InputRow, context: int | None) -> Generate:
+def _with_job_settings(
+    request: Generate, job: BatchJob, row: InputRow, context: int | None
+) -> Generate:
     sampling = request.sampling
-    # Greedy unless asked, whatever the model's own config says: a table should repeat.
+    # A job should be repeatable, so it is greedy unless it asks to sample.
     if sampling.do_sample or (sampling.asks_to_sample and sampling.temperature != 0):
         sampling = replace(sampling, seed=job.row_seed(row))
     else:
         sampling = replace(sampling, do_sample=False, temperature=0)
     if job.truncate and not sampling.max_new_tokens:
-        # A cut document must leave room for its answer.
+        # A truncated document must leave room for its answer.
         most = min(DEFAULT_NEW_TOKENS, context // 4) if context else DEFAULT_NEW_TOKENS
         sampling = replace(sampling, max_new_tokens=most)
     return replace(
@@ -167,15 +169,15 @@ async def _predict(
     data = await predict(ctx, {"inputs": inputs, "parameters": parameters})
     if task.family == "embedding":
         return RowResult(data)
-    if task.scored and (best := _best(data)):
-        whole = {"top_k", "multi_label", "return_all_scores"} & parameters.keys()
-        return RowResult(json.dumps(data) if whole else best[0], fields={"score": best[1]})
+    if task.scored and (best := _top_answer(data)):
+        wants_all = {"top_k", "multi_label", "return_all_scores"} & parameters.keys()
+        return RowResult(json.dumps(data) if wants_all else best[0], fields={"score": best[1]})
     if isinstance(data, dict) and data.keys() == {"text"}:
         return RowResult(data["text"].strip())
     return RowResult(json.dumps(data, ensure_ascii=False))
 
 
-def _best(data: Any) -> tuple[str, float | None] | None:
+def _top_answer(data: Any) -> tuple[str, float | None] | None:
     """The likeliest label or answer, with its score."""
     while data and isinstance(data, list):
         data = data[0]

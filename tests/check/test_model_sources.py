@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from moto.server import ThreadedMotoServer
 
 import moorage
-from moorage.artifact.entries import EntryReader
-from moorage.artifact.snapshots import take_snapshot
-from moorage.artifact.streamed import archive_snapshot
-from moorage.checks.models import read_model
+from moorage.artifact.archive import archive_snapshot
+from moorage.artifact.locate import take_snapshot
+from moorage.artifact.model_files import ModelFiles
+from moorage.artifact.snapshot import EntryReader
 from support.checking import faults, write
 from support.headers import sparse_llama
 from support.processes import command
@@ -130,12 +130,12 @@ def test_a_70b_model_is_measured_from_its_headers_even_with_a_shard_missing(tmp_
     sizes = {"layers": 80, "hidden": 8192, "intermediate": 28672, "heads": 64, "kv_heads": 8}
     sparse_llama(tmp_path, shards=15, **sizes)
     tracemalloc.start()
-    whole = read_model(take_snapshot(str(tmp_path), None))
+    whole = ModelFiles(take_snapshot(str(tmp_path), None))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (whole.parameters, whole.dtype, peak < 5_000_000) == (68_976_648_192, "bfloat16", True)
     next(tmp_path.glob("*.safetensors")).unlink()
-    assert read_model(take_snapshot(str(tmp_path), None)).parameters == whole.parameters
+    assert ModelFiles(take_snapshot(str(tmp_path), None)).parameters == whole.parameters
 
 
 def test_models_in_s3(folder, monkeypatch):
@@ -150,7 +150,7 @@ def test_models_in_s3(folder, monkeypatch):
         for key, content in objects.items():
             client.put_object(Bucket="checked", Key=key, Body=content)
         for key in ("a", "b/model.tar.gz", "c/m.gguf"):
-            assert read_model(take_snapshot(f"s3://checked/{key}", None)).parameters
+            assert ModelFiles(take_snapshot(f"s3://checked/{key}", None)).parameters
         client.put_object(Bucket="checked", Key="a/model.safetensors", Body=b"cut off at last")
         assert list(faults("s3://checked/a/")) == ["truncated-weights"]
         with pytest.raises(moorage.MoorageError, match="path-not-found"):
@@ -209,7 +209,8 @@ def test_damage_never_ends_in_a_traceback(originals, name, at, junk, cut):
         entry = EntryReader("m").read(name, len(content), lambda: io.BytesIO(content))
         assert entry.fault or entry.gguf or entry.tensors
     else:
-        read_model(archive_snapshot("m.tar.gz", io.BytesIO(content)))
+        model = ModelFiles(archive_snapshot("m.tar.gz", io.BytesIO(content)))
+        assert model.parameters or model.snapshot.faults or not model.has_all_tensors
 
 
 @settings(max_examples=40)
@@ -224,5 +225,5 @@ def test_damage_never_ends_in_a_traceback(originals, name, at, junk, cut):
 )
 def test_odd_values_in_a_config_do_not_stop_the_reading(tmp_path_factory, key, value):
     folder = sparse_llama(tmp_path_factory.mktemp("odd"), **SIZES, **{key: value})
-    assert read_model(take_snapshot(str(folder), None)).parameters
+    assert ModelFiles(take_snapshot(str(folder), None)).parameters
     moorage.check(folder, **STOCK)

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.torch import load_file
 
 from moorage.artifact.cache import cached_folder
-from moorage.artifact.locate import locate
+from moorage.artifact.locate import fetch
 from support import real
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
@@ -153,7 +153,7 @@ def of(model):
     """One of the real models, converted once."""
 
     def convert(out):
-        folder = locate(model)
+        folder = fetch(model)
         (write_bert if model == real.EMBEDDER else write_llama)(folder, out / "model.gguf")
         if model == real.VISION:
             write_projector(folder, out / "mmproj-f32.gguf")

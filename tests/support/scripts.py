@@ -6,14 +6,14 @@ from contextlib import contextmanager
 import httpx
 
 import moorage
-from moorage.artifact.locate import locate
+from moorage.artifact.locate import fetch
 
 
 def with_script(folder, source="", model=None, name="code/inference.py"):
     """`folder`, holding the script and links to the files of `model`."""
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / name).write_text(textwrap.dedent(source), "utf-8")
-    for path in locate(str(model)).iterdir() if model else ():
+    for path in fetch(str(model)).iterdir() if model else ():
         (folder / path.name).symlink_to(path.resolve())
     return folder
 

@@ -11,8 +11,12 @@ from hypothesis import strategies as st
 from moorage import MoorageError
 from moorage.artifact.archive import extract
 from moorage.artifact.cache import cache_root, cached_folder
-from moorage.artifact.locate import locate
+from moorage.artifact.locate import fetch, model_root
 from support.running import refusal
+
+
+def locate(name):
+    return model_root(fetch(name), name)
 
 
 def write_tar(path, entries):
@@ -92,7 +96,7 @@ def test_no_archive_writes_or_links_outside_its_folder(entries):
         folder.mkdir(parents=True)
         archive = Path(write_tar(Path(scratch, "m.tgz"), entries))
         with suppress(MoorageError):
-            extract(archive, folder, "m.tgz")
+            extract(archive, folder, "m.tgz", "m.tgz")
         made = set(Path(scratch).rglob("*")) - {archive, *folder.parents}
         assert all(path.is_relative_to(folder) and not path.is_symlink() for path in made)
 

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moorage import MoorageError
-from moorage.artifact.gguf_header import header_of, read_header
-from moorage.artifact.gguf_names import choose_gguf, needed_ggufs
+from moorage.artifact.gguf_header import read_header
+from moorage.artifact.layout import choose_gguf, needed_ggufs
+from moorage.artifact.reader import ModelReader
 from moorage.engines.llama_cpp.patterns import grammar_of_pattern
 from moorage.planning.placement import cache_tokens, kv_bytes_per_token
 from support import ggufs, tiny
@@ -23,7 +24,7 @@ REPOSITORY = [
 
 
 def test_the_header_agrees_with_the_formats_own_reader(tiny_gguf):
-    header, theirs = header_of(tiny_gguf), gguf.GGUFReader(tiny_gguf)
+    header, theirs = ModelReader().gguf_header(tiny_gguf), gguf.GGUFReader(tiny_gguf)
     assert header.parameters == sum(tensor.n_elements for tensor in theirs.tensors)
     assert header.keys["tokenizer.chat_template"] == tiny.CHAT_TEMPLATE
     assert (header.vocabulary_size, kv_bytes_per_token(header, "float16")) == (tiny.VOCABULARY, 256)

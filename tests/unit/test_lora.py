@@ -1,7 +1,5 @@
 """The merge and the KV size, compared with what PEFT and transformers compute."""
 
-import json
-
 import peft
 import pytest
 import torch
@@ -9,6 +7,7 @@ from safetensors.torch import load_file
 
 from moorage.artifact.lora import change_to_base, is_plain_lora, lora_layers, unmergeable_reason
 from moorage.artifact.model import Adapter
+from moorage.artifact.reader import ModelReader
 from moorage.core.findings import MoorageError
 from moorage.planning.placement import kv_values_per_token
 from support import tiny
@@ -25,7 +24,9 @@ def trained(folder, model_type="llama", **settings):
         if ".lora_" in name:
             parameter.data += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(folder, save_embedding_layers=False)
-    return Adapter("tuned", folder, json.loads((folder / "adapter_config.json").read_text()))
+    files = ModelReader().model(str(folder))
+    weights = folder / files.adapter_weights_name
+    return Adapter("tuned", folder, files.adapter_config, weights, files.adapter_tensors)
 
 
 @torch.no_grad()
@@ -33,7 +34,7 @@ def merge_matches_peft(adapter, model_type="llama"):
     expected = peft.PeftModel.from_pretrained(tiny.decoder(model_type), adapter.folder)(TOKENS)
     merged, tensors = (
         tiny.decoder(model_type),
-        load_file(adapter.folder / "adapter_model.safetensors"),
+        load_file(adapter.weights),
     )
     for name, layer in lora_layers(adapter.config, tensors).items():
         weight = merged.get_submodule(name).weight

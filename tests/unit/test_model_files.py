@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage import MoorageError
-from moorage.artifact.weights import inspect_file
+from moorage.artifact.reader import ModelReader
 from support.running import plan_for, refusal
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
@@ -93,10 +92,8 @@ def test_a_damaged_header_is_a_finding(content):
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "model.safetensors")
         path.write_bytes(content)
-        try:
-            assert not inspect_file(path)
-        except MoorageError as error:
-            assert error.finding.code == "truncated-weights"
+        entry = ModelReader().entry(path)
+    assert entry.fault.code == "truncated-weights" if entry.fault else not entry.tensors
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from moorage.artifact.locate import locate
-from moorage.artifact.selection import needed_files
+from moorage.artifact.layout import needed_files
+from moorage.artifact.locate import fetch, model_root
 from support.processes import command
 from support.running import plan_for, refusal
 from support.web import hub_of, web_server
@@ -39,13 +39,13 @@ def test_a_model_comes_from_an_s3_archive_or_prefix(s3, tiny_llama, tmp_path):
     s3.put_object(Bucket="models", Key="b/optimizer.pt", Body=b"large")
     weights = (tiny_llama / "model.safetensors").read_bytes()
     for uri in ("s3://models/a/model.tar.gz", "s3://models/b", "s3://models/b/"):
-        assert (locate(uri) / "model.safetensors").read_bytes() == weights
-        assert not (locate(uri) / "optimizer.pt").exists()
+        assert (model_root(fetch(uri), uri) / "model.safetensors").read_bytes() == weights
+        assert not any(fetch(uri).rglob("optimizer.pt"))
 
     s3.put_object(Bucket="models", Key="b/config.json", Body=b"changed")
-    assert (locate("s3://models/b") / "config.json").read_text() == "changed"
+    assert (fetch("s3://models/b") / "config.json").read_text() == "changed"
     for uri in ("s3://models/none.tar.gz", "s3://models/none/", "s3://none/b"):
-        assert refusal(locate, uri).code == "path-not-found"
+        assert refusal(fetch, uri).code == "path-not-found"
 
 
 def test_the_hub_gets_the_token_and_the_revision_and_is_not_needed_twice(tiny_llama, tmp_path):

@@ -21,8 +21,7 @@ from moorage.api.options import (
 )
 from moorage.api.variables import Variables
 from moorage.api.workers import WORKERS, Workers
-from moorage.artifact.locate import is_hub_id
-from moorage.artifact.resolve import model_name
+from moorage.artifact.locate import is_hub_id, model_name
 from moorage.catalog.problems.files import PATH_NOT_FOUND
 from moorage.catalog.variables import TRUTHS
 from moorage.core.findings import MoorageError

@@ -9,9 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from moorage.api.variables import Variables
-from moorage.artifact.locate import fetch, is_hub_id
+from moorage.artifact.locate import fetch, is_hub_id, model_name
 from moorage.artifact.package import read_manifest
-from moorage.artifact.resolve import model_name
 from moorage.artifact.script import Script, find_script
 from moorage.catalog.problems.handler import IGNORED_SETTING
 from moorage.checks.rules.adapters import unused_by_model_fn

@@ -1,4 +1,4 @@
-"""Unpack a model archive into the cache, trusting none of its entries."""
+"""Read a model's archive in one pass, and unpack it on the way if asked. No member is trusted."""
 
 import gzip
 import logging
@@ -7,73 +7,142 @@ import posixpath
 import shutil
 import tarfile
 import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import IO, cast
 
 from moorage.artifact.cache import cached_folder, require_space
-from moorage.catalog.problems.files import BROKEN_ARCHIVE, UNSAFE_ARCHIVE
+from moorage.artifact.configs import LFS_PREFIX
+from moorage.artifact.layout import escapes
+from moorage.artifact.snapshot import MAX_FILES, Entry, EntryReader, Opener, Snapshot, opener_for
+from moorage.catalog.problems.files import BROKEN_ARCHIVE, LFS_POINTER, NOT_GZIP, UNSAFE_ARCHIVE
+from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause
 
-MAX_ENTRIES = 100_000
+# Is given the snapshot that unpacking yields. It is not called for an archive in the cache.
+OnUnpack = Callable[[Snapshot], object]
+
 _CHUNK = 1 << 20
-DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError)
+_DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError)
+# One member's name is another's folder.
 _CLASH = (FileExistsError, NotADirectoryError, IsADirectoryError)
+_GZIP = b"\x1f\x8b"
+_OTHER_FORMS = {b"BZh": "compressed with bzip2", b"\xfd7zXZ": "compressed with xz"}
 
 log = logging.getLogger(__name__)
 
 
-def unpacked(archive: Path) -> Path:
-    """The archive's contents; unpacked again only after the file has changed."""
+def unpacked(archive: Path, source: str, on_unpack: OnUnpack) -> Path:
+    """The archive's contents in the cache. It is unpacked again only after it has changed."""
+
+    def fill(folder: Path) -> None:
+        on_unpack(extract(archive, folder, source, str(archive)))
+
     stat = archive.stat()
     identity = (str(archive.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    return cached_folder("archives", identity, lambda folder: extract(archive, folder, archive))
+    return cached_folder("archives", identity, fill)
 
 
-def extract(archive: Path, folder: Path, shown_as: object) -> None:
+def extract(archive: Path, folder: Path, source: str, shown_as: str) -> Snapshot:
+    """Unpack, or raise the first fault. The snapshot names it `source`, and errors `shown_as`."""
     log.info("Unpacking %s", shown_as)
+    with archive.open("rb") as file:
+        snapshot = archive_snapshot(source, file, folder)
+    links = (entry.fault for entry in snapshot.files.values() if _is_broken_link(entry))
+    for fault in (*snapshot.faults, *links):
+        if fault and fault.code != NOT_GZIP.code:
+            raise MoorageError(replace(fault, location=fault.location and shown_as))
+    return snapshot
+
+
+def archive_snapshot(source: str, file: IO[bytes], unpack_into: Path | None = None) -> Snapshot:
+    members = _MemberReader(source, unpack_into)
+    start = file.read(len(LFS_PREFIX))
+    file.seek(0)
     try:
-        with tarfile.open(archive) as tar:
-            _write_entries(tar, folder, shown_as)
-            # The checksum is at the very end, past the last entry.
+        _require_tar(source, start)
+        with tarfile.open(fileobj=file) as tar:
+            members.read(tar)
+            # The checksum is at the very end, past the last member.
             while tar.fileobj.read(_CHUNK):
                 pass
-    except (*DAMAGE, *_CLASH) as error:
-        raise BROKEN_ARCHIVE.error(shown_as, cause=cause(error)) from error
+    except (*_DAMAGE, *_CLASH) as error:
+        members.faults.append(BROKEN_ARCHIVE.finding(source, cause=cause(error)))
+    except MoorageError as error:
+        members.faults.append(error.finding)
+    else:
+        if not start.startswith(_GZIP):
+            forms = (form for magic, form in _OTHER_FORMS.items() if start.startswith(magic))
+            members.faults.append(NOT_GZIP.finding(source, form=next(forms, "not compressed")))
+    return Snapshot(source, "archive", members.files, members.faults)
 
 
-def escapes(name: str) -> bool:
-    """Whether a relative name would land outside the folder that it is written into."""
-    return posixpath.normpath(name).split("/")[0] in ("", "..")
+def _require_tar(source: str, start: bytes) -> None:
+    if start == LFS_PREFIX:
+        raise LFS_POINTER.error(source, name=posixpath.basename(source))
+    if start.startswith(b"PK\x03\x04"):
+        raise BROKEN_ARCHIVE.error(source, cause="it is a zip file under another name.")
 
 
-def _write_entries(tar: tarfile.TarFile, folder: Path, shown_as: object) -> None:
-    def refuse(entry: tarfile.TarInfo, reason: str) -> Exception:
-        return UNSAFE_ARCHIVE.error(shown_as, entry=entry.name, reason=reason)
+def _is_broken_link(entry: Entry) -> bool:
+    return entry.fault is not None and entry.fault.code == UNSAFE_ARCHIVE.code
 
-    links = []
-    for count, entry in enumerate(tar):
-        if count >= MAX_ENTRIES:
-            raise refuse(entry, f"is past the limit of {MAX_ENTRIES:,} entries")
-        if entry.isdir():
-            continue
-        if escapes(entry.name):
-            raise refuse(entry, "would be written outside the model's folder")
-        target = folder / posixpath.normpath(entry.name)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if entry.issym() or entry.islnk():
-            links.append((entry, target))
-        elif entry.isfile() and (content := tar.extractfile(entry)):
-            require_space(folder, entry.size, entry.name)
-            with target.open("wb") as file:
-                shutil.copyfileobj(content, file, _CHUNK)
-        else:
-            raise refuse(entry, "is a device or a pipe")
 
-    # No symbolic link is ever made, so no later write or read can be led elsewhere.
-    for entry, target in links:
-        start = posixpath.dirname(entry.name) if entry.issym() else ""
-        source = posixpath.normpath(posixpath.join(start, entry.linkname))
-        if escapes(source) or not (folder / source).is_file():
-            raise refuse(entry, f"links to '{entry.linkname}', which is no file of the archive")
-        if target != folder / source:
-            target.unlink(missing_ok=True)
-            target.hardlink_to(folder / source)
+class _MemberReader:
+    def __init__(self, source: str, folder: Path | None) -> None:
+        self._source, self._folder, self._entries = source, folder, EntryReader(source)
+        self.files: dict[str, Entry] = {}
+        self.faults: list[Finding] = []
+
+    def read(self, tar: tarfile.TarFile) -> None:
+        links = []
+        for count, member in enumerate(tar):
+            if count >= MAX_FILES:
+                reason = f"is past the limit of {MAX_FILES:,} entries"
+                raise MoorageError(self._unsafe(member, reason))
+            if member.isdir():
+                continue
+            if escapes(member.name):
+                reason = "would be written outside the model's folder"
+                raise MoorageError(self._unsafe(member, reason))
+            if member.issym() or member.islnk():
+                links.append(member)
+            elif member.isfile():
+                self._add_file(tar, member)
+            else:
+                self.faults.append(self._unsafe(member, "is a device or a pipe"))
+        # A link may come before the file that it names.
+        for member in links:
+            self._add_link(member)
+
+    def _add_file(self, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+        name = posixpath.normpath(member.name)
+        opener = cast(Opener, partial(tar.extractfile, member))
+        if self._folder:
+            (path := self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            require_space(self._folder, member.size, member.name)
+            with path.open("wb") as file:
+                shutil.copyfileobj(opener(), file, _CHUNK)
+            # Going back in a compressed stream would decompress it again from its start.
+            opener = opener_for(path)
+        self.files[name] = self._entries.read(name, member.size, opener)
+
+    def _add_link(self, member: tarfile.TarInfo) -> None:
+        name = posixpath.normpath(member.name)
+        start = posixpath.dirname(member.name) if member.issym() else ""
+        target = posixpath.normpath(posixpath.join(start, member.linkname))
+        if not (entry := self.files.get(target)):
+            reason = f"links to '{member.linkname}', which is no file of the archive"
+            self.files[name] = Entry(0, link=member.linkname, fault=self._unsafe(member, reason))
+            return
+        self.files[name] = replace(entry, link=member.linkname) if member.issym() else entry
+        # No symbolic link is ever made, so no later write or read can be led elsewhere.
+        if self._folder and name != target and not _is_broken_link(entry):
+            (path := self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            path.hardlink_to(self._folder / target)
+
+    def _unsafe(self, member: tarfile.TarInfo, reason: str) -> Finding:
+        return UNSAFE_ARCHIVE.finding(self._source, entry=member.name, reason=reason)

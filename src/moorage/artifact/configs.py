@@ -1,6 +1,10 @@
-"""Read a model's JSON files."""
+"""Read a model's JSON files, and present them to transformers in a form that it reads."""
 
+import codecs
 import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +12,9 @@ from moorage.catalog.problems.files import INVALID_CONFIG, LFS_POINTER
 from moorage.core.wording import cause
 
 LFS_PREFIX = b"version https://git-lfs"
+# People edit these by hand, and some editors add a byte order mark.
+_EDITED = ("*config.json", "*.index.json", "special_tokens_map.json", "chat_template.json")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def read_json(path: Path, expected: type = dict) -> Any:
@@ -28,3 +35,35 @@ def parse_json(content: bytes, where: object, expected: type = dict) -> Any:
         found = f"it holds a {type(value).__name__}, not a {expected.__name__}"
         raise INVALID_CONFIG.error(where, name=name, cause=found)
     return value
+
+
+def declared_dtype(config: Mapping[str, Any]) -> str | None:
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    return dtype if dtype in ("float32", "bfloat16", "float16") else None
+
+
+@contextmanager
+def loadable(folder: Path) -> Iterator[Path]:
+    """The folder itself or, if transformers would misread it, a temporary one of links to it.
+
+    Beside an adapter's config, transformers ignores the local weights and asks the Hub. It also
+    takes a byte order mark for a broken file.
+    """
+    # Reading them also names a broken generation config, which transformers would skip.
+    edited = {path: json.dumps(read_json(path)) for name in _EDITED for path in folder.glob(name)}
+    edited |= {path: path.read_text("utf-8-sig") for path in folder.glob("*.jinja")}
+    marked = any(path.read_bytes().startswith(_BYTE_ORDER_MARKS) for path in edited)
+    if not marked and not (folder / "adapter_config.json").exists():
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="moorage-") as scratch:
+        view = Path(scratch, "model")
+        view.mkdir()
+        for path in folder.iterdir():
+            if path.name.startswith("adapter_"):
+                continue
+            if path in edited:
+                (view / path.name).write_text(edited[path], "utf-8")
+            else:
+                (view / path.name).symlink_to(path)
+        yield view

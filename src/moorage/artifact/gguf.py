@@ -1,16 +1,15 @@
 """A GGUF model with its parts, its projector and its adapters, all checked from their headers."""
 
 import logging
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from moorage.artifact.gguf_header import Header, header_of
-from moorage.artifact.gguf_names import choose_gguf, is_gguf, parts_of, projectors
-from moorage.artifact.locate import fetch
+from moorage.artifact.gguf_header import Header, join_parts
+from moorage.artifact.layout import MODEL_WEIGHTS, choose_gguf, is_gguf, parts_of, projectors
+from moorage.artifact.locate import model_name
 from moorage.artifact.model import GgufModel
-from moorage.artifact.resolve import model_name, named_adapter
-from moorage.artifact.weights import MODEL_WEIGHTS, first_present
+from moorage.artifact.reader import ModelReader
+from moorage.artifact.resolve import named_adapter
 from moorage.catalog.problems.gguf import MISSING_GGUF_PART, PROJECTOR_MISMATCH, WRONG_GGUF_ROLE
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH, UNSUPPORTED_ADAPTER
 from moorage.core.findings import MoorageError
@@ -30,49 +29,48 @@ _ROLES = {
 log = logging.getLogger(__name__)
 
 
-def find_gguf(found: Path, *, preferred: bool = False) -> Path | None:
+def find_gguf(found: Path, reader: ModelReader, *, preferred: bool = False) -> Path | None:
     """The GGUF file that a fetched model stands for. Beside other weights, only if `preferred`."""
     if found.is_file():
         return found
-    if first_present(found, MODEL_WEIGHTS) and not preferred:
+    if not preferred and any((found / name).is_file() for name in MODEL_WEIGHTS):
         return None
     for pattern in ("*", "*/*"):
         if names := [str(p.relative_to(found)) for p in found.glob(pattern) if is_gguf(p.name)]:
-            # A folder's adapters have no telling names.
-            models = [name for name in names if _role(found / name) != "adapter"] or names
+            # Only its header tells an adapter from a model.
+            headers = {name: reader.entry(found / name, gguf=True).gguf for name in names}
+            adapters = {name for name, each in headers.items() if each and each.role == "adapter"}
+            models = {*names} - adapters or names
             return found / choose_gguf(models, None, found.name, f"{found}/{{}}")
     return None
 
 
-def resolve_gguf(path: Path, options: ModelOptions) -> GgufModel:
-    if options.base and header_of(path).role == "adapter":
+def resolve_gguf(path: Path, options: ModelOptions, reader: ModelReader) -> GgufModel:
+    if options.base and reader.gguf_header(path).role == "adapter":
         swapped = replace(options, base=None, adapter=(str(path), *options.adapter))
-        return resolve_gguf(_file(options.base), swapped)
-    model = whole_model(path, model_name(options.model))
-    model = replace(model, projector=_projector(model, options.mmproj))
+        return resolve_gguf(_fetch_gguf(options.base, reader), swapped, reader)
+    model = _read_model(path, model_name(options.model), reader)
+    model = replace(model, projector=_projector(model, options.mmproj, reader))
     for option in options.adapter:
         name, source, is_default = named_adapter(
             option, model.name, model.adapters, model.default_adapter
         )
-        adapters = model.adapters | {name: _adapter(name, source, model.header)}
+        adapters = model.adapters | {name: _adapter(name, source, model.header, reader)}
         model = replace(
             model, adapters=adapters, default_adapter=name if is_default else model.default_adapter
         )
     return model
 
 
-def whole_model(path: Path, name: str) -> GgufModel:
+def _read_model(path: Path, name: str, reader: ModelReader) -> GgufModel:
     parts = tuple(path.with_name(part) for part in parts_of(path.name))
     if missing := [part.name for part in parts if not part.is_file()]:
         raise MISSING_GGUF_PART.error(
             path, total=len(parts), count=len(missing), names=some(missing)
         )
-    first, *_ = headers = [header_of(part) for part in parts]
-    require_whole(first, len(parts), path)
-    parameters, stored = (
-        sum(getattr(h, n) for h in headers) for n in ("parameters", "stored_bytes")
-    )
-    return GgufModel(name, parts, replace(first, parameters=parameters, stored_bytes=stored))
+    header = join_parts([reader.gguf_header(part) for part in parts], len(parts))
+    require_whole(header, len(parts), path)
+    return GgufModel(name, parts, header)
 
 
 def require_whole(first: Header, parts: int, where: object) -> None:
@@ -90,15 +88,9 @@ def require_role(header: Header, wanted: str, where: object) -> None:
         raise WRONG_GGUF_ROLE.error(where, name=name, **facts)
 
 
-def _role(path: Path) -> str | None:
-    with suppress(MoorageError):
-        return header_of(path).role
-    return None
-
-
-def _file(name: str) -> Path:
-    found = fetch(name)
-    if path := find_gguf(found, preferred=True):
+def _fetch_gguf(name: str, reader: ModelReader) -> Path:
+    found = reader.fetch(name)
+    if path := find_gguf(found, reader, preferred=True):
         return path
     raise UNSUPPORTED_ADAPTER.error(
         found,
@@ -108,8 +100,8 @@ def _file(name: str) -> Path:
     )
 
 
-def _adapter(name: str, source: str, base: Header) -> Path:
-    header = header_of(path := _file(source))
+def _adapter(name: str, source: str, base: Header, reader: ModelReader) -> Path:
+    header = reader.gguf_header(path := _fetch_gguf(source, reader))
     require_role(header, "adapter", path)
     if header.architecture != base.architecture:
         detail = f"it is for {header.architecture}, and the model is {base.architecture}."
@@ -117,13 +109,13 @@ def _adapter(name: str, source: str, base: Header) -> Path:
     return path
 
 
-def _projector(model: GgufModel, named: str | None) -> Path | None:
+def _projector(model: GgufModel, named: str | None, reader: ModelReader) -> Path | None:
     """One that merely lies beside the model may be another model's, and is then passed over."""
     folder, wanted = model.parts[0].parent, model.header.number("{}.embedding_length")
     beside = [folder / name for name in projectors(path.name for path in folder.iterdir())]
-    for path in [_file(named)] if named else beside:
+    for path in [_fetch_gguf(named, reader)] if named else beside:
         try:
-            header = header_of(path)
+            header = reader.gguf_header(path)
             require_role(header, "mmproj", path)
             if (found := header.number("clip.vision.projection_dim")) not in (0, wanted):
                 raise PROJECTOR_MISMATCH.error(path, name=path.name, found=found, wanted=wanted)

@@ -2,7 +2,8 @@
 
 import math
 import struct
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,8 +14,8 @@ from moorage.catalog.problems.gguf import NOT_GGUF, OLD_GGML
 from moorage.core.wording import size
 
 # Real headers reach 16 MB, with a few hundred keys and a few thousand tensors.
-MAX_HEADER = 100_000_000
-MAX_ENTRIES = 100_000
+_MAX_HEADER = 100_000_000
+_MAX_ENTRIES = 100_000
 _MAX_STRINGS = 4_000_000
 _KEPT_NUMBERS = 1024
 _LENGTH = struct.Struct("<Q")
@@ -49,6 +50,14 @@ class Header:
         tokens = self.keys.get("tokenizer.ggml.tokens")
         return len(tokens) if isinstance(tokens, range) else 0
 
+    @property
+    def is_encoder(self) -> bool:
+        return self.keys.get(f"{self.architecture}.attention.causal") is False
+
+    @property
+    def is_embedding_model(self) -> bool:
+        return self.is_encoder or bool(self.number("{}.pooling_type"))
+
     def number(self, key: str) -> int:
         """`{}` stands for the architecture. The largest, if each layer has its own; else 0."""
         value = self.keys.get(key.replace("{}", self.architecture))
@@ -64,22 +73,25 @@ def looks_like_gguf(path: Path) -> bool:
         return path.suffix.lower() == ".gguf" or file.read(4) in (b"GGUF", *ggml.OLD_MAGICS)
 
 
-def header_of(path: Path) -> Header:
-    with path.open("rb") as file:
-        return read_header(file, path.stat().st_size, path)
+def join_parts(headers: Sequence[Header], count: int) -> Header:
+    """The header of a model in `count` parts, from those at hand. The first one has the keys."""
+    # Parts are of about one size, so those that are here stand for any that are missing.
+    parameters = sum(header.parameters for header in headers) * count // len(headers)
+    stored_bytes = sum(header.stored_bytes for header in headers) * count // len(headers)
+    return replace(headers[0], parameters=parameters, stored_bytes=stored_bytes)
 
 
 def whole_keys(path: Path) -> dict[str, Any]:
     """With the long arrays, which hold the vocabulary."""
     with path.open("rb") as file:
-        return _Reader(file, path.stat().st_size, path, whole=True).header().keys
+        return _HeaderParser(file, path.stat().st_size, path, whole=True).header().keys
 
 
 def read_header(file: IO[bytes], length: int, where: object) -> Header:
-    return _Reader(file, length, where).header()
+    return _HeaderParser(file, length, where).header()
 
 
-class _Reader:
+class _HeaderParser:
     def __init__(self, file: IO[bytes], length: int, where: object, *, whole: bool = False) -> None:
         self._file, self._length, self._where, self._whole = file, length, where, whole
         self._name = str(where).rpartition("/")[2]
@@ -89,8 +101,8 @@ class _Reader:
     def header(self) -> Header:
         self._check_format()
         tensor_count, key_count = self._unpack("QQ")
-        if max(tensor_count, key_count) > MAX_ENTRIES:
-            raise self._damaged(f"it claims more than {MAX_ENTRIES:,} keys or tensors")
+        if max(tensor_count, key_count) > _MAX_ENTRIES:
+            raise self._damaged(f"it claims more than {_MAX_ENTRIES:,} keys or tensors")
         keys = {self._string(): self._value(*self._unpack("I")) for _ in range(key_count)}
         parameters, end, has_rope_factors = 0, 0, False
         for _ in range(tensor_count):
@@ -176,8 +188,8 @@ class _Reader:
 
     def _take(self, count: int) -> bytes:
         end = self._passed + self._offset + count
-        if end > MAX_HEADER and end <= self._length:
-            raise self._damaged(f"its header is larger than {size(MAX_HEADER)}")
+        if end > _MAX_HEADER and end <= self._length:
+            raise self._damaged(f"its header is larger than {size(_MAX_HEADER)}")
         if end <= self._length and self._offset + count > len(self._buffer):
             self._passed += self._offset
             self._buffer = self._buffer[self._offset :] + self._file.read(max(count, 1 << 20))

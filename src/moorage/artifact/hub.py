@@ -1,29 +1,60 @@
-"""Fetch a model from the Hugging Face Hub, which reads HF_TOKEN by itself."""
+"""Models on the Hugging Face Hub, whose client reads HF_TOKEN by itself.
+
+A name is a repository. For GGUF it may have a quantisation or a file after a colon.
+"""
 
 import glob
+import io
 import logging
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
+from typing import IO
 
-from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    constants,
+    errors,
+    get_session,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from moorage.artifact.gguf_names import choose_gguf, needed_ggufs
-from moorage.artifact.selection import has_script, is_gguf_model, needed_files
+from moorage.artifact.layout import (
+    CONFIG_NAMES,
+    choose_gguf,
+    files_to_download,
+    has_script,
+    is_gguf,
+    is_gguf_model,
+    needed_files,
+    needed_ggufs,
+    unused_weights,
+)
+from moorage.artifact.snapshot import (
+    HEADER_BLOCK,
+    REQUEST_TIMEOUT,
+    RemoteFile,
+    Snapshot,
+    only_gguf,
+    remote_entries,
+)
 from moorage.catalog.problems.files import (
     HUB_ACCESS_DENIED,
     HUB_UNREACHABLE,
-    NOT_A_MODEL,
     PATH_NOT_FOUND,
 )
 from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
 from moorage.core.findings import MoorageError
-from moorage.core.wording import cause, some
+from moorage.core.wording import cause
 
 log = logging.getLogger(__name__)
 
 
 def fetch_from_hub(name: str, revision: str | None, *, code: bool) -> Path:
-    """`name` is a repository, with a quantisation or a file after a colon for GGUF."""
     repo, _, tag = name.partition(":")
     try:
         info = HfApi().model_info(repo, revision=revision, timeout=30)
@@ -38,7 +69,7 @@ def fetch_from_hub(name: str, revision: str | None, *, code: bool) -> Path:
     except MoorageError:
         raise
     except Exception as error:
-        folder = cached_or_explained(repo, revision, error)
+        folder = _cached_or_raise(repo, revision, error)
     names = [str(path.relative_to(folder)) for path in folder.rglob("*")]
     return folder / _chosen_gguf(repo, tag, names)
 
@@ -52,13 +83,8 @@ def _needed(repo: str, names: list[str], code: bool) -> list[str]:
         if code:
             return names  # A script may read any file.
         _warn_of_script(repo)
-    needed = needed_files(names, code=code)
-    if not {"config.json", "adapter_config.json"} & set(needed):
-        raise NOT_A_MODEL.error(
-            found=f"{repo} has no config.json or adapter_config.json, only {some(names)}.",
-            hint="Name a repository that holds a transformers model, a PEFT adapter or GGUF files.",
-        )
-    return needed
+    hint = "Name a repository that holds a transformers model, a PEFT adapter or GGUF files."
+    return files_to_download(names, repo, hint, code=code)
 
 
 @cache
@@ -67,7 +93,71 @@ def _warn_of_script(repo: str) -> None:
     log.warning("%s", SCRIPT_NOT_RUN.finding(repo, script="code/", reason=reason, hint=hint))
 
 
-def cached_or_explained(repo: str, revision: str | None, error: Exception) -> Path:
+def hub_snapshot(name: str, revision: str | None) -> Snapshot:
+
+    repo = name.partition(":")[0]
+    try:
+        return _snapshot(name, *_list_files(repo, revision))
+    except MoorageError:
+        raise
+    except Exception as error:
+        folder = _cached_or_raise(repo, revision, error)
+        paths = (path for path in folder.rglob("*") if path.is_file())
+        sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+        # A cache with the config alone would look like a model without weights.
+        if not any(file.endswith((".safetensors", ".bin", ".gguf")) for file in sizes):
+            raise HUB_UNREACHABLE.error(repo=repo, cause=cause(error)) from error
+    return _snapshot(name, sizes, lambda file: (folder / file).open("rb"))
+
+
+def _list_files(
+    repo: str, revision: str | None
+) -> tuple[dict[str, int], Callable[[str], IO[bytes]]]:
+
+    api = HfApi()
+    commit = api.model_info(repo, revision=revision, timeout=REQUEST_TIMEOUT).sha
+    tree = api.list_repo_tree(repo, revision=commit, recursive=True)
+    sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+
+    def opened(name: str) -> IO[bytes]:
+        if isinstance(cached := try_to_load_from_cache(repo, name, revision=commit), str):
+            return Path(cached).open("rb")
+        fetch = partial(_get_range, hf_hub_url(repo, name, revision=commit))
+        return io.BufferedReader(RemoteFile(sizes[name], fetch), HEADER_BLOCK)
+
+    return sizes, opened
+
+
+def _get_range(url: str, start: int, end: int) -> bytes:
+
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
+    headers["Accept-Encoding"] = "identity"
+    content = bytearray()
+    with get_session().stream("GET", url, headers=headers, timeout=REQUEST_TIMEOUT * 2) as response:
+        if not response.is_success:
+            raise errors.HfHubHTTPError(f"HTTP {response.status_code} for {url}", response=response)
+        # A mirror may ignore the range, and send the file from its start.
+        unwanted = 0 if response.status_code == 206 else start
+        for chunk in response.iter_bytes():
+            content += chunk[unwanted:]
+            unwanted = max(0, unwanted - len(chunk))
+            if len(content) >= end - start:
+                break
+    return bytes(content[: end - start])
+
+
+def _snapshot(source: str, sizes: dict[str, int], opener: Callable[[str], IO[bytes]]) -> Snapshot:
+    if tag := source.partition(":")[2]:
+        sizes = only_gguf(sizes, tag, source.partition(":")[0])
+    names = {*needed_files(sizes, code=False), *filter(is_gguf, sizes)}
+    names |= {name for name in sizes if name.startswith("code/") or name.endswith(".safetensors")}
+    return Snapshot(
+        source, "hub", remote_entries(source, sizes, names - unused_weights(sizes), opener)
+    )
+
+
+def _cached_or_raise(repo: str, revision: str | None, error: Exception) -> Path:
+    """The cached copy, after a request has failed with `error`. Without one, says why it did."""
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if status == 404:
         what = (
@@ -77,7 +167,7 @@ def cached_or_explained(repo: str, revision: str | None, error: Exception) -> Pa
         )
         hint = "Check the spelling. For a private model, set HF_TOKEN."
         raise PATH_NOT_FOUND.error(what=what, hint=hint) from error
-    if folder := _cached_snapshot(repo, revision or "main"):
+    if folder := _cached_folder(repo, revision or "main"):
         log.info("The Hub was not reached; using the cached copy of %s", repo)
         return folder
     if status in (401, 403):
@@ -85,9 +175,9 @@ def cached_or_explained(repo: str, revision: str | None, error: Exception) -> Pa
     raise HUB_UNREACHABLE.error(repo=repo, cause=cause(error)) from error
 
 
-def _cached_snapshot(repo: str, revision: str) -> Path | None:
+def _cached_folder(repo: str, revision: str) -> Path | None:
     home = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
     reference = home / "refs" / revision
     folder = home / "snapshots" / (reference.read_text() if reference.is_file() else revision)
-    found = (any(folder.glob(name)) for name in ("config.json", "adapter_config.json", "**/*.gguf"))
+    found = (any(folder.glob(name)) for name in (*CONFIG_NAMES, "**/*.gguf"))
     return folder if any(found) else None

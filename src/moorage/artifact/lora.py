@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from moorage.artifact.model import Adapter
-from moorage.artifact.weights import inspect_file
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH
 
 _LORA_WEIGHT = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<matrix>[AB])\.weight")
@@ -48,8 +47,7 @@ def is_plain_lora(
 
     `unsupported` are config keys that must be unset. Every adapted module must match `modules`.
     """
-    path = adapter.folder / "adapter_model.safetensors"
-    tensors = inspect_file(path) if path.is_file() else None
+    tensors = adapter.tensors
     if tensors is None or unmergeable_reason(adapter.config, tensors):
         return False
     adapted = (match["module"] for match in map(_LORA_WEIGHT.fullmatch, tensors) if match)

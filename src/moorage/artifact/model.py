@@ -1,14 +1,23 @@
-"""A model that has been found, with its adapters."""
+"""A model on this machine, found whole and ready to be loaded, with its adapters."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from moorage.artifact.gguf_header import Header
-from moorage.artifact.weights import Weights
+from moorage.artifact.weights import Tensor
 
 # The name by which a request asks for the model without any adapter.
 BASE = "base"
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    stored_bytes: int
+    # Pickles do not tell these two without being loaded.
+    parameters: int | None
+    dtype: str | None
+    files: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +25,9 @@ class Adapter:
     name: str
     folder: Path
     config: dict[str, Any]
+    weights: Path
+    # None if the weights are pickled.
+    tensors: dict[str, Tensor] | None
 
 
 @dataclass(frozen=True, slots=True)

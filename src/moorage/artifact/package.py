@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from moorage.artifact.archive import escapes
 from moorage.artifact.configs import read_json
+from moorage.artifact.layout import escapes
 from moorage.catalog.problems.packages import DAMAGED_PACKAGE, NEWER_PACKAGE
 from moorage.core.options import ModelOptions
 from moorage.core.wording import cause, some

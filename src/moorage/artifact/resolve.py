@@ -1,46 +1,42 @@
-"""Work out which base and which adapters the user's options stand for."""
+"""Work out which base and which adapters the options stand for, and require them to be whole."""
 
 import logging
-import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from moorage.artifact.configs import read_json
-from moorage.artifact.locate import is_hub_id, locate, model_root
-from moorage.artifact.model import BASE, Adapter, Model
-from moorage.artifact.weights import (
-    ADAPTER_WEIGHTS,
-    MODEL_WEIGHTS,
-    first_present,
-    inspect_file,
-    inspect_weights,
-)
+from moorage.artifact.layout import WEIGHT_SUFFIXES
+from moorage.artifact.locate import is_hub_id, model_name
+from moorage.artifact.model import BASE, Adapter, Model, Weights
+from moorage.artifact.model_files import ModelFiles
+from moorage.artifact.reader import ModelReader
+from moorage.artifact.weights import measure
 from moorage.catalog.problems.files import (
     MISSING_ADAPTER_FILES,
+    MISSING_WEIGHTS,
     NOT_A_MODEL,
     UNKNOWN_ADAPTER_BASE,
 )
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
+from moorage.core.wording import some
 
 _NAMED = re.compile(r"([\w.:/-]+)=(.+)")
-_HUB_CACHE_PATH = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/")
 _PLACEHOLDER = "BASE_MODEL"
 
 log = logging.getLogger(__name__)
 
 
-def resolve(top: Path, options: ModelOptions, command_with_base: Callable[[str], str]) -> Model:
+def resolve(
+    top: Path, options: ModelOptions, command_with_base: Callable[[str], str], reader: ModelReader
+) -> Model:
     """`top` is MODEL, fetched. `command_with_base` gives the user's command, with that `--base`."""
-    root = model_root(top, options.model)
-    name = model_name(options.model)
-    if (root / "adapter_config.json").is_file():
-        adapter = _adapter(name, root)
-        model = _base_of(adapter, options, command_with_base)
+    files, name = reader.model_in(top, options.model), model_name(options.model)
+    if files.adapter_config is not None:
+        adapter = _read_adapter(name, files)
+        model = _base_of(name, files, options, command_with_base, reader)
         model = replace(model, adapters=(adapter,), default_adapter=name)
     elif options.base:
         raise INVALID_OPTION.error(
@@ -49,96 +45,16 @@ def resolve(top: Path, options: ModelOptions, command_with_base: Callable[[str],
             hint="Leave --base out. To put an adapter on this model, use --adapter.",
         )
     else:
-        model = _whole(name, root)
+        model = _read_model(name, files)
     for option in options.adapter:
-        model = _with_adapter(model, option)
+        others = (adapter.name for adapter in model.adapters)
+        name, source, is_default = named_adapter(option, model.name, others, model.default_adapter)
+        model = replace(
+            model,
+            adapters=(*model.adapters, _read_adapter(name, reader.model(source))),
+            default_adapter=name if is_default else model.default_adapter,
+        )
     return model
-
-
-def model_name(given: str) -> str:
-    """A Hub id as it is; else the last part of the path, which tells nothing of the machine."""
-    if is_hub_id(given):
-        return given
-    return (
-        re.sub(r"\.(tar\.gz|tgz|tar)$|(-\d+-of-\d+)?\.gguf$", "", Path(given).absolute().name)
-        or "model"
-    )
-
-
-def _whole(name: str, folder: Path) -> Model:
-    if not (folder / "config.json").is_file():
-        hint = "Name the whole model that the adapter was tuned from."
-        raise NOT_A_MODEL.error(folder, found="The base is itself an adapter.", hint=hint)
-    return Model(name, folder, read_json(folder / "config.json"), inspect_weights(folder))
-
-
-def _adapter(name: str, folder: Path) -> Adapter:
-    if not (folder / "adapter_config.json").is_file():
-        raise MISSING_ADAPTER_FILES.error(folder, name="adapter_config.json")
-    weights = first_present(folder, ADAPTER_WEIGHTS)
-    if weights is None:
-        raise MISSING_ADAPTER_FILES.error(folder, name="weights")
-    inspect_file(weights)
-    return Adapter(name, folder, read_json(folder / "adapter_config.json"))
-
-
-def _base_of(adapter: Adapter, options: ModelOptions, command: Callable[[str], str]) -> Model:
-    code = options.trust_remote_code
-    if options.base:
-        return _whole(adapter.name, locate(options.base, code=code))
-    config = read_json(adapter.folder / "config.json")
-    recorded = reachable_base(adapter.config, config, adapter.folder)
-    if (adapter.folder / "config.json").is_file() and first_present(adapter.folder, MODEL_WEIGHTS):
-        return _base_beside(adapter, recorded, command)
-    if recorded is None:
-        written = adapter.config.get("base_model_name_or_path")
-        reason = f"it names '{written}', which is not here." if written else "it names none."
-    else:
-        log.info("%s is an adapter for %s", adapter.name, recorded)
-        revision = adapter.config.get("revision") if is_hub_id(recorded) else None
-        try:
-            return _whole(adapter.name, locate(recorded, revision, code=code))
-        except MoorageError as error:
-            if error.finding.code != "path-not-found":
-                raise
-            reason = error.finding.message
-    where = adapter.folder / "adapter_config.json"
-    raise UNKNOWN_ADAPTER_BASE.error(where, reason=reason, command=command(_PLACEHOLDER))
-
-
-def _base_beside(adapter: Adapter, recorded: str | None, command: Callable[[str], str]) -> Model:
-    fix = "The adapter is whole, so take its base from elsewhere"
-    if recorded is None:
-        fix += f" ({_PLACEHOLDER} is the Hub id or folder that it was tuned from)"
-    fix += f": {command(recorded or _PLACEHOLDER)}"
-    try:
-        model = _whole(adapter.name, adapter.folder)
-    except MoorageError as error:
-        raise MoorageError(replace(error.finding, fix=fix)) from error
-    log.info("Applying the adapter that lies beside the model's weights")
-    return replace(model, base_fix=fix)
-
-
-def reachable_base(
-    adapter_config: dict[str, Any], config: dict[str, Any], home: Path | None
-) -> str | None:
-    """Where an adapter's base can be had from here; training machines' paths rarely can.
-
-    `home` is the adapter's folder, if it lies in one.
-    """
-    for name in (adapter_config.get("base_model_name_or_path"), config.get("_name_or_path")):
-        if not isinstance(name, str) or not name:
-            continue
-        for folder in (Path(name), *((home / name, home.parent / name) if home else ())):
-            # This one takes any string for no file, also a path that may not be entered.
-            found = os.path.isfile(folder / "config.json")  # noqa: PTH113
-            if found and not (home and folder.samefile(home)):
-                return str(folder.absolute())
-        if cached := _HUB_CACHE_PATH.search(name):
-            return "/".join(cached.groups())
-        if is_hub_id(name) or name.startswith("s3://"):
-            return name
-    return None
 
 
 def named_adapter(
@@ -162,11 +78,76 @@ def named_adapter(
     return name, source, not named
 
 
-def _with_adapter(model: Model, option: str) -> Model:
-    others = (adapter.name for adapter in model.adapters)
-    name, source, is_default = named_adapter(option, model.name, others, model.default_adapter)
-    return replace(
-        model,
-        adapters=(*model.adapters, _adapter(name, locate(source))),
-        default_adapter=name if is_default else model.default_adapter,
-    )
+def _read_model(name: str, files: ModelFiles) -> Model:
+    folder = Path(files.where())
+    if not files.file("config.json"):
+        hint = "Name the whole model that the adapter was tuned from."
+        raise NOT_A_MODEL.error(folder, found="The base is itself an adapter.", hint=hint)
+    config = files.json("config.json", strict=True)
+    if not (shards := files.shard_names(strict=True)):
+        others = sorted(path.name for path in folder.iterdir() if path.suffix in WEIGHT_SUFFIXES)
+        raise MISSING_WEIGHTS.error(
+            folder,
+            expected="model.safetensors, pytorch_model.bin or an index of shards",
+            found=f", and found only {some(others)}" if others else "",
+        )
+    for fault in files.weight_faults():
+        raise MoorageError(fault)
+    parameters, dtype = measure(files.tensors.values())
+    paths = tuple(folder / shard for shard in shards)
+    return Model(name, folder, config, Weights(files.stored_bytes or 0, parameters, dtype, paths))
+
+
+def _read_adapter(name: str, files: ModelFiles) -> Adapter:
+    folder, weights = Path(files.where()), files.adapter_weights_name
+    if files.adapter_config is None:
+        raise MISSING_ADAPTER_FILES.error(folder, name="adapter_config.json")
+    if not weights or not (entry := files.file(weights)):
+        raise MISSING_ADAPTER_FILES.error(folder, name="weights")
+    if entry.fault:
+        raise MoorageError(entry.fault)
+    config = files.json("adapter_config.json", strict=True)
+    return Adapter(name, folder, config, folder / weights, entry.tensors)
+
+
+def _base_of(
+    name: str,
+    adapter: ModelFiles,
+    options: ModelOptions,
+    command: Callable[[str], str],
+    reader: ModelReader,
+) -> Model:
+    code, config = options.trust_remote_code, adapter.adapter_config or {}
+    if options.base:
+        return _read_model(name, reader.model(options.base, code=code))
+    # This config may name the base, so damage to it must not pass for a missing name.
+    adapter.json("config.json", strict=True)
+    if adapter.has_own_base:
+        return _base_beside(name, adapter, command)
+    if base := adapter.named_base:
+        log.info("%s is an adapter for %s", name, base)
+        revision = config.get("revision") if is_hub_id(base) else None
+        try:
+            return _read_model(name, reader.model(base, revision, code=code))
+        except MoorageError as error:
+            if error.finding.code != "path-not-found":
+                raise
+            reason = error.finding.message
+    else:
+        written = config.get("base_model_name_or_path")
+        reason = f"it names '{written}', which is not here." if written else "it names none."
+    where = adapter.where("adapter_config.json")
+    raise UNKNOWN_ADAPTER_BASE.error(where, reason=reason, command=command(_PLACEHOLDER))
+
+
+def _base_beside(name: str, adapter: ModelFiles, command: Callable[[str], str]) -> Model:
+    fix = "The adapter is whole, so take its base from elsewhere"
+    if not adapter.named_base:
+        fix += f" ({_PLACEHOLDER} is the Hub id or folder that it was tuned from)"
+    fix += f": {command(adapter.named_base or _PLACEHOLDER)}"
+    try:
+        model = _read_model(name, adapter)
+    except MoorageError as error:
+        raise MoorageError(replace(error.finding, fix=fix)) from error
+    log.info("Applying the adapter that lies beside the model's weights")
+    return replace(model, base_fix=fix)

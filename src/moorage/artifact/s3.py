@@ -1,37 +1,65 @@
-"""Fetch a model from S3: one archive, or the objects under a prefix."""
+"""Models in S3: one archive, one GGUF file, or the objects under a prefix."""
 
+import io
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from moorage.artifact.archive import escapes, extract
+from moorage.artifact.archive import OnUnpack, archive_snapshot, extract
 from moorage.artifact.cache import cached_folder, require_space
-from moorage.artifact.gguf_names import choose_gguf, is_gguf, needed_ggufs
-from moorage.artifact.selection import has_script, is_gguf_model, needed_files
-from moorage.catalog.problems.files import NOT_A_MODEL, PATH_NOT_FOUND, S3_UNREADABLE
+from moorage.artifact.layout import (
+    ARCHIVE_SUFFIXES,
+    choose_gguf,
+    escapes,
+    files_to_download,
+    has_script,
+    is_gguf,
+    is_gguf_model,
+    needed_ggufs,
+    unused_weights,
+)
+from moorage.artifact.snapshot import (
+    HEADER_BLOCK,
+    PARALLEL_REQUESTS,
+    REQUEST_TIMEOUT,
+    RemoteFile,
+    Snapshot,
+    only_gguf,
+    remote_entries,
+)
+from moorage.catalog.problems.files import PATH_NOT_FOUND, S3_UNREADABLE
 from moorage.catalog.problems.loading import MISSING_EXTRA
-from moorage.core.wording import cause, some
+from moorage.core.wording import cause
 
-ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
+_ARCHIVE_BLOCK = 1 << 24
+# A check gives up sooner than a download does.
+_CHECK_SETTINGS = {
+    "connect_timeout": REQUEST_TIMEOUT,
+    "read_timeout": REQUEST_TIMEOUT * 2,
+    "max_pool_connections": PARALLEL_REQUESTS,
+}
 
 log = logging.getLogger(__name__)
 
 
-def fetch_from_s3(uri: str, *, code: bool) -> Path:
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
-    with s3_client(uri) as client:
-        if key.endswith(ARCHIVE_SUFFIXES):
-            return _archive(client, uri, bucket, key)
-        if is_gguf(key):
-            folder, slash, name = key.rpartition("/")
-            return _prefix(client, uri, bucket, folder + slash, code, name) / name
-        return _prefix(client, uri, bucket, key.rstrip("/") + "/" if key else "", code)
+def fetch_from_s3(uri: str, on_unpack: OnUnpack, *, code: bool) -> Path:
+    with _connect(uri) as location:
+        if location.is_archive:
+            return location.download_archive(on_unpack)
+        return location.download_files(code=code)
+
+
+def s3_snapshot(uri: str) -> Snapshot:
+    with _connect(uri, retries={"total_max_attempts": 2}, **_CHECK_SETTINGS) as location:
+        if location.is_archive:
+            return location.read_archive()
+        return location.read_files()
 
 
 @contextmanager
-def s3_client(uri: str, **settings: Any) -> Iterator[Any]:
+def _connect(uri: str, **settings: Any) -> Iterator["_S3Location"]:
     """Its failures become findings about `uri`. `settings` are botocore's."""
     try:
         import boto3
@@ -41,61 +69,93 @@ def s3_client(uri: str, **settings: Any) -> Iterator[Any]:
         raise MISSING_EXTRA.error(feature="An s3:// model", package="boto3") from error
 
     try:
-        yield boto3.client("s3", config=Config(**settings))
+        yield _S3Location(boto3.client("s3", config=Config(**settings)), uri)
     except (BotoCoreError, ClientError) as error:
         if getattr(error, "response", {}).get("Error", {}).get("Code") in ("404", "NoSuchBucket"):
             raise PATH_NOT_FOUND.error(what=uri, hint="Check the bucket and the key.") from error
         raise S3_UNREADABLE.error(uri=uri, cause=cause(error)) from error
 
 
-def _archive(client: Any, uri: str, bucket: str, key: str) -> Path:
-    head = client.head_object(Bucket=bucket, Key=key)
+class _S3Location:
+    def __init__(self, client: Any, uri: str) -> None:
+        self._client, self._uri = client, uri
+        self._bucket, _, self._key = uri.removeprefix("s3://").partition("/")
+        self.is_archive = self._key.endswith(ARCHIVE_SUFFIXES)
+        # A GGUF file's other parts and its projector lie beside it, so its folder is listed.
+        self._gguf = self._key.rpartition("/")[2] if is_gguf(self._key) else ""
+        folder = self._key.removesuffix(self._gguf).rstrip("/")
+        self._prefix = f"{folder}/" if folder else ""
 
-    def fill(folder: Path) -> None:
-        log.info("Downloading %s", uri)
-        require_space(folder, head["ContentLength"], uri)
-        download = folder / "download"
-        client.download_file(bucket, key, str(download))
-        (folder / "model").mkdir()
-        extract(download, folder / "model", uri)
-        download.unlink()
+    def read_archive(self) -> Snapshot:
+        size = self._client.head_object(Bucket=self._bucket, Key=self._key)["ContentLength"]
+        log.info("Reading through %s", self._uri)
+        return archive_snapshot(self._uri, self._open(self._key, size, _ARCHIVE_BLOCK))
 
-    return cached_folder("s3", (uri, head["ETag"]), fill) / "model"
-
-
-def list_objects(client: Any, uri: str, bucket: str, prefix: str, gguf: str) -> dict[str, Any]:
-    """By name below the prefix. `gguf`, unless empty, must be among them."""
-    pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-    listed = {o["Key"].removeprefix(prefix): o for page in pages for o in page.get("Contents", ())}
-    listed = {name: entry for name, entry in listed.items() if name and not escapes(name)}
-    if not listed or (gguf and gguf not in listed):
-        raise PATH_NOT_FOUND.error(what=uri, hint="Check the bucket and the prefix.")
-    return {name: entry for name, entry in listed.items() if not name.endswith("/")}
-
-
-def _prefix(client: Any, uri: str, bucket: str, prefix: str, code: bool, gguf: str = "") -> Path:
-    listed = list_objects(client, uri, bucket, prefix, gguf)
-    names = _needed(uri, list(listed), code, gguf)
-
-    def fill(folder: Path) -> None:
-        log.info("Downloading %d files from %s", len(names), uri)
-        require_space(folder, sum(listed[name]["Size"] for name in names), uri)
-        for name in names:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            client.download_file(bucket, prefix + name, str(folder / name))
-
-    return cached_folder("s3", (uri, [(name, listed[name]["ETag"]) for name in names]), fill)
-
-
-def _needed(uri: str, names: list[str], code: bool, gguf: str) -> list[str]:
-    if has_script(names) and not gguf:
-        return names  # A script may read any file.
-    if gguf or is_gguf_model(names):
-        return needed_ggufs(names, choose_gguf(names, gguf, uri, f"{uri.rstrip('/')}/{{}}"))
-    needed = needed_files(names, code=code)
-    if not {"config.json", "adapter_config.json"} & set(needed):
-        raise NOT_A_MODEL.error(
-            found=f"{uri} has no config.json or adapter_config.json, only {some(names)}.",
-            hint="Name the prefix that holds the model's files, or the .tar.gz itself.",
+    def read_files(self) -> Snapshot:
+        sizes = {name: listed["Size"] for name, listed in self._list().items()}
+        sizes = only_gguf(sizes, self._gguf, self._uri) if self._gguf else sizes
+        files = remote_entries(
+            self._uri.removesuffix(self._gguf),
+            sizes,
+            sizes.keys() - unused_weights(sizes),
+            lambda name: self._open(self._prefix + name, sizes[name], HEADER_BLOCK),
         )
-    return needed
+        return Snapshot(self._uri, "file" if self._gguf else "s3", files)
+
+    def download_archive(self, on_unpack: OnUnpack) -> Path:
+        head = self._client.head_object(Bucket=self._bucket, Key=self._key)
+
+        def fill(folder: Path) -> None:
+            log.info("Downloading %s", self._uri)
+            require_space(folder, head["ContentLength"], self._uri)
+            download = folder / "download"
+            self._client.download_file(self._bucket, self._key, str(download))
+            (folder / "model").mkdir()
+            on_unpack(extract(download, folder / "model", self._uri, self._uri))
+            download.unlink()
+
+        return cached_folder("s3", (self._uri, head["ETag"]), fill) / "model"
+
+    def download_files(self, *, code: bool) -> Path:
+        listed = self._list()
+        names = self._needed(list(listed), code)
+
+        def fill(folder: Path) -> None:
+            log.info("Downloading %d files from %s", len(names), self._uri)
+            require_space(folder, sum(listed[name]["Size"] for name in names), self._uri)
+            for name in names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                self._client.download_file(self._bucket, self._prefix + name, str(folder / name))
+
+        versions = [(name, listed[name]["ETag"]) for name in names]
+        return cached_folder("s3", (self._uri, versions), fill) / self._gguf
+
+    def _needed(self, names: list[str], code: bool) -> list[str]:
+        if has_script(names) and not self._gguf:
+            return names  # A script may read any file.
+        if self._gguf or is_gguf_model(names):
+            naming = f"{self._uri.rstrip('/')}/{{}}"
+            return needed_ggufs(names, choose_gguf(names, self._gguf, self._uri, naming))
+        hint = "Name the prefix that holds the model's files, or the .tar.gz itself."
+        return files_to_download(names, self._uri, hint, code=code)
+
+    def _list(self) -> dict[str, Any]:
+        """The objects, by their name below the prefix."""
+        paginator = self._client.get_paginator("list_objects_v2")
+        listed = {
+            name: each
+            for page in paginator.paginate(Bucket=self._bucket, Prefix=self._prefix)
+            for each in page.get("Contents", ())
+            if (name := each["Key"].removeprefix(self._prefix)) and not escapes(name)
+        }
+        if not listed or (self._gguf and self._gguf not in listed):
+            raise PATH_NOT_FOUND.error(what=self._uri, hint="Check the bucket and the prefix.")
+        return {name: each for name, each in listed.items() if not name.endswith("/")}
+
+    def _open(self, key: str, size: int, block: int) -> IO[bytes]:
+        def fetch(start: int, end: int) -> bytes:
+            span = f"bytes={start}-{end - 1}"
+            answer = self._client.get_object(Bucket=self._bucket, Key=key, Range=span)
+            return bytes(answer["Body"].read())
+
+        return io.BufferedReader(RemoteFile(size, fetch), block)

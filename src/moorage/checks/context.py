@@ -9,8 +9,8 @@ from typing import Any, Literal
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from moorage.artifact.gguf_header import Header
-from moorage.artifact.snapshot import Snapshot, Tensor
+from moorage.artifact.model_files import ModelFiles
+from moorage.artifact.snapshot import Snapshot
 from moorage.core.findings import Finding
 from moorage.core.options import ModelOptions
 
@@ -18,37 +18,6 @@ Target = Literal["sagemaker", "databricks"]
 Runtime = Literal["moorage", "stock"]
 # For each fix that raises a version: the environment and the package, and how far.
 Upgrades = dict[str, tuple[tuple[str, str], Version]]
-
-
-@dataclass(slots=True)
-class ModelFacts:
-    snapshot: Snapshot
-    # The folder that has the config, ending in a slash; empty at the top.
-    root: str = ""
-    config: dict[str, Any] = field(default_factory=dict)
-    generation_config: dict[str, Any] = field(default_factory=dict)
-    tokenizer_config: dict[str, Any] = field(default_factory=dict)
-    adapter_config: dict[str, Any] | None = None
-    chat_template: str | None = None
-    # None where there is no tokenizer to ask.
-    has_pad_token: bool | None = None
-    # Of the whole model's safetensors that are present; not an adapter's.
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    # Of the whole model, also where shards are missing; None if nothing tells.
-    parameters: int | None = None
-    stored_bytes: int | None = None
-    # float32, bfloat16 or float16, as saved.
-    dtype: str | None = None
-    gguf: Header | None = None
-    # As Moorage infers it.
-    task: str | None = None
-    # An adapter's base, if it lies elsewhere and could be read.
-    base: "ModelFacts | None" = None
-
-    @property
-    def whole(self) -> "ModelFacts":
-        """The model whose weights are loaded."""
-        return self.base or self
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,9 +140,9 @@ class CheckContext:
     deployment: Deployment
     # --dtype, --quantize, --task and the rest. `model` is empty when none was named.
     options: ModelOptions
-    models: list[ModelFacts] = field(default_factory=list)
+    models: list[ModelFiles] = field(default_factory=list)
     # Those named with --adapter.
-    adapters: list[ModelFacts] = field(default_factory=list)
+    adapters: list[ModelFiles] = field(default_factory=list)
     programs: list[Program] = field(default_factory=list)
     requirements: list[Requirements] = field(default_factory=list)
     mlflow: MlflowModel | None = None
@@ -183,7 +152,7 @@ class CheckContext:
     upgrades: Upgrades = field(default_factory=dict)
 
     @property
-    def model(self) -> ModelFacts | None:
+    def model(self) -> ModelFiles | None:
         return self.models[0] if self.models else None
 
     @property

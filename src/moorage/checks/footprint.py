@@ -1,10 +1,10 @@
 """A model's size, from its files or, where they are out of reach, from its name."""
 
 import re
-from typing import Any
 
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.tasks import get_task
-from moorage.checks.context import CheckContext, ModelFacts
+from moorage.checks.context import CheckContext
 from moorage.checks.hosting import model_names
 from moorage.planning.fit import Footprint
 from moorage.planning.placement import PARAMETER_BYTES, context_of, kv_values_per_token
@@ -23,21 +23,16 @@ def footprint_of(context: CheckContext) -> tuple[Footprint, str | None] | None:
     return next(((guess, name) for name in names if (guess := _guessed(name.lower()))), None)
 
 
-def text_config(model: ModelFacts) -> dict[str, Any]:
-    inner = model.config.get("text_config")
-    return inner if isinstance(inner, dict) else model.config
-
-
 def context_length(context: CheckContext) -> int | None:
     if not context.model:
         return None
     model = context.model.whole
     if model.gguf:
         return model.gguf.number("{}.context_length") or None
-    return context_of(text_config(model))
+    return context_of(model.text_config)
 
 
-def _measured(model: ModelFacts) -> Footprint | None:
+def _measured(model: ModelFiles) -> Footprint | None:
     if header := model.gguf:
         stored = model.stored_bytes or header.stored_bytes
         context = header.number("{}.context_length") or None
@@ -47,7 +42,7 @@ def _measured(model: ModelFacts) -> Footprint | None:
     parameters = model.parameters or int((model.stored_bytes or 0) / PARAMETER_BYTES[saved])
     if not parameters:
         return None
-    config = text_config(model)
+    config = model.text_config
     fixed = model.stored_bytes if "quantization_config" in model.config else None
     task = get_task(model.task or "")
     values = kv_values_per_token(config) if task and task.chat else 0

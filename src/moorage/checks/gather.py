@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path, PurePosixPath
 
 from moorage.artifact.locate import is_hub_id
+from moorage.artifact.model_files import ModelFiles
 from moorage.artifact.package import MANIFEST
+from moorage.artifact.reader import ModelReader
 from moorage.artifact.resolve import named_adapter
 from moorage.artifact.script import DEFAULT_PROGRAM, module_name
 from moorage.artifact.snapshot import Snapshot
-from moorage.artifact.snapshots import take_snapshot
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import FILE_UNREADABLE
-from moorage.checks.context import CheckContext, Deployment, ModelFacts
-from moorage.checks.models import holds_model, read_model, recorded_base
+from moorage.checks.context import CheckContext, Deployment
 from moorage.checks.packages import open_package
 from moorage.checks.programs import (
     deployment_of,
@@ -27,14 +28,20 @@ from moorage.checks.requirements import read_requirements
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import cause
+from moorage.planning.task import infer_task
 
 _PROGRAMS = (".py", ".ipynb")
 _REQUIREMENTS = (".txt", ".in")
 _MOST_NAMED_MODELS = 3
 
 
-def gather(paths: Sequence[str], given: Deployment, options: ModelOptions) -> CheckContext:
-    return _Gathering(given, options).of(paths)
+def gather(
+    paths: Sequence[str],
+    given: Deployment,
+    options: ModelOptions,
+    reader: ModelReader | None = None,
+) -> CheckContext:
+    return _Gathering(given, options, reader or ModelReader()).of(paths)
 
 
 MODEL_UNREACHABLE = Problem(
@@ -49,7 +56,8 @@ MODEL_UNREACHABLE = Problem(
 
 
 class _Gathering:
-    def __init__(self, given: Deployment, options: ModelOptions) -> None:
+    def __init__(self, given: Deployment, options: ModelOptions, reader: ModelReader) -> None:
+        self._reader = reader
         self._context = CheckContext(given, options)
         self._read: set[str] = set()
 
@@ -100,14 +108,15 @@ class _Gathering:
             return
         if MANIFEST in snapshot.files:
             snapshot = open_package(snapshot, context)
+        model = read_model(snapshot)
         if mlflow := read_mlflow(snapshot):
             context.mlflow = mlflow
             self._add_texts(snapshot, "", "helper")
-            context.models += [read_model(snapshot)] if holds_model(snapshot) else []
-        elif snapshot.kind == "folder" and not holds_model(snapshot) and _has_code(snapshot):
+            context.models += [model] if model.holds_model else []
+        elif snapshot.kind == "folder" and not model.holds_model and _has_code(snapshot):
             self._add_texts(snapshot, "", None)
         else:
-            context.models.append(model := read_model(snapshot))
+            context.models.append(model)
             code = model.root + "code/"
             # A script in the wrong place is still one that the user means to run.
             self._add_texts(snapshot, code if _has_code(snapshot, code) else "code/", "helper")
@@ -153,16 +162,16 @@ class _Gathering:
                 continue
             if base := self._context.options.base:
                 model.base = self._model(base, must_exist=True)
-            elif base := recorded_base(model):
-                model.base = self._model(base, must_exist=False)
+            elif not model.has_own_base and model.named_base:
+                model.base = self._model(model.named_base, must_exist=False)
 
-    def _model(self, name: str, *, must_exist: bool) -> ModelFacts | None:
+    def _model(self, name: str, *, must_exist: bool) -> ModelFiles | None:
         snapshot = self._snapshot(name, must_exist, None)
         return read_model(snapshot) if snapshot else None
 
     def _snapshot(self, name: str, must_exist: bool, revision: str | None) -> Snapshot | None:
         try:
-            return take_snapshot(name, revision if is_hub_id(name) else None)
+            return self._reader.snapshot(name, revision if is_hub_id(name) else None)
         except MoorageError as error:
             found = error.finding
             if found.code == "path-not-found" and must_exist:
@@ -194,6 +203,16 @@ class _Gathering:
             elif not local or deployment.instance or deployment.container:
                 deployment.target = "sagemaker"
         deployment.runtime = deployment.runtime or ("stock" if deployment.container else "moorage")
+
+
+def read_model(snapshot: Snapshot) -> ModelFiles:
+    model = ModelFiles(snapshot)
+    if model.gguf:
+        model.task = "feature-extraction" if model.gguf.is_embedding_model else "text-generation"
+    elif model.config:
+        with suppress(MoorageError, TypeError):
+            model.task = infer_task(model.config, model.file("modules.json") is not None)
+    return model
 
 
 def _is_loose(name: str) -> bool:

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.hooks import HOOKS
 from moorage.catalog.instances import Instance, find_instance, serverless
 from moorage.catalog.tasks import Task, find_task
-from moorage.checks.context import Call, CheckContext, ModelFacts, Payload, Program
+from moorage.checks.context import Call, CheckContext, Payload, Program
 from moorage.checks.environment import container_of
 from moorage.core.findings import MoorageError
 
@@ -114,7 +115,7 @@ def _bound(node: ast.AST) -> str:
 _CUT_SHORT = ("broken-archive", "lfs-pointer", "unsafe-archive")
 
 
-def whole_snapshots(context: CheckContext) -> list[ModelFacts]:
+def whole_snapshots(context: CheckContext) -> list[ModelFiles]:
     """Models, bases and adapters. Of an archive that breaks off, nothing can be called missing."""
     named = (*context.models, *(model.base for model in context.models), *context.adapters)
     return [
@@ -124,11 +125,11 @@ def whole_snapshots(context: CheckContext) -> list[ModelFacts]:
     ]
 
 
-def served_models(context: CheckContext) -> list[ModelFacts]:
+def served_models(context: CheckContext) -> list[ModelFiles]:
     return [m for m in whole_snapshots(context) if any(m is each for each in context.models)]
 
 
-def loaded_models(context: CheckContext) -> list[ModelFacts]:
+def loaded_models(context: CheckContext) -> list[ModelFiles]:
     """Those whose own weights are loaded: for an adapter, its base."""
     wholes = [model.whole for model in served_models(context)]
     return [model for model in whole_snapshots(context) if any(model is each for each in wholes)]

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moorage.artifact.configs import parse_json
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problems.files import INVALID_CONFIG
-from moorage.checks.context import ModelFacts
-from moorage.checks.models import EMBEDDING, adapter_tensors, file_of, json_of, names_in, where
 from moorage.core.findings import MoorageError
 
+EMBEDDING = re.compile(r"\b(embed_tokens|wte|word_embeddings|embed_in|shared)\.weight$")
 VOCABULARY = re.compile(r"tokenizer\.json|vocab\..*|.*\.(model|spm|tiktoken)(\.v\d+)?|tekken\.json")
 # Parsing more than this would take most of a check's time and memory.
 _PARSED = 3_000_000
@@ -32,14 +32,14 @@ class Vocabulary:
         return token if isinstance(token, str) else None
 
 
-def tokenizer_home(model: ModelFacts) -> ModelFacts:
+def tokenizer_home(model: ModelFiles) -> ModelFiles:
     """An adapter that was saved with a tokenizer uses its own."""
-    return model if any(map(VOCABULARY.fullmatch, names_in(model))) else model.whole
+    return model if any(map(VOCABULARY.fullmatch, model.names)) else model.whole
 
 
-def embedding_rows(model: ModelFacts) -> int:
+def embedding_rows(model: ModelFiles) -> int:
     """With those that an adapter brings. 0 if they are not known."""
-    tensors = adapter_tensors(model)
+    tensors = model.adapter_tensors
     if tensors is None:
         return 0
     rows = [t.shape[0] for n, t in model.whole.tensors.items() if EMBEDDING.search(n) and t.shape]
@@ -49,10 +49,10 @@ def embedding_rows(model: ModelFacts) -> int:
     return max(*rows, adapter_rows(model)) if rows else 0
 
 
-def adapter_rows(model: ModelFacts) -> int:
+def adapter_rows(model: ModelFiles) -> int:
     """The size of the vocabulary that an adapter was saved with; 0 if it has no such tensor."""
     rows = [0]
-    for name, tensor in (adapter_tensors(model) or {}).items():
+    for name, tensor in (model.adapter_tensors or {}).items():
         plain = re.sub(r"\.(base_layer|modules_to_save|original_module|lora_B)\b", "", name)
         if name.endswith("lora_embedding_A"):
             rows += tensor.shape[1:2]
@@ -61,20 +61,20 @@ def adapter_rows(model: ModelFacts) -> int:
     return max(rows)
 
 
-def vocabulary_of(model: ModelFacts, *, strict: bool = False) -> Vocabulary:
+def vocabulary_of(model: ModelFiles, *, strict: bool = False) -> Vocabulary:
     """With `strict`, a damaged tokenizer.json is an error; without, it is passed over."""
-    found = Vocabulary(json_of(model, "special_tokens_map.json") | model.tokenizer_config)
+    found = Vocabulary(model.json("special_tokens_map.json") | model.tokenizer_config)
     tokens: list[Any] = []
-    if (entry := file_of(model, "tokenizer.json")) and entry.content:
+    if (entry := model.file("tokenizer.json")) and entry.content:
         with suppress(*(() if strict else (MoorageError,))):
-            tokens, found.highest = _read(entry.content, where(model, "tokenizer.json"))
+            tokens, found.highest = _read(entry.content, model.where("tokenizer.json"))
     if isinstance(listed := model.tokenizer_config.get("added_tokens_decoder"), dict):
         tokens += (
             token | {"id": int(id_)}
             for id_, token in listed.items()
             if id_.isdecimal() and isinstance(token, dict)
         )
-    older = json_of(model, "added_tokens.json").items()
+    older = model.json("added_tokens.json").items()
     for token in (*({"content": t, "id": id_, "special": True} for t, id_ in older), *tokens):
         match token:
             case {"content": str(content), "id": int(id_)}:

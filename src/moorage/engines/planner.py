@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from moorage.artifact.gguf import find_gguf
-from moorage.artifact.locate import fetch
 from moorage.artifact.package import read_manifest, require_intact
+from moorage.artifact.reader import ModelReader
 from moorage.artifact.resolve import resolve
 from moorage.artifact.script import Script
 from moorage.catalog.problems.files import FILE_UNREADABLE
@@ -24,15 +24,19 @@ from moorage.planning.task import choose_task
 
 
 def make_plan(
-    options: ModelOptions, command_with_base: Callable[[str], str], host: Host | None = None
+    options: ModelOptions,
+    command_with_base: Callable[[str], str],
+    host: Host | None = None,
+    reader: ModelReader | None = None,
 ) -> Plan | GgufPlan:
-    """`host` is where it will run, if that is not here."""
-    return with_engine(_plan_model(options, command_with_base), host or Host.here())
+    """`host` is where it will run, if that is not here. `reader` is the one that checked it."""
+    plan = _plan_model(options, command_with_base, reader or ModelReader())
+    return with_engine(plan, host or Host.here())
 
 
 def plan_default_model(scripted: ScriptPlan) -> Plan:
     """Plan the model of a script that has no model_fn. Its hooks are given a pipeline."""
-    plan = _plan_model(scripted.options, scripted.command_with_base)
+    plan = _plan_model(scripted.options, scripted.command_with_base, ModelReader())
     if isinstance(plan, GgufPlan):
         raise GGUF_WITHOUT_MODEL_FN.error(scripted.script.path)
     plan = _assign(plan, default_engine(plan.format), "since the script's hooks need it")
@@ -66,19 +70,21 @@ def fallback_plan(plan: PlanT) -> PlanT | None:
     return replace(plan, engine=spec.name) if usable and spec.name != plan.engine else None
 
 
-def _plan_model(options: ModelOptions, command_with_base: Callable[[str], str]) -> Plan | GgufPlan:
+def _plan_model(
+    options: ModelOptions, command_with_base: Callable[[str], str], reader: ModelReader
+) -> Plan | GgufPlan:
     try:
-        top = fetch(options.model, options.revision, code=options.trust_remote_code)
+        top = reader.fetch(options.model, options.revision, code=options.trust_remote_code)
         if manifest := read_manifest(top):
             require_intact(top, manifest)
             top, options = top / manifest.model, manifest.applied(top, options)
         plan: Plan | GgufPlan
-        if gguf := find_gguf(top, preferred=_needs_gguf(options)):
+        if gguf := find_gguf(top, reader, preferred=_needs_gguf(options)):
             _refuse_checkpoint_options(options)
-            plan = plan_gguf(gguf, options)
+            plan = plan_gguf(gguf, options, reader)
         else:
             _refuse_gguf_options(options)
-            plan = _plan_checkpoint(top, options, command_with_base)
+            plan = _plan_checkpoint(top, options, command_with_base, reader)
     except OSError as error:
         raise FILE_UNREADABLE.error(options.model, cause=cause(error)) from error
     # A package keeps its model's name, wherever it is mounted.
@@ -86,8 +92,10 @@ def _plan_model(options: ModelOptions, command_with_base: Callable[[str], str]) 
     return replace(plan, model=model)
 
 
-def _plan_checkpoint(top: Path, options: ModelOptions, command: Callable[[str], str]) -> Plan:
-    model = resolve(top, options, command)
+def _plan_checkpoint(
+    top: Path, options: ModelOptions, command: Callable[[str], str], reader: ModelReader
+) -> Plan:
+    model = resolve(top, options, command, reader)
     if options.quantize and "quantization_config" in model.config:
         reason = "this checkpoint is already quantised."
         raise INVALID_OPTION.error(option="--quantize", reason=reason, hint="Leave it out.")

@@ -8,8 +8,7 @@ import torch
 import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from moorage.artifact.model import Model
-from moorage.artifact.weights import Weights
+from moorage.artifact.model import Model, Weights
 from moorage.core.options import ModelOptions
 from moorage.engines.transformers.adapters import Adapters
 from moorage.engines.transformers.core import Core

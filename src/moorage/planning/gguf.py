@@ -6,6 +6,7 @@ from pathlib import Path
 from moorage.artifact.gguf import resolve_gguf
 from moorage.artifact.gguf_header import Header
 from moorage.artifact.model import GgufModel
+from moorage.artifact.reader import ModelReader
 from moorage.catalog.problems.loading import INVALID_OPTION, TASK_MISMATCH
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.catalog.tasks import TASKS, Task, find_task
@@ -35,8 +36,8 @@ class Sizes:
         return self.cache_tokens < self.slots * self.context
 
 
-def plan_gguf(path: Path, options: ModelOptions) -> GgufPlan:
-    model = resolve_gguf(path, options)
+def plan_gguf(path: Path, options: ModelOptions, reader: ModelReader) -> GgufPlan:
+    model = resolve_gguf(path, options, reader)
     if options.base and not model.default_adapter:
         reason = f"{options.model} is a whole model, not an adapter."
         raise INVALID_OPTION.error(option="--base", reason=reason, hint="Leave it out.")
@@ -51,13 +52,12 @@ def plan_gguf(path: Path, options: ModelOptions) -> GgufPlan:
 
 
 def gguf_task(header: Header, has_projector: bool, requested: str | None) -> Task:
-    encoder = header.keys.get(f"{header.architecture}.attention.causal") is False
     task = find_task(requested) if requested else None
     if task and task.family == "embedding":
         return task
-    if task and (encoder or task.family not in ("decoder", "vision")):
+    if task and (header.is_encoder or task.family not in ("decoder", "vision")):
         raise TASK_MISMATCH.error(model_type=f"{header.architecture} (GGUF)", task=task.name)
-    if not task and (encoder or header.number("{}.pooling_type")):
+    if not task and header.is_embedding_model:
         return TASKS["feature-extraction"]
     if task and task.family == "vision" and not has_projector:
         reason, hint = f"{task.name} needs the model's projector.", "Add --mmproj FILE."

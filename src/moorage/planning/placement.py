@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from moorage.artifact.configs import declared_dtype
 from moorage.artifact.gguf_header import Header
 from moorage.artifact.model import Model
 from moorage.catalog.problems.running import OUT_OF_MEMORY
@@ -34,8 +35,7 @@ class Hardware:
 
 def saved_dtype(model: Model) -> str:
     """The tensors are the better witness: configs often keep a base model's dtype."""
-    declared = model.config.get("dtype") or model.config.get("torch_dtype")
-    return model.weights.dtype or (declared if declared in ("bfloat16", "float16") else "float32")
+    return model.weights.dtype or declared_dtype(model.config) or "float32"
 
 
 def choose_dtype(requested: DType, saved: str, hardware: Hardware) -> str:

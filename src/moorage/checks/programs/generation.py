@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from moorage.checks.context import Call, ModelFacts, Program
+from moorage.artifact.model_files import ModelFiles
+from moorage.checks.context import Call, Program
 from moorage.checks.programs import values
 from moorage.checks.programs.values import argument, is_call, label, sources
 
@@ -27,7 +28,7 @@ def ids_of(generation: Call) -> Any:
     return values.unmoved(argument(generation, 0, "input_ids", "inputs"))
 
 
-def is_decoder(generation: Call, model: ModelFacts | None) -> bool:
+def is_decoder(generation: Call, model: ModelFiles | None) -> bool:
     names = [label(each) for each in sources(generation.receiver)]
     if any("Seq2Seq" in name or "ConditionalGeneration" in name for name in names):
         return False

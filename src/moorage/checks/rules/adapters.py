@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from moorage.artifact.resolve import model_name
-from moorage.artifact.snapshot import Tensor
-from moorage.artifact.weights import ADAPTER_WEIGHTS
+from moorage.artifact.locate import model_name
+from moorage.artifact.model_files import ModelFiles
+from moorage.artifact.weights import Tensor
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import MISSING_ADAPTER_FILES, UNKNOWN_ADAPTER_BASE
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH, INVALID_OPTION, UNSUPPORTED_ADAPTER
-from moorage.checks.context import CheckContext, ModelFacts
+from moorage.checks.context import CheckContext
 from moorage.checks.environment import environment_of
 from moorage.checks.hosting import (
     calls_named,
@@ -22,14 +22,6 @@ from moorage.checks.hosting import (
     served_models,
     server_kind,
     whole_snapshots,
-)
-from moorage.checks.models import (
-    adapter_tensors,
-    file_of,
-    has_all_tensors,
-    has_own_base,
-    named_base,
-    where,
 )
 from moorage.checks.rules import rule
 from moorage.checks.rules.tensors import EMPTY_TENSORS
@@ -46,18 +38,14 @@ _LORA = re.compile(r".*?\.(\d+\..+)\.lora_([AB])\.weight")
 _IN_LAYER = re.compile(r".*?\.(\d+\..+)\.q?weight")
 
 
-def _adapters(context: CheckContext) -> Iterator[tuple[ModelFacts, ModelFacts | None]]:
+def _adapters(context: CheckContext) -> Iterator[tuple[ModelFiles, ModelFiles | None]]:
     """Each with the model that it goes on, if that is at hand."""
     for model in whole_snapshots(context):
         if any(model is adapter for adapter in context.adapters):
             if not model.gguf:
                 yield model, context.model.whole if context.model else None
-        elif model.adapter_config is not None or _weights_name(model):
-            yield model, model.whole if model.base or has_own_base(model) else None
-
-
-def _weights_name(model: ModelFacts) -> str | None:
-    return next((name for name in ADAPTER_WEIGHTS if file_of(model, name)), None)
+        elif model.adapter_config is not None or model.adapter_weights_name:
+            yield model, model.whole if model.base or model.has_own_base else None
 
 
 EMPTY_ADAPTER = Problem(
@@ -74,31 +62,31 @@ EMPTY_ADAPTER = Problem(
 @rule
 def adapter_is_whole(context: CheckContext) -> Iterator[Finding]:
     for adapter, _ in _adapters(context):
-        name = _weights_name(adapter)
-        entry = file_of(adapter, name) if name else None
+        name = adapter.adapter_weights_name
+        entry = adapter.file(name) if name else None
         if adapter.adapter_config is None:
-            finding = MISSING_ADAPTER_FILES.finding(where(adapter), name="adapter_config.json")
+            finding = MISSING_ADAPTER_FILES.finding(adapter.where(), name="adapter_config.json")
             yield (
-                replace(finding, severity="warning") if has_own_base(adapter) and name else finding
+                replace(finding, severity="warning") if adapter.has_own_base and name else finding
             )
         elif not name or not entry:
-            yield MISSING_ADAPTER_FILES.finding(where(adapter), name="weights")
+            yield MISSING_ADAPTER_FILES.finding(adapter.where(), name="weights")
         elif entry.fault:
             yield entry.fault
         elif entry.tensors == {} or (entry.tensors is None and entry.size < _EMPTY_PICKLE):
-            yield EMPTY_ADAPTER.finding(where(adapter, name), name=name, size=size(entry.size))
+            yield EMPTY_ADAPTER.finding(adapter.where(name), name=name, size=size(entry.size))
         elif empty := [n for n, tensor in (entry.tensors or {}).items() if tensor.shape == (0,)]:
-            yield EMPTY_TENSORS.finding(where(adapter, name), count=len(empty), names=some(empty))
+            yield EMPTY_TENSORS.finding(adapter.where(name), count=len(empty), names=some(empty))
         elif (
             server_kind(context) == "moorage"
             and not model_fn(context)
             and (adapter.adapter_config.get("peft_type") in _THROUGH_THE_PROMPT)
         ):
             facts = {"reason": "works through the prompt, not the weights", "name": _name(adapter)}
-            yield UNSUPPORTED_ADAPTER.finding(where(adapter), hint="Use a LoRA adapter.", **facts)
+            yield UNSUPPORTED_ADAPTER.finding(adapter.where(), hint="Use a LoRA adapter.", **facts)
 
 
-def _name(adapter: ModelFacts) -> str:
+def _name(adapter: ModelFiles) -> str:
     return model_name(adapter.snapshot.source)
 
 
@@ -117,10 +105,10 @@ def base_can_be_found(context: CheckContext) -> Iterator[Finding]:
         )
         if not model.adapter_config or explicit or not loads_as_saved(context):
             continue
-        if not (context.options.base or has_own_base(model) or named_base(model)):
+        if not (context.options.base or model.has_own_base or model.named_base):
             written = model.adapter_config.get("base_model_name_or_path")
             yield UNKNOWN_ADAPTER_BASE.finding(
-                where(model, "adapter_config.json"),
+                model.where("adapter_config.json"),
                 reason=f"it names '{written}', which is not here." if written else "it names none.",
                 command=f"moorage serve {model.snapshot.source} --base BASE_MODEL",
             )
@@ -176,8 +164,8 @@ def stock_server_applies_the_adapter(context: CheckContext) -> Iterator[Finding]
     for model in served_models(context):
         if model.adapter_config is None or not (reason := _why_not_applied(context, kind)):
             continue
-        at = where(model, "adapter_config.json")
-        if has_own_base(model):
+        at = model.where("adapter_config.json")
+        if model.has_own_base:
             yield ADAPTER_NOT_APPLIED.finding(at, reason=reason)
         elif loads_as_saved(context):
             finding = ADAPTER_WITHOUT_MODEL.finding(at, reason=reason)
@@ -208,25 +196,23 @@ def adapter_fits_its_base(context: CheckContext) -> Iterator[Finding]:
             reason = "is not a GGUF file, and llama.cpp reads no other"
             hint = "Convert it with llama.cpp's convert_lora_to_gguf.py."
             yield UNSUPPORTED_ADAPTER.finding(
-                where(adapter), name=_name(adapter), reason=reason, hint=hint
+                adapter.where(), name=_name(adapter), reason=reason, hint=hint
             )
-        elif (
-            detail := detail or (base and has_all_tensors(base) and _misfit(adapter, base)) or None
-        ):
+        elif detail := detail or (base and base.has_all_tensors and _misfit(adapter, base)) or None:
             recorded = config.get("base_model_name_or_path") or "it does not say which"
             yield ADAPTER_MISMATCH.finding(
-                where(adapter), name=_name(adapter), detail=detail, base=recorded
+                adapter.where(), name=_name(adapter), detail=detail, base=recorded
             )
 
 
-def _lora_matrices(adapter: ModelFacts) -> Iterator[tuple[str, str, Tensor]]:
+def _lora_matrices(adapter: ModelFiles) -> Iterator[tuple[str, str, Tensor]]:
     """By their names from the layer's number on: what precedes it differs among versions."""
-    for name, tensor in (adapter_tensors(adapter) or {}).items():
+    for name, tensor in (adapter.adapter_tensors or {}).items():
         if (found := _LORA.fullmatch(name)) and len(tensor.shape) == 2 and "experts" not in name:
             yield found[1], found[2], tensor
 
 
-def _rank_misfit(adapter: ModelFacts) -> str | None:
+def _rank_misfit(adapter: ModelFiles) -> str | None:
     config = adapter.adapter_config or {}
     if config.get("peft_type") != "LORA" or config.get("rank_pattern") or "r" not in config:
         return None
@@ -236,7 +222,7 @@ def _rank_misfit(adapter: ModelFacts) -> str | None:
     return None
 
 
-def _misfit(adapter: ModelFacts, base: ModelFacts) -> str | None:
+def _misfit(adapter: ModelFiles, base: ModelFiles) -> str | None:
     config = adapter.adapter_config or {}
     widths: dict[str, set[int]] = {}
     for name, tensor in base.tensors.items():

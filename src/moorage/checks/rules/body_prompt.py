@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.limits import REQUEST_SECONDS
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.payload import CONTEXT_EXCEEDED, INVALID_PAYLOAD
 from moorage.catalog.servers import IMAGE_TOKENS, PROMPT_MARKERS
-from moorage.checks.context import CheckContext, ModelFacts
-from moorage.checks.footprint import context_length, footprint_of, text_config
+from moorage.checks.context import CheckContext
+from moorage.checks.footprint import context_length, footprint_of
 from moorage.checks.hosting import (
     QUESTION_KEYS,
     count_of,
@@ -148,7 +149,7 @@ def answer_comes_in_time(context: CheckContext) -> Iterator[Finding]:
             )
 
 
-def _mask_token(model: ModelFacts) -> object:
+def _mask_token(model: ModelFiles) -> object:
     """The first BERT checkpoints name none, and take their tokenizer class's."""
     files = {name.removeprefix(model.root) for name in model.snapshot.files}
     plain = "vocab.txt" in files and "special_tokens_map.json" not in files
@@ -199,4 +200,4 @@ def _identity(context: CheckContext) -> str:
     model = context.model.whole
     parts = (model.config, model.config.get("vision_config"))
     kinds = [str(part.get("model_type")) for part in parts if isinstance(part, dict)]
-    return " ".join([*kinds, str(text_config(model).get("_name_or_path"))]).lower()
+    return " ".join([*kinds, str(model.text_config.get("_name_or_path"))]).lower()

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problem import Problem
-from moorage.checks.context import CheckContext, ModelFacts
+from moorage.checks.context import CheckContext
 from moorage.checks.environment import container_of
 from moorage.checks.hosting import calls_named, served_models, server_kind
-from moorage.checks.models import chat_templates, where
 from moorage.checks.rules import rule
 from moorage.checks.vocabulary import tokenizer_home, vocabulary_of
 from moorage.core.findings import Finding
@@ -25,8 +25,8 @@ def _sends_chat(context: CheckContext) -> bool:
     return any(isinstance(body, dict) and "messages" in body for body in bodies)
 
 
-def _template_at(model: ModelFacts) -> str:
-    return where(model, next((name for name, _ in chat_templates(model)), ""))
+def _template_at(model: ModelFiles) -> str:
+    return model.where(next((name for name, _ in model.chat_templates()), ""))
 
 
 INVALID_CHAT_TEMPLATE = Problem(
@@ -77,7 +77,7 @@ def chats_have_a_template(context: CheckContext) -> Iterator[Finding]:
             continue
         if not home.chat_template and not model.whole.chat_template:
             finding = NO_CHAT_TEMPLATE.finding(
-                where(home),
+                home.where(),
                 reason="the model has no chat template, as base models have none",
                 hint=NO_CHAT_TEMPLATE.remedy,
             )
@@ -93,7 +93,7 @@ def chats_have_a_template(context: CheckContext) -> Iterator[Finding]:
 def tgi_finds_the_template(context: CheckContext) -> Iterator[Finding]:
     plain = context.deployment.payloads and not _sends_chat(context)
     for model in served_models(context) if server_kind(context) == "tgi" and not plain else ():
-        if [name for name, _ in chat_templates(model)] == ["chat_template.jinja"]:
+        if [name for name, _ in model.chat_templates()] == ["chat_template.jinja"]:
             finding = NO_CHAT_TEMPLATE.finding(
                 _template_at(model),
                 reason="",
@@ -132,7 +132,7 @@ EOS_MISMATCH = Problem(
 )
 
 
-def _unstopped(model: ModelFacts, *, by_tokenizer: bool) -> Iterator[Finding]:
+def _unstopped(model: ModelFiles, *, by_tokenizer: bool) -> Iterator[Finding]:
     home, whole = tokenizer_home(model), model.whole
     template = home.chat_template or ""
     vocabulary = vocabulary_of(home)

@@ -4,9 +4,10 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.instances import find_instance
 from moorage.catalog.problem import Problem
-from moorage.checks.context import Call, CheckContext, ModelFacts, Program
+from moorage.checks.context import Call, CheckContext, Program
 from moorage.checks.environment import environment_of
 from moorage.checks.programs import values, with_written
 from moorage.checks.programs.deployment import model_name
@@ -29,7 +30,7 @@ _TRIMS = ("split", "rsplit", "partition", "rpartition", "replace", "removeprefix
 _FILLS = ("fillna", "dropna", "isna", "notna", "isnull", "notnull", "isinstance")
 
 
-def _model(context: CheckContext) -> ModelFacts | None:
+def _model(context: CheckContext) -> ModelFiles | None:
     """With several, nothing says which one a call is about."""
     return context.model if len(context.models) == 1 else None
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from moorage.artifact.gguf import require_role, require_whole
-from moorage.artifact.gguf_names import is_gguf
+from moorage.artifact.layout import is_gguf
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN, MISSING_GGUF_PART
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH
-from moorage.checks.context import CheckContext, ModelFacts
+from moorage.checks.context import CheckContext
 from moorage.checks.hosting import calls_named, loads_as_saved, model_fn, served_models, server_kind
-from moorage.checks.models import gguf_parts, weights_entry
 from moorage.checks.rules import rule
 from moorage.checks.rules.weight_files import WRONG_WEIGHT_FORMAT
 from moorage.core.findings import Finding, MoorageError
@@ -17,10 +17,10 @@ from moorage.core.wording import some
 _SERVERS = {"toolkit": "the stock toolkit", "tgi": "TGI"}
 
 
-def _gguf_models(context: CheckContext) -> Iterator[ModelFacts]:
+def _gguf_models(context: CheckContext) -> Iterator[ModelFiles]:
     for model in served_models(context):
         has_gguf = model.snapshot.kind == "file" or any(map(is_gguf, model.snapshot.files))
-        if has_gguf and not weights_entry(model) and model.adapter_config is None:
+        if has_gguf and not model.weights_name and model.adapter_config is None:
             yield model
 
 
@@ -31,7 +31,7 @@ def gguf_is_whole(context: CheckContext) -> Iterator[Finding]:
     for model in _gguf_models(context):
         snapshot = model.snapshot
         try:
-            parts = gguf_parts(model)
+            parts = model.gguf_parts()
             entries = {name: snapshot.files.get(name) for name in parts}
             yield from (entry.fault for entry in entries.values() if entry and entry.fault)
             if missing := [name for name, entry in entries.items() if entry is None]:

@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from moorage.artifact.configs import parse_json
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import INVALID_CONFIG
 from moorage.catalog.problems.loading import REMOTE_CODE_NEEDED
 from moorage.catalog.releases import span_of
-from moorage.checks.context import CheckContext, ModelFacts
+from moorage.checks.context import CheckContext
 from moorage.checks.environment import version_of
 from moorage.checks.hosting import (
     loaded_models,
@@ -21,7 +22,6 @@ from moorage.checks.hosting import (
     trusts_code,
     whole_snapshots,
 )
-from moorage.checks.models import file_of, names_in, weights_entry, where
 from moorage.checks.rules import rule
 from moorage.core.findings import Finding, MoorageError
 
@@ -47,23 +47,23 @@ def configs_can_be_read(context: CheckContext) -> Iterator[Finding]:
     for model in whole_snapshots(context):
         if model.gguf:
             continue
-        for name in names_in(model):
-            used = _LOADED.fullmatch(name) or (name == weights_entry(model) and "index" in name)
+        for name in model.names:
+            used = _LOADED.fullmatch(name) or (name == model.weights_name and "index" in name)
             if used and (finding := _unreadable(context, model, name)):
                 yield finding
 
 
-def _unreadable(context: CheckContext, model: ModelFacts, name: str) -> Finding | None:
-    entry = file_of(model, name)
+def _unreadable(context: CheckContext, model: ModelFiles, name: str) -> Finding | None:
+    entry = model.file(name)
     if entry is None or entry.content is None or not name.endswith(".json"):
         return entry.fault if entry else None
     try:
-        parse_json(entry.content, where(model, name))
+        parse_json(entry.content, model.where(name))
     except MoorageError as error:
         return error.finding
     if entry.content.startswith(_MARKS) and server_kind(context) != "moorage":
         cause = "it starts with a byte order mark. Save it as plain UTF-8."
-        return INVALID_CONFIG.finding(where(model, name), name=name, cause=cause)
+        return INVALID_CONFIG.finding(model.where(name), name=name, cause=cause)
     return None
 
 
@@ -73,7 +73,7 @@ def config_names_the_model_type(context: CheckContext) -> Iterator[Finding]:
         known_otherwise = {"model_type", "auto_map", "pretrained_cfg"} & model.config.keys()
         if model.config and not model.gguf and not known_otherwise:
             finding = INVALID_CONFIG.finding(
-                where(model, "config.json"), name="config.json", cause="it has no model_type."
+                model.where("config.json"), name="config.json", cause="it has no model_type."
             )
             # Version 4 guesses the type from the folder's name.
             yield (
@@ -98,10 +98,10 @@ def own_code_is_present_and_allowed(context: CheckContext) -> Iterator[Finding]:
         classes = model.config.get("auto_map")
         if not isinstance(classes, dict) or _is_built_in(context, model):
             continue
-        at = where(model, "config.json")
+        at = model.where("config.json")
         # A reference with -- is to another repository.
         local = {f"{c.partition('.')[0]}.py" for c in classes.values() if isinstance(c, str)}
-        if absent := sorted(n for n in local if "--" not in n and not file_of(model, n)):
+        if absent := sorted(n for n in local if "--" not in n and not model.file(n)):
             yield MISSING_MODEL_CODE.finding(at, names=", ".join(absent))
         kind = server_kind(context)
         if kind == "moorage" and not model_fn(context) and not trusts_code(context):
@@ -114,7 +114,7 @@ def own_code_is_present_and_allowed(context: CheckContext) -> Iterator[Finding]:
                 yield _untrusted(at, "pass trust_remote_code=True to from_pretrained")
 
 
-def _is_built_in(context: CheckContext, model: ModelFacts) -> bool:
+def _is_built_in(context: CheckContext, model: ModelFiles) -> bool:
     """Then transformers uses its own classes, and the model's are not needed."""
     span = span_of("model_types", str(model.config.get("model_type")))
     version = version_of(context, "transformers")
@@ -148,7 +148,7 @@ def generation_defaults_are_valid(context: CheckContext) -> Iterator[Finding]:
             value = config.get(name)
             greedy = name == "temperature" and value == 0 and server_kind(context) == "moorage"
             if value is not None and not greedy and not is_valid(value):
-                at = where(model, "generation_config.json")
+                at = model.where("generation_config.json")
                 yield INVALID_GENERATION_CONFIG.finding(
                     at, name=name, value=repr(value), wanted=wanted
                 )

@@ -7,16 +7,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from moorage.artifact.entries import MARKERS
-from moorage.artifact.gguf_names import is_gguf
+from moorage.artifact.layout import CONFIG_NAMES, WEIGHT_SUFFIXES, is_gguf
+from moorage.artifact.model_files import ModelFiles
 from moorage.artifact.script import DEFAULT_PROGRAM, module_name
 from moorage.catalog.hooks import HOOKS
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import NOT_A_MODEL, NOT_GZIP
 from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
-from moorage.checks.context import CheckContext, ModelFacts
+from moorage.checks.context import CheckContext
 from moorage.checks.hosting import loads_as_saved, model_fn, served_models, server_kind, trusts_code
-from moorage.checks.models import WEIGHT_SUFFIXES, file_of, where
 from moorage.checks.rules import rule
 from moorage.checks.rules.hook_definitions import parse_script
 from moorage.core.findings import Finding
@@ -94,7 +93,7 @@ def model_is_at_the_top(context: CheckContext) -> Iterator[Finding]:
         homes = {
             name.rpartition("/")[0]
             for name in files
-            if name.rpartition("/")[2] in MARKERS and name.count("/") == model.root.count("/")
+            if name.rpartition("/")[2] in CONFIG_NAMES and name.count("/") == model.root.count("/")
         }
         # Moorage looks into a single wrapping folder.
         found = server_kind(context) == "moorage" and model.root.count("/") == len(homes) == 1
@@ -108,12 +107,12 @@ def model_is_at_the_top(context: CheckContext) -> Iterator[Finding]:
             yield MODEL_IN_SUBFOLDER.finding(source, what="The model is", folder=places, hint=hint)
 
 
-def _is_sought_at_top(context: CheckContext, model: ModelFacts) -> bool:
+def _is_sought_at_top(context: CheckContext, model: ModelFiles) -> bool:
     if server_kind(context) == "script":
         # The script may name any folder below the one that was given.
         return False
     wrapped_script = model_fn(context) and context.handler
-    if wrapped_script and wrapped_script.where.startswith(where(model, "code/")):
+    if wrapped_script and wrapped_script.where.startswith(model.where("code/")):
         return True
     return loads_as_saved(context)
 
@@ -123,7 +122,7 @@ def there_is_a_config(context: CheckContext) -> Iterator[Finding]:
     for model in served_models(context) if loads_as_saved(context) else ():
         snapshot = model.snapshot
         is_gguf_model = snapshot.kind == "file" or any(map(is_gguf, snapshot.files))
-        if is_gguf_model or any(file_of(model, marker) for marker in MARKERS):
+        if is_gguf_model or any(model.file(marker) for marker in CONFIG_NAMES):
             continue
         hint = "Save the model with save_pretrained, and keep every file that it writes."
         if inner := [name for name in snapshot.files if name.endswith((".tar.gz", ".tar", ".zip"))]:
@@ -206,7 +205,7 @@ def check_absent_script(top: Path, program: str) -> list[Finding]:
     return []
 
 
-def _misplaced(model: ModelFacts, expected: str) -> Finding | None:
+def _misplaced(model: ModelFiles, expected: str) -> Finding | None:
     for name, entry in model.snapshot.files.items():
         path = PurePosixPath(name.removeprefix(model.root))
         if path.suffix == ".py" and (hooks := _hooks_in(entry.content or b"")):

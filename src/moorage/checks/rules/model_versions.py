@@ -7,10 +7,11 @@ from typing import Any
 
 from packaging.version import Version
 
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog import features
 from moorage.catalog.problem import Problem
 from moorage.catalog.releases import members, releases, span_of
-from moorage.checks.context import CheckContext, ModelFacts
+from moorage.checks.context import CheckContext
 from moorage.checks.environment import Environment, environment_of, has_loader, running_programs
 from moorage.checks.rules import as_warning, rule
 from moorage.checks.versions import outlived, unmet
@@ -21,18 +22,18 @@ _PAIRS = re.compile(rb'"merges":\s*\[\s*\[')
 _METASPACE = re.compile(rb'"type":\s*"Metaspace"[^{}]*')
 
 
-def _loaded(context: CheckContext) -> Iterator[tuple[ModelFacts, Environment]]:
+def _loaded(context: CheckContext) -> Iterator[tuple[ModelFiles, Environment]]:
     environment = environment_of(context)
     for model in context.models:
         if model.gguf is None:
             yield model.whole, environment
 
 
-def _at(model: ModelFacts, name: str = "config.json") -> str:
+def _at(model: ModelFiles, name: str = "config.json") -> str:
     return model.snapshot.where(model.root + name)
 
 
-def _has(model: ModelFacts, *names: str) -> bool:
+def _has(model: ModelFiles, *names: str) -> bool:
     return any(model.root + name in model.snapshot.files for name in names)
 
 

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problem import Problem
 from moorage.catalog.servers import STOCK_TASKS, TASK_BY_ENDING
 from moorage.catalog.tasks import TASKS, Task, find_task
-from moorage.checks.context import CheckContext, ModelFacts
+from moorage.checks.context import CheckContext
 from moorage.checks.hosting import asked_task, hooks_of, place_of, server_of, task_of
 from moorage.checks.rules import rule
 from moorage.checks.rules.body_prompt import image_token
@@ -153,7 +154,7 @@ def _server_loads(context: CheckContext) -> bool:
     return server_of(context) in ("moorage", "toolkit") and "model_fn" not in hooks_of(context)
 
 
-def _architecture(model: ModelFacts) -> str:
+def _architecture(model: ModelFiles) -> str:
     names = model.config.get("architectures")
     return str(names[0]) if names and isinstance(names, list) else ""
 

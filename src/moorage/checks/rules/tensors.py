@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.loading import (
     UNINITIALISED_WEIGHTS,
     UNUSED_WEIGHTS,
     WEIGHT_SHAPE_MISMATCH,
 )
-from moorage.checks.context import CheckContext, ModelFacts
+from moorage.checks.context import CheckContext
 from moorage.checks.hosting import loaded_models, loads_as_saved, server_kind
-from moorage.checks.models import EMBEDDING, has_all_tensors, where
 from moorage.checks.rules import rule
+from moorage.checks.vocabulary import EMBEDDING
 from moorage.core.findings import Finding
 from moorage.core.wording import some
 
@@ -44,10 +45,10 @@ _WHOLE = "Use a checkpoint that was saved whole and trained for this task."
 def tensors_match_the_config(context: CheckContext) -> Iterator[Finding]:
     for model in loaded_models(context):
         # A model's own code may name and shape its tensors as it likes.
-        if not has_all_tensors(model) or not model.config or "auto_map" in model.config:
+        if not model.has_all_tensors or not model.config or "auto_map" in model.config:
             continue
         is_base = any(model is each.base for each in context.models)
-        checks: list[Callable[[ModelFacts], Finding | None]] = [_empty, _wrapped, _shapes, _layers]
+        checks: list[Callable[[ModelFiles], Finding | None]] = [_empty, _wrapped, _shapes, _layers]
         checks += [] if is_base or model.adapter_config else [_head]
         # Each of these would set off the ones after it.
         if finding := next(filter(None, (check(model) for check in checks)), None):
@@ -60,14 +61,14 @@ def _number(config: dict[str, Any], *names: str) -> int | None:
     return next((config[name] for name in names if type(config.get(name)) is int), None)
 
 
-def _architecture(model: ModelFacts) -> str:
+def _architecture(model: ModelFiles) -> str:
     named = model.config.get("architectures")
     return str(named[0]) if named and isinstance(named, list) else "the model"
 
 
-def _lacking(model: ModelFacts, names: list[str], hint: str, detail: str = "") -> Finding:
+def _lacking(model: ModelFiles, names: list[str], hint: str, detail: str = "") -> Finding:
     facts = {"count": len(names), "names": some(names), "detail": detail, "hint": hint}
-    return UNINITIALISED_WEIGHTS.finding(where(model), architecture=_architecture(model), **facts)
+    return UNINITIALISED_WEIGHTS.finding(model.where(), architecture=_architecture(model), **facts)
 
 
 EMPTY_TENSORS = Problem(
@@ -81,7 +82,7 @@ EMPTY_TENSORS = Problem(
 )
 
 
-def _empty(model: ModelFacts) -> Finding | None:
+def _empty(model: ModelFiles) -> Finding | None:
     names = [
         name
         for name, tensor in model.tensors.items()
@@ -90,11 +91,11 @@ def _empty(model: ModelFacts) -> Finding | None:
         or name.endswith("_flat_param")
     ]
     return (
-        EMPTY_TENSORS.finding(where(model), count=len(names), names=some(names)) if names else None
+        EMPTY_TENSORS.finding(model.where(), count=len(names), names=some(names)) if names else None
     )
 
 
-def _wrapped(model: ModelFacts) -> Finding | None:
+def _wrapped(model: ModelFiles) -> Finding | None:
     for pattern, hint in _WRAPPERS:
         if names := list(filter(re.compile(pattern).search, model.tensors)):
             plain = (re.sub(pattern, ".", name).lstrip(".") for name in names)
@@ -103,16 +104,16 @@ def _wrapped(model: ModelFacts) -> Finding | None:
     return None
 
 
-def _shapes(model: ModelFacts) -> Finding | None:
+def _shapes(model: ModelFiles) -> Finding | None:
     wrong = [
         f"{name} is {list(tensor.shape)}, not {list(shape)}"
         for name, shape in _expected_shapes(model)
         if (tensor := model.tensors.get(name)) and tensor.shape != shape
     ]
-    return WEIGHT_SHAPE_MISMATCH.finding(where(model), names=some(wrong)) if wrong else None
+    return WEIGHT_SHAPE_MISMATCH.finding(model.where(), names=some(wrong)) if wrong else None
 
 
-def _expected_shapes(model: ModelFacts) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _expected_shapes(model: ModelFiles) -> Iterator[tuple[str, tuple[int, ...]]]:
     config, kind = model.config, model.config.get("model_type")
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     hidden = _number(text, "hidden_size", "n_embd", "d_model", "dim")
@@ -138,7 +139,7 @@ def _expected_shapes(model: ModelFacts) -> Iterator[tuple[str, tuple[int, ...]]]
             yield "classifier.weight", (len(labels), *head.shape[1:])
 
 
-def _layers(model: ModelFacts) -> Finding | None:
+def _layers(model: ModelFiles) -> Finding | None:
     config = model.config
     declared = _number(config, "num_hidden_layers", "n_layer", "n_layers")
     composite = any(isinstance(part, dict) and "model_type" in part for part in config.values())
@@ -161,11 +162,11 @@ def _layers(model: ModelFacts) -> Finding | None:
         return _lacking(model, missing, _WHOLE, detail if len(layers) != declared else "")
     spare = [name for layer in layers if layer >= declared for name in layers[layer].values()]
     if spare and not config.get("num_nextn_predict_layers"):
-        return UNUSED_WEIGHTS.finding(where(model), names=some(spare))
+        return UNUSED_WEIGHTS.finding(model.where(), names=some(spare))
     return None
 
 
-def _head(model: ModelFacts) -> Finding | None:
+def _head(model: ModelFiles) -> Finding | None:
     architecture, config = _architecture(model), model.config
     for suffix, pattern in _HEADS.items():
         outer = (name for name in model.tensors if not _LAYER.fullmatch(name))

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.loading import MISSING_TOKENIZER
 from moorage.catalog.tasks import TASKS
-from moorage.checks.context import CheckContext, ModelFacts
+from moorage.checks.context import CheckContext
 from moorage.checks.hosting import calls_named, loads_as_saved, served_models, server_kind
-from moorage.checks.models import file_of, names_in, weights_entry, where
 from moorage.checks.rules import rule
 from moorage.checks.rules.model_layout import MODEL_IN_SUBFOLDER
 from moorage.checks.vocabulary import VOCABULARY, embedding_rows, tokenizer_home, vocabulary_of
@@ -27,22 +27,22 @@ def tokenizer_is_present(context: CheckContext) -> Iterator[Finding]:
         served_models(context) if loads_as_saved(context, "Tokenizer|Processor|pipeline") else ()
     ):
         task = TASKS.get(model.whole.task or "")
-        if not task or not weights_entry(model.whole) or _is_elsewhere(context, model):
+        if not task or not model.whole.weights_name or _is_elsewhere(context, model):
             continue
         spoken = task.name == "automatic-speech-recognition"
         # Audio encoders declare a vocabulary that they do not use.
-        hears = task.family == "embedding" and any(file_of(model, name) for name in _PROCESSORS)
+        hears = task.family == "embedding" and any(model.file(name) for name in _PROCESSORS)
         if (task.medium == "text" and not hears) or task.family == "vision" or spoken:
             yield from _absent_tokenizer(context, tokenizer_home(model))
-        described = any(file_of(model.whole, name) for name in _PROCESSORS)
+        described = any(model.whole.file(name) for name in _PROCESSORS)
         # A timm model's own config tells how to prepare its pictures.
         if task.medium != "text" and not described and "pretrained_cfg" not in model.whole.config:
             part = "feature extractor" if task.medium == "audio" else "image processor"
             cause = "there is no preprocessor_config.json."
-            yield MISSING_TOKENIZER.finding(where(model.whole), part=part, cause=cause)
+            yield MISSING_TOKENIZER.finding(model.whole.where(), part=part, cause=cause)
 
 
-def _is_elsewhere(context: CheckContext, model: ModelFacts) -> bool:
+def _is_elsewhere(context: CheckContext, model: ModelFiles) -> bool:
     """Whether the user's script takes the tokenizer from another model."""
     if server_kind(context) != "script" and not context.handler:
         return False
@@ -51,11 +51,11 @@ def _is_elsewhere(context: CheckContext, model: ModelFacts) -> bool:
     return len(sources) > 1 and model.snapshot.kind != "archive"
 
 
-def _absent_tokenizer(context: CheckContext, model: ModelFacts) -> Iterator[Finding]:
+def _absent_tokenizer(context: CheckContext, model: ModelFiles) -> Iterator[Finding]:
     def lacking(cause: str) -> Finding:
-        return MISSING_TOKENIZER.finding(where(model), part="tokenizer", cause=cause)
+        return MISSING_TOKENIZER.finding(model.where(), part="tokenizer", cause=cause)
 
-    present = set(filter(VOCABULARY.fullmatch, names_in(model)))
+    present = set(filter(VOCABULARY.fullmatch, model.names))
     declared = model.tokenizer_config
     if declared.get("tokenizer_class") in _SELF_CONTAINED or "auto_map" in declared:
         return
@@ -64,7 +64,7 @@ def _absent_tokenizer(context: CheckContext, model: ModelFacts) -> Iterator[Find
         if folder := next((home for home, _, leaf in parts if VOCABULARY.fullmatch(leaf)), None):
             hint = "Move its files beside config.json."
             facts = {"what": "The tokenizer is", "folder": f"{folder}/", "hint": hint}
-            yield MODEL_IN_SUBFOLDER.finding(where(model), **facts)
+            yield MODEL_IN_SUBFOLDER.finding(model.where(), **facts)
         else:
             yield lacking("there is no tokenizer.json, tokenizer.model or vocabulary file.")
     elif present == {"vocab.json"} and model.config.get("model_type") in (
@@ -73,7 +73,7 @@ def _absent_tokenizer(context: CheckContext, model: ModelFacts) -> Iterator[Find
         "bart",
         "qwen2",
     ):
-        if not file_of(model, "merges.txt"):
+        if not model.file("merges.txt"):
             yield lacking("vocab.json needs its merges.txt, and there is no tokenizer.json.")
     elif "tokenizer.json" not in present and server_kind(context) == "tgi":
         cause = "TGI reads tokenizer.json, and not every version can make one."
@@ -83,12 +83,12 @@ def _absent_tokenizer(context: CheckContext, model: ModelFacts) -> Iterator[Find
 @rule
 def tokenizer_is_whole(context: CheckContext) -> Iterator[Finding]:
     for model in map(tokenizer_home, served_models(context)):
-        present = list(filter(VOCABULARY.fullmatch, names_in(model)))
+        present = list(filter(VOCABULARY.fullmatch, model.names))
         # Beside tokenizer.json, the older files are not opened.
         for name in ["tokenizer.json"] if "tokenizer.json" in present else present:
-            if (entry := file_of(model, name)) and (entry.fault or not entry.size):
+            if (entry := model.file(name)) and (entry.fault or not entry.size):
                 facts = {"part": "tokenizer", "cause": f"{name} is empty."}
-                yield entry.fault or MISSING_TOKENIZER.finding(where(model, name), **facts)
+                yield entry.fault or MISSING_TOKENIZER.finding(model.where(name), **facts)
                 return
         try:
             vocabulary_of(model, strict=True)
@@ -129,4 +129,4 @@ def every_token_has_an_embedding(context: CheckContext) -> Iterator[Finding]:
             detail = "It seems to be another model's."
         elif not met:
             continue
-        yield TOKENIZER_TOO_LARGE.finding(where(home), highest=highest, rows=rows, detail=detail)
+        yield TOKENIZER_TOO_LARGE.finding(home.where(), highest=highest, rows=rows, detail=detail)

@@ -4,26 +4,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from moorage.artifact.gguf_names import is_gguf
-from moorage.artifact.weights import MODEL_WEIGHTS
+from moorage.artifact.layout import MODEL_WEIGHTS, WEIGHT_SUFFIXES, is_gguf
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problem import Problem
-from moorage.catalog.problems.files import MISSING_SHARD, MISSING_WEIGHTS
-from moorage.checks.context import CheckContext, ModelFacts
+from moorage.catalog.problems.files import MISSING_WEIGHTS
+from moorage.checks.context import CheckContext
 from moorage.checks.environment import version_of
 from moorage.checks.hosting import loaded_models, loads_as_saved, model_fn, server_kind
-from moorage.checks.models import (
-    WEIGHT_SUFFIXES,
-    file_of,
-    json_of,
-    named_base,
-    names_in,
-    weight_files,
-    weights_entry,
-    where,
-)
 from moorage.checks.rules import NOT_CHECKED, rule
 from moorage.checks.rules.model_layout import MODEL_IN_SUBFOLDER
-from moorage.core.findings import Finding, MoorageError
+from moorage.core.findings import Finding
 from moorage.core.wording import some
 
 _RESAVE = "then call save_pretrained."
@@ -51,7 +41,7 @@ _SHARD = re.compile(r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)")
 def weights_are_present(context: CheckContext) -> Iterator[Finding]:
     for model in loaded_models(context) if loads_as_saved(context, "Model|pipeline") else ():
         elsewhere = model.adapter_config is not None or any(map(is_gguf, model.snapshot.files))
-        if file_of(model, "config.json") and not weights_entry(model) and not elsewhere:
+        if model.file("config.json") and not model.weights_name and not elsewhere:
             yield from _in_place_of_weights(context, model)
 
 
@@ -65,8 +55,8 @@ WRONG_WEIGHT_FORMAT = Problem(
 )
 
 
-def _in_place_of_weights(context: CheckContext, model: ModelFacts) -> Iterator[Finding]:
-    names, kind = names_in(model), server_kind(context)
+def _in_place_of_weights(context: CheckContext, model: ModelFiles) -> Iterator[Finding]:
+    names, kind = model.names, server_kind(context)
     if kind in ("tgi", "lmi", "vllm") and any(name.endswith(".safetensors") for name in names):
         return  # These take whatever has the suffix.
     for pattern, form, hint in _OTHER_FORMATS:
@@ -74,7 +64,7 @@ def _in_place_of_weights(context: CheckContext, model: ModelFacts) -> Iterator[F
             version = version_of(context, "transformers")
             server = "Moorage" if kind == "moorage" else "transformers with PyTorch"
             finding = WRONG_WEIGHT_FORMAT.finding(
-                where(model, name), name=name, form=form, server=server, hint=hint
+                model.where(name), name=name, form=form, server=server, hint=hint
             )
             # Before version 5, a pipeline falls back on TensorFlow where that is installed.
             maybe = (
@@ -87,7 +77,7 @@ def _in_place_of_weights(context: CheckContext, model: ModelFacts) -> Iterator[F
     if nested := next(below, None):
         folder, hint = nested.rpartition("/")[0], "Move them up, beside config.json."
         yield MODEL_IN_SUBFOLDER.finding(
-            where(model), what="The weights are", folder=f"{folder}/", hint=hint
+            model.where(), what="The weights are", folder=f"{folder}/", hint=hint
         )
         return
     others = sorted(name for name in names if name.endswith(WEIGHT_SUFFIXES))
@@ -95,7 +85,7 @@ def _in_place_of_weights(context: CheckContext, model: ModelFacts) -> Iterator[F
     if any(map(_SHARD.fullmatch, others)):
         found += ", without their index"
     expected = "model.safetensors, pytorch_model.bin or an index of shards"
-    yield MISSING_WEIGHTS.finding(where(model), expected=expected, found=found)
+    yield MISSING_WEIGHTS.finding(model.where(), expected=expected, found=found)
 
 
 def _has_tensorflow(context: CheckContext) -> bool:
@@ -112,18 +102,8 @@ def weights_are_whole(context: CheckContext) -> Iterator[Finding]:
             yield finding
 
 
-def _damage(model: ModelFacts) -> Iterator[Finding]:
-    try:
-        entries = {name: file_of(model, name) for name in weight_files(model)}
-    except MoorageError as error:
-        yield error.finding
-        return
-    if missing := [name for name, entry in entries.items() if entry is None]:
-        index = where(model, weights_entry(model) or "")
-        yield MISSING_SHARD.finding(
-            index, total=len(entries), count=len(missing), names=some(missing)
-        )
-    faults = [entry.fault for entry in entries.values() if entry and entry.fault]
+def _damage(model: ModelFiles) -> Iterator[Finding]:
+    faults = list(model.weight_faults())
     # A clone without LFS has a pointer for every shard, and one fix for all.
     for code in dict.fromkeys(fault.code for fault in faults):
         first, *rest = (fault for fault in faults if fault.code == code)
@@ -131,8 +111,8 @@ def _damage(model: ModelFacts) -> Iterator[Finding]:
         yield replace(first, message=first.message + more) if rest else first
 
 
-def _other_base(context: CheckContext, model: ModelFacts) -> str:
-    command = f"moorage serve {model.snapshot.source} --base {named_base(model) or 'BASE_MODEL'}"
+def _other_base(context: CheckContext, model: ModelFiles) -> str:
+    command = f"moorage serve {model.snapshot.source} --base {model.named_base or 'BASE_MODEL'}"
     first = "remove code/, whose model_fn reads these files, and " if model_fn(context) else ""
     return f"Or {first}take the adapter's base from elsewhere: {command}"
 
@@ -160,30 +140,30 @@ SHADOWED_WEIGHTS = Problem(
 @rule
 def index_describes_the_shards(context: CheckContext) -> Iterator[Finding]:
     for model in loaded_models(context):
-        name = weights_entry(model) or ""
-        index = json_of(model, f"{name}.index.json").get("weight_map")
+        name = model.weights_name or ""
+        index = model.json(f"{name}.index.json").get("weight_map")
         shards = {*map(str, index.values())} - {name} if isinstance(index, dict) else set()
-        if shards and all(file_of(model, shard) for shard in shards):
+        if shards and all(model.file(shard) for shard in shards):
             facts = {"name": name, "index": f"{name}.index.json"}
-            yield SHADOWED_WEIGHTS.finding(where(model, name), **facts)
+            yield SHADOWED_WEIGHTS.finding(model.where(name), **facts)
         if name.endswith(".json") and model.tensors and not any(_damage(model)):
-            listed = json_of(model, name)["weight_map"]
+            listed = model.json(name)["weight_map"]
             # Tied copies are listed by some versions, and stored by none.
             absent = sorted(n for n in listed.keys() - model.tensors if re.search(r"\.\d+\.", n))
             if absent:
                 facts = {"count": str(len(absent)), "names": some(absent)}
-                yield STALE_INDEX.finding(where(model, name), **facts)
+                yield STALE_INDEX.finding(model.where(name), **facts)
 
 
 @rule
 def pickles_suit_the_server(context: CheckContext) -> Iterator[Finding]:
     for model in loaded_models(context):
-        name = weights_entry(model) or ""
+        name = model.weights_name or ""
         if not name.startswith("pytorch_model"):
             continue
         if server_kind(context) == "tgi" and model.snapshot.kind != "hub":
             yield WRONG_WEIGHT_FORMAT.finding(
-                where(model, name),
+                model.where(name),
                 name=name,
                 form="a pickle",
                 server="TGI",
@@ -192,7 +172,7 @@ def pickles_suit_the_server(context: CheckContext) -> Iterator[Finding]:
             )
         elif not any(_damage(model)):
             yield NOT_CHECKED.finding(
-                where(model, name),
+                model.where(name),
                 what="The tensors' names and shapes",
                 reason="the weights are pickled, and reading a pickle can run code.",
                 hint="Save the model as safetensors, with save_pretrained.",

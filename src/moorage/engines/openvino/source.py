@@ -14,9 +14,8 @@ import openvino
 import transformers
 
 from moorage.artifact.cache import cache_root, cached_folder, require_space
+from moorage.artifact.configs import loadable
 from moorage.artifact.gguf_header import whole_keys
-from moorage.artifact.view import loadable
-from moorage.artifact.weights import weight_files
 from moorage.catalog.ggml import FILE_TYPES
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.core.wording import cause
@@ -74,7 +73,7 @@ def _from_checkpoint(plan: Plan) -> Source:
         _write_detokenizer(tokenizer, into)
 
     folders = model.folder, *(adapter.folder for adapter in model.adapters)
-    files = [*weight_files(model.folder), *(f for each in folders for f in _own_files(each))]
+    files = [*model.weights.files, *(f for each in folders for f in _own_files(each))]
     converted = _kept("openvino", files, int8, convert)
     width = kv_values_per_token(config.to_dict())
     weight_type = "int8" if int8 else saved_dtype(model)

@@ -12,7 +12,6 @@ from openvino import opset13 as op
 
 from moorage.artifact.lora import LoraLayer, lora_layers
 from moorage.artifact.model import Adapter, Model
-from moorage.artifact.weights import weight_files
 from moorage.catalog.problems import loading
 from moorage.catalog.problems.running import NON_FINITE_WEIGHTS
 from moorage.core.wording import some
@@ -52,9 +51,7 @@ class Tensors:
 
     def __init__(self, model: Model, *, int8: bool) -> None:
         self._model, self._int8 = model, int8
-        self._all = {
-            k: v for file in weight_files(model.folder) for k, v in map_safetensors(file).items()
-        }
+        self._all = {k: v for file in model.weights.files for k, v in map_safetensors(file).items()}
         self._unused = set(self._all)
         self._lora = _lora_layers(model.adapters[0]) if model.adapters else {}
         self._arrays: list[Array] = []
@@ -129,6 +126,6 @@ class Tensors:
 
 def _lora_layers(adapter: Adapter) -> dict[str, LoraLayer]:
     """By the name of their weight. They are merged, since `add_request` ignores adapters."""
-    stored = map_safetensors(adapter.folder / "adapter_model.safetensors")
+    stored = map_safetensors(adapter.weights)
     layers = lora_layers(adapter.config, {name: to_float32(each) for name, each in stored.items()})
     return {f"{module}.weight": layer for module, layer in layers.items()}

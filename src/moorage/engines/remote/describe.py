@@ -11,7 +11,7 @@ from typing import Any
 
 import transformers
 
-from moorage.artifact.view import loadable
+from moorage.artifact.configs import loadable
 from moorage.catalog.problems.gguf import ENGINE_REFUSED_MODEL
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from moorage.artifact.lora import change_to_base
 from moorage.artifact.model import Adapter
-from moorage.artifact.weights import ADAPTER_WEIGHTS, first_present
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH, UNSUPPORTED_ADAPTER
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause, some
@@ -28,8 +27,7 @@ _CLASSIFIER = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
 
 def read_adapter(adapter: Adapter) -> Weights:
-    path = first_present(adapter.folder, ADAPTER_WEIGHTS)
-    assert path
+    path = adapter.weights
     if path.suffix == ".safetensors":
         return load_file(path)
     weights: Weights = torch.load(path, map_location="cpu", weights_only=True)

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from moorage.artifact.archive import escapes
 from moorage.artifact.configs import read_json
+from moorage.artifact.layout import escapes
 from moorage.catalog.problems.loading import LOAD_FAILED
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.core.requests import Embed, ModelRequest, Request

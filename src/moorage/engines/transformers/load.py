@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from moorage.artifact.view import loadable
+from moorage.artifact.configs import loadable
 from moorage.catalog.problems import loading
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.findings import MoorageError

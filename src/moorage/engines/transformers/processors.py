@@ -6,8 +6,7 @@ from typing import Any
 
 import transformers
 
-from moorage.artifact.configs import read_json
-from moorage.artifact.view import loadable
+from moorage.artifact.configs import loadable, read_json
 from moorage.catalog.problems.loading import MISSING_TOKENIZER
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause

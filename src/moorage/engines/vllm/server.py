@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from moorage.artifact.configs import loadable
 from moorage.artifact.model import BASE
-from moorage.artifact.view import loadable
 from moorage.catalog.problems.files import PATH_NOT_FOUND
 from moorage.catalog.problems.loading import MISSING_EXTRA
 from moorage.core.findings import Finding

@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
-from moorage.artifact.locate import fetch, is_hub_id
+from moorage.artifact.layout import ADAPTER_WEIGHTS, needed_files
+from moorage.artifact.locate import fetch, is_hub_id, model_name
 from moorage.artifact.model import Adapter, Model
 from moorage.artifact.package import KEPT_OPTIONS, MANIFEST, RUNTIME, Manifest, read_manifest
-from moorage.artifact.resolve import model_name
 from moorage.artifact.script import DEFAULT_PROGRAM, Script, find_script
-from moorage.artifact.selection import needed_files
-from moorage.artifact.weights import ADAPTER_WEIGHTS
 from moorage.catalog.instances import Instance
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN
 from moorage.checks.rules.adapters import unused_by_model_fn

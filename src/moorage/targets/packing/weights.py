@@ -13,7 +13,6 @@ from moorage.artifact import lora
 from moorage.artifact.configs import read_json
 from moorage.artifact.model import Adapter
 from moorage.artifact.package import is_intact, read_manifest, sha256_of
-from moorage.artifact.weights import ADAPTER_WEIGHTS, first_present
 from moorage.core.findings import Finding, MoorageError
 from moorage.planning.plan import Plan
 from moorage.targets.packing.contents import Files, files_in
@@ -75,7 +74,7 @@ class Weights:
         if not pickled and not adapter:
             return Derived(files)
         shards = [path for name, path in sorted(own.items()) if not name.endswith(".json")]
-        tuned = first_present(adapter.folder, ADAPTER_WEIGHTS) if adapter else None
+        tuned = adapter.weights if adapter else None
         inputs = [*map(sha256_of, [*shards, *filter(None, [tuned])]), adapter and adapter.config]
         origin = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
         refusal, made = None, self._made_before(origin, wants_merge=bool(adapter))

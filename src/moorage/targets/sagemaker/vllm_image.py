@@ -13,7 +13,7 @@ from moorage.artifact.resolve import named_adapter
 from moorage.catalog.instances import Instance
 from moorage.catalog.problems.loading import ENGINE_UNSUITED, INVALID_OPTION
 from moorage.checks.context import CheckContext
-from moorage.checks.footprint import footprint_of, text_config
+from moorage.checks.footprint import footprint_of
 from moorage.checks.hosting import hooks_of, task_of
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
@@ -120,7 +120,7 @@ def _require_deployable(context: CheckContext) -> None:
 
 
 def _config(context: CheckContext) -> dict[str, object]:
-    return text_config(context.model.whole) if context.model else {}
+    return context.model.whole.text_config if context.model else {}
 
 
 def _invalid(option: str, reason: str) -> MoorageError:

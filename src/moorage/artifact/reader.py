@@ -1,0 +1,97 @@
+"""Read a model once for a command that both checks and loads it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from moorage.artifact.gguf_header import Header
+from moorage.artifact.layout import ARCHIVE_SUFFIXES
+from moorage.artifact.locate import fetch, model_root, take_snapshot
+from moorage.artifact.model_files import ModelFiles
+from moorage.artifact.snapshot import Entry, Snapshot, header_entry, opener_for
+from moorage.core.findings import MoorageError
+
+
+class ModelReader:
+    """Remembers what a check has read, so that loading does not read it again.
+
+    Make one for each command, since it does not notice every change to a file. An archive can only
+    be checked by decompressing all of it. With `unpack`, that pass also unpacks it into the cache.
+    """
+
+    def __init__(self, *, unpack: bool = False) -> None:
+        self._unpack = unpack
+        self._snapshots: dict[tuple[str, str | None], Snapshot] = {}
+        self._fetched: dict[tuple[str, str | None, bool], Path] = {}
+        self._entries: dict[Path, Entry] = {}
+
+    def snapshot(self, name: str, revision: str | None = None) -> Snapshot:
+        key = (name, revision)
+        if self._unpack and name.endswith(ARCHIVE_SUFFIXES):
+            # The snapshot below reports whatever is wrong with the archive.
+            with suppress(MoorageError):
+                self.fetch(name, revision)
+        if key not in self._snapshots:
+            self._snapshots[key] = take_snapshot(name, revision)
+        return self._snapshots[key]
+
+    def fetch(self, name: str, revision: str | None = None, *, code: bool = False) -> Path:
+        """A folder or a GGUF file on this machine. With `code`, Python files come too."""
+        key = (name, revision)
+        if not (path := self._fetched.get((*key, code))):
+            keep = partial(self._snapshots.setdefault, key)
+            path = self._fetched[*key, code] = fetch(name, revision, code=code, on_unpack=keep)
+        if snapshot := self._snapshots.get(key):
+            folder = path if path.is_dir() else path.parent
+            self._entries |= {folder / file: entry for file, entry in snapshot.files.items()}
+        return path
+
+    def model(self, name: str, revision: str | None = None, *, code: bool = False) -> ModelFiles:
+        """Fetch a transformers model or a PEFT adapter."""
+        return self.model_in(self.fetch(name, revision, code=code), name)
+
+    def model_in(self, top: Path, shown_as: str) -> ModelFiles:
+        """The model in a fetched folder. Only the files that are asked for are opened."""
+        folder = model_root(top, shown_as)
+        return ModelFiles(Snapshot(str(folder), "folder", _LazyFolder(self, folder)), "")
+
+    def gguf_header(self, path: Path) -> Header:
+        entry = self.entry(path, gguf=True)
+        if entry.fault:
+            raise MoorageError(entry.fault)
+        assert entry.gguf
+        return entry.gguf
+
+    def entry(self, path: Path, *, gguf: bool = False) -> Entry:
+        """Loading opens only JSON files and weights."""
+        size, entry = path.stat().st_size, self._entries.get(path)
+        is_json = path.suffix == ".json" and not gguf
+        # A check skips some files. A damaged one is read again, for an error with its local path.
+        was_read = entry and (entry.gguf if gguf else entry.content or entry.tensors)
+        if entry and was_read and entry.size == size:
+            return entry
+        if is_json:
+            entry = Entry(size, path.read_bytes())
+        else:
+            entry = header_entry(size, opener_for(path), str(path), gguf=gguf)
+        self._entries[path] = entry
+        return entry
+
+
+class _LazyFolder(Mapping[str, Entry]):
+    """Lists only the folder's own files, but finds those below it too."""
+
+    def __init__(self, reader: ModelReader, folder: Path) -> None:
+        self._reader, self._folder = reader, folder
+
+    def __getitem__(self, name: str) -> Entry:
+        if not (path := self._folder / name).is_file():
+            raise KeyError(name)
+        return self._reader.entry(path)
+
+    def __iter__(self) -> Iterator[str]:
+        return (path.name for path in self._folder.iterdir() if path.is_file())
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import moorage
 from moorage.artifact.package import read_manifest, require_intact
-from moorage.targets.packing import locks
+from moorage.targets.packing.requirements import pins
 from support import tiny
 from support.checking import faults
 from support.processes import command
@@ -139,12 +139,8 @@ def test_the_engine_is_chosen_for_the_target(tiny_llama, tmp_path, options, engi
 
 def test_packages_pin_the_versions_that_are_tested():
     tested = (Path(__file__).parents[2] / "requirements.lock").read_text().lower().replace("_", "-")
-    pinned = locks.as_lines(
-        locks.pins(
-            "front", "tokenizing", "openvino", "transformers", "quantize", "gguf", "torch", "numpy"
-        )
-    )
-    assert set(pinned.decode().split()) <= set(tested.split()), "run scripts/package_locks.py"
+    groups = "front tokenizing openvino transformers quantize gguf torch numpy"
+    assert set(pins(*groups.split())) <= set(tested.split()), "run scripts/package_locks.py"
 
 
 def test_the_same_model_gives_the_same_bytes(tiny_llama, tmp_path):

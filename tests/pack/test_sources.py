@@ -9,7 +9,6 @@ import zipfile
 import pytest
 
 import moorage
-from moorage.targets.packing import locks
 from support.checking import write
 from support.scripts import with_script
 from support.web import web_server
@@ -94,7 +93,7 @@ def test_wheels_that_stay_behind_are_warned_of(tmp_path):
 @pytest.mark.parametrize("requirements", [PRIVATE_INDEX, BESIDE, BY_URL, BELOW])
 def test_a_bundle_needs_no_server(tmp_path, monkeypatch, requirements):
     # Moorage's own wheels, which are many, have a slow test.
-    monkeypatch.setattr(locks, "pins", lambda *_: {})
+    monkeypatch.setattr("moorage.targets.packing.requirements.pins", lambda *_: [])
     with web_server(index) as url:
         package = packed(tmp_path, requirements, url, bundle_wheels=True)
     assert installs(package, tmp_path / "site", "--no-index")

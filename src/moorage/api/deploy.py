@@ -14,8 +14,8 @@ from typing import Any, Unpack
 
 from moorage.api.check import given_deployment
 from moorage.api.endpoints import connect
-from moorage.api.options import ModelKeywords, PathLike, checked, model_options
-from moorage.api.pack import pack_for_deployment
+from moorage.api.options import ModelKeywords, PathLike, checked, command_with_base, model_options
+from moorage.api.pack import build, validate
 from moorage.api.report import ignored_codes, require_no_error, without
 from moorage.artifact.cache import cache_root
 from moorage.artifact.locate import fetch
@@ -30,6 +30,7 @@ from moorage.checks.run import run_rules
 from moorage.core.findings import MoorageError, StatusError
 from moorage.core.options import ModelOptions
 from moorage.targets.answers import answer_faults
+from moorage.targets.base import get_target
 from moorage.targets.deployment import (
     DeploymentClient,
     DeploymentSpec,
@@ -37,6 +38,7 @@ from moorage.targets.deployment import (
     Status,
     redact_variables,
 )
+from moorage.targets.packing.model_files import PackConfig
 from moorage.targets.payloads import RequestBody, SampleBodies, given_body, json_body
 
 log = logging.getLogger(__name__)
@@ -184,9 +186,12 @@ def _artifact(
         log.info("Packing")
         known = find_instance(spec.instance.name) if spec.instance else None
         options = replace(options, engine=spec.image_engine or options.engine)
-        package = pack_for_deployment(
-            options, target, (scratch / "package").resolve(), known, spec.bundle_wheels
-        )
+        command = command_with_base(["pack", options.model], options, {"target": target})
+        output, wheels = (scratch / "package").resolve(), spec.bundle_wheels
+        config = PackConfig(get_target(target), options, output, command, known, False, wheels)
+        if not spec.image_engine:
+            validate(config)
+        package = build(config)
         for repair in package.repairs:
             log.info("%s", repair)
         folder, manifest = package.path, read_manifest(package.path)

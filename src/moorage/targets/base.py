@@ -15,6 +15,7 @@ from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import choices
+from moorage.engines.spec import EngineSpec
 from moorage.targets.packing.contents import PackageContents
 
 if TYPE_CHECKING:
@@ -73,3 +74,8 @@ def get_target(name: str) -> Target:
         hint = choices(str(name), all_targets())
         raise INVALID_OPTION.error(option="--target", reason=f"{name!r} is not valid.", hint=hint)
     return all_targets()[name]
+
+
+def asks_for(engine: EngineSpec, options: ModelOptions) -> bool:
+    """Whether --engine names it, or one of its own options is given."""
+    return options.engine == engine.name or bool(engine.selected_reason(options))

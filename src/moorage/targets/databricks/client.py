@@ -12,6 +12,8 @@ from moorage.catalog.problems.deploying import DEPLOYMENT_FAILED, NO_SUCH_ENDPOI
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.checks.context import CheckContext
 from moorage.core.findings import Finding, MoorageError, StatusError
+from moorage.engines.vllm.spec import SPEC as VLLM
+from moorage.targets.base import asks_for
 from moorage.targets.databricks import resources
 from moorage.targets.databricks.endpoint import ENDPOINTS, EndpointState, ServingEndpoint, as_input
 from moorage.targets.databricks.invoke import send
@@ -39,8 +41,7 @@ class DatabricksClient(DeploymentClient):
         self._workspace = Workspace(profile)
 
     def resolve(self, spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
-        options = context.options
-        if options.engine == "vllm" or options.tensor_parallel or options.vllm:
+        if asks_for(VLLM, context.options):
             reason = "it runs in AWS's image, and so only on SageMaker."
             raise INVALID_OPTION.error(option="--engine vllm", reason=reason, hint="Leave it out.")
         return replace(spec, instance=spec.instance or propose_instance(context))

@@ -14,8 +14,14 @@ from moorage.catalog.problems.databricks import SCRIPT_NOT_PORTABLE
 from moorage.catalog.tasks import Task, find_task
 from moorage.server.mlflow import INPUT_COLUMNS
 from moorage.server.openai_bodies import ChatBody, CompletionBody, EmbeddingBody
-from moorage.targets.packing import locks
-from moorage.targets.packing.contents import Files, PackageContents, files_in, own_code, under
+from moorage.targets.packing.contents import Files, PackageContents, own_code, under
+from moorage.targets.packing.requirements import (
+    PYTHON,
+    as_file,
+    download_wheels,
+    lock,
+    package_requirements,
+)
 from moorage.tasks.messages import ChatMessage
 from moorage.tasks.parameters import (
     EmbeddingParameters,
@@ -45,18 +51,18 @@ def build_package(model: PackageContents, scratch: Path, *, bundle_wheels: bool)
     if bundle_wheels:
         wheels = _wheels(requirements, scratch)
         files, requirements = files | wheels, list(wheels)
-    conda = [f"python={locks.PYTHON}", "pip", {"pip": requirements}]
+    conda = [f"python={PYTHON}", "pip", {"pip": requirements}]
     descriptions = {
         "MLmodel": _description(find_task(model.manifest.task)),
         "conda.yaml": {"name": "mlflow-env", "channels": ["conda-forge"], "dependencies": conda},
         "python_env.yaml": {
-            "python": locks.PYTHON,
+            "python": PYTHON,
             "build_dependencies": ["pip"],
             "dependencies": ["-r requirements.txt"],
         },
     }
     files |= {name: yaml.safe_dump(content).encode() for name, content in descriptions.items()}
-    files["requirements.txt"] = "".join(f"{line}\n" for line in requirements).encode()
+    files["requirements.txt"] = as_file(requirements)
     return PackageContents(files, _moved_into_data(model.manifest))
 
 
@@ -65,7 +71,7 @@ def _description(task: Task) -> dict[str, Any]:
         "loader_module": "moorage.targets.databricks.pyfunc",
         "code": "code",
         "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
-        "python_version": locks.PYTHON,
+        "python_version": PYTHON,
         "streamable": True,
     }
     return {
@@ -77,19 +83,16 @@ def _description(task: Task) -> dict[str, Any]:
 
 
 def _requirements(manifest: Manifest) -> list[str]:
-    groups = locks.engine_groups(manifest)
-    versions = locks.pins(*groups, "numpy", *["torch"] * ("transformers" in groups))
-    pinned = (f"{name}=={v}" for name, v in versions.items() if name not in _LEFT_TO_MLFLOW)
+    lines = package_requirements(manifest, with_torch=True)
+    pinned = (line for line in lines if line.partition("==")[0] not in _LEFT_TO_MLFLOW)
     # What is compiled where the image is built may not run where it is served.
     return ["--only-binary=:all:", *_FOR_MLFLOW, *pinned]
 
 
 def _wheels(requirements: list[str], scratch: Path) -> Files:
-    """With all that MLflow needs too, in the folder that its own bundles use."""
+    """They include all that MLflow needs, and lie in the folder that its own bundles use."""
     (listed := scratch / "wheels.txt").write_text("\n".join(requirements), "utf-8")
-    listed.write_bytes(locks.resolve(listed, {}, (), scratch))
-    locks.download_wheels(listed, scratch / "wheels", scratch)
-    return under("wheels", dict(files_in(scratch / "wheels")))
+    return download_wheels(lock(listed, (), (), scratch), scratch, scratch)
 
 
 def _moved_into_data(manifest: Manifest) -> Manifest:

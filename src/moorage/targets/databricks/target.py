@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from moorage.catalog.platforms import DATABRICKS
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.core.options import ModelOptions
-from moorage.targets.base import Target
+from moorage.engines.vllm.spec import SPEC as VLLM
+from moorage.targets.base import Target, asks_for
 from moorage.targets.packing.contents import PackageContents, is_archive
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class DatabricksTarget(Target):
         if is_archive(output):
             reason, hint = "an MLflow model is a folder.", "Leave out the .tar.gz."
             raise INVALID_OPTION.error(option="--output", reason=reason, hint=hint)
-        if options.engine == "vllm" or options.tensor_parallel:
+        if asks_for(VLLM, options):
             reason = "vLLM is deployed in AWS's image for it, and only to SageMaker."
             raise INVALID_OPTION.error(option="--engine vllm", reason=reason, hint="Leave it out.")
 

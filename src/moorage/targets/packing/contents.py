@@ -1,6 +1,6 @@
 """What goes into a package, before it is written."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +13,7 @@ Files = dict[str, Path | bytes]
 
 @dataclass(frozen=True, slots=True)
 class PackageContents:
-    """`manifest.files` is filled in while they are written."""
+    """`manifest.files` is empty until the package is written."""
 
     files: Files
     manifest: Manifest
@@ -24,7 +24,7 @@ def is_archive(output: Path) -> bool:
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every file but the hidden ones, through links, though never round in a circle."""
+    """Every file but the hidden ones, through links, except those that form a cycle."""
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name in ("__pycache__", "__MACOSX"):
@@ -39,13 +39,13 @@ def files_in(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in _walk(folder)}
 
 
-def under(folder: str, files: Files) -> Files:
+def under(folder: str, files: Mapping[str, Path | bytes]) -> Files:
     return {f"{folder}/{name}": source for name, source in files.items()}
 
 
 def own_code() -> Files:
-    """Moorage itself, for a folder on `sys.path`: it is on no package index."""
+    """Moorage's own files, for a folder on `sys.path`, since it is on no package index."""
     number = version("moorage")
     metadata = f"Metadata-Version: 2.1\nName: moorage\nVersion: {number}\n"
-    code = under("moorage", dict(files_in(Path(__file__).parents[2])))
+    code = under("moorage", files_in(Path(__file__).parents[2]))
     return code | {f"moorage-{number}.dist-info/METADATA": metadata.encode()}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from moorage.artifact.layout import ADAPTER_WEIGHTS, needed_files
 from moorage.artifact.locate import fetch, is_hub_id, model_name
@@ -18,11 +19,11 @@ from moorage.checks.rules.hook_definitions import bound_names, parse_script
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import some
-from moorage.engines.planner import make_plan, require_able_to_run_hooks
+from moorage.engines.planner import make_plan, require_able_to_run_hooks, with_engine
 from moorage.planning.machine import Host
 from moorage.planning.plan import GgufPlan, Plan
+from moorage.targets.base import Target
 from moorage.targets.packing.contents import Files, PackageContents, files_in, under
-from moorage.targets.packing.engine_choice import for_target
 from moorage.targets.packing.weights import Weights, unmergeable_reason
 
 _TRAINING_STATE = re.compile(
@@ -40,20 +41,22 @@ _OTHER_WEIGHTS = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Choices:
+class PackConfig:
+    target: Target
     options: ModelOptions
+    output: Path
+    # Gives the user's command with another --base, for the fix of a finding.
     command_with_base: Callable[[str], str]
-    target: str
-    keep_adapters: bool
-    weights: Weights
-    instance: Instance | None
+    instance: Instance | None = None
+    keep_adapters: bool = False
+    bundle_wheels: bool = False
 
 
-def model_contents(choices: Choices) -> PackageContents:
-    """With the model at the top, and a user's script in code/."""
-    options = choices.options
+def model_contents(config: PackConfig, scratch: Path) -> PackageContents:
+    """The part of a package that every target shares: the model, and a user's script in code/."""
+    options = config.options
     top = fetch(options.model, options.revision, code=options.trust_remote_code)
-    manifest = Manifest(model_name(options.model), choices.target, version("moorage"))
+    manifest = Manifest(model_name(options.model), config.target.name, version("moorage"))
     script = _script(top, options)
     require_able_to_run_hooks(options, script)
     if script and _loads_its_own_model(script):
@@ -63,17 +66,30 @@ def model_contents(choices: Choices) -> PackageContents:
         repairs = [*_moves(top, script.model_dir, files), *repairs]
         manifest = replace(manifest, options=_kept(options), has_script=True, repairs=(*repairs,))
         return PackageContents(files, manifest)
-    plan = make_plan(options, choices.command_with_base, Host.of(choices.instance))
+    host = Host.of(config.instance)
+    plan = make_plan(options, config.command_with_base, host)
     manifest = replace(
         manifest, task=plan.task.name, options=_kept(plan.options), has_script=bool(script)
     )
     if not isinstance(plan, GgufPlan):
-        contents = _transformers(plan, manifest, top, script, choices)
+        contents = _checkpoint(plan, manifest, top, script, config, scratch)
     elif script:
         raise GGUF_WITHOUT_MODEL_FN.error(script.path)
     else:
         contents = _gguf(plan, manifest)
-    return PackageContents(contents.files, for_target(contents.manifest, plan, choices.instance))
+    engine = None if script else _engine_for(plan, host, merged=contents.manifest.merged)
+    return PackageContents(contents.files, replace(contents.manifest, engine=engine))
+
+
+def _engine_for(plan: Any, host: Host, *, merged: bool) -> str:
+    """The engine to install, for the model as it is packed. `auto` then finds it on the host."""
+    if merged:
+        plan = replace(plan, model=replace(plan.model, adapters=(), default_adapter=None))
+    if isinstance(plan, GgufPlan):
+        # The llama.cpp that a package installs uses no GPU.
+        host = replace(host, has_gpu=False)
+    engine: str = with_engine(plan, host).engine
+    return engine
 
 
 def _kept(options: ModelOptions) -> dict[str, object]:
@@ -92,7 +108,7 @@ def _script(top: Path, options: ModelOptions) -> Script | None:
 
 
 def _loads_its_own_model(script: Script) -> bool:
-    """Then its files stay as they are, since only the script knows which it opens."""
+    """If it does, its files stay as they are, since only the script knows which it opens."""
     try:
         return bool(bound_names(parse_script(script.path)) & {"model_fn", "*"})
     except (SyntaxError, ValueError):
@@ -109,7 +125,7 @@ def _for_script(folder: Path) -> tuple[Files, list[str]]:
 
 
 def _own_files(folder: Path) -> dict[str, Path]:
-    """Without what an earlier `pack` added."""
+    """A folder's files, without those that an earlier `pack` added."""
     return {
         n: path
         for n, path in files_in(folder).items()
@@ -121,7 +137,7 @@ def _moves(top: Path, root: Path, files: Files) -> list[str]:
     repairs = []
     if root != top and root.is_relative_to(top):
         repairs.append(f"Moved the model up out of {root.relative_to(top)}/.")
-    # The Hub's cache is all links, which is nothing that the user did.
+    # The Hub's cache consists of links, which are not worth reporting.
     links = [n for n, path in files.items() if isinstance(path, Path) and path.is_symlink()]
     if links and "snapshots" not in root.parts:
         repairs.append(f"Replaced links with their files: {some(links)}.")
@@ -130,7 +146,7 @@ def _moves(top: Path, root: Path, files: Files) -> list[str]:
 
 def _gguf(plan: GgufPlan, manifest: Manifest) -> PackageContents:
     model = plan.model
-    # By a name that says what it is: an Ollama blob has none.
+    # An Ollama blob has no suffix, so it is renamed.
     parts = {p.name if p.suffix == ".gguf" else "model.gguf": p for p in model.parts}
     adapters = {name: f"adapters/{_folder_name(name)}.gguf" for name in model.adapters}
     files: Files = {**parts, **{adapters[name]: path for name, path in model.adapters.items()}}
@@ -148,8 +164,13 @@ def _gguf(plan: GgufPlan, manifest: Manifest) -> PackageContents:
     )
 
 
-def _transformers(
-    plan: Plan, manifest: Manifest, top: Path, script: Script | None, choices: Choices
+def _checkpoint(
+    plan: Plan,
+    manifest: Manifest,
+    top: Path,
+    script: Script | None,
+    config: PackConfig,
+    scratch: Path,
 ) -> PackageContents:
     model, present = plan.model, _own_files(plan.model.folder)
     needed = needed_files(present, code=plan.options.trust_remote_code)
@@ -162,13 +183,13 @@ def _transformers(
         n: present[n] for n in chosen if n not in _ADAPTER_FILES and not _TRAINING_STATE.search(n)
     }
     if script:
-        files |= under("code", dict(files_in(script.code_dir)))
+        files |= under("code", files_in(script.code_dir))
     repairs = _moves(top, model.folder, files)
     if left := [n for n in present if n not in files and not n.startswith(("adapter", "code/"))]:
         repairs.append(f"Left out what serving does not read: {some(left, 5)}.")
 
-    reason = "that was asked for" if choices.keep_adapters else unmergeable_reason(plan)
-    derived = choices.weights.derive(files, None if reason else model.adapters[0])
+    reason = "that was asked for" if config.keep_adapters else unmergeable_reason(plan)
+    derived = Weights(scratch, config.output).derive(files, None if reason else model.adapters[0])
     files, repairs = derived.files, [*repairs, *derived.repairs]
     manifest = replace(
         manifest,
@@ -211,7 +232,7 @@ def _adapter_files(adapter: Adapter, model: Model) -> Files:
 
 
 def _with_tokenizer_of(adapter: Adapter, model: Model, files: Files) -> Files:
-    """As when it is served: an adapter that was saved with a tokenizer uses that one."""
+    """An adapter that was saved with a tokenizer uses that one, as it does when it is served."""
     own = {n: path for n, path in _adapter_files(adapter, model).items() if _TOKENIZER.fullmatch(n)}
     if "tokenizer_config.json" not in own or len(own) < 2:
         return files

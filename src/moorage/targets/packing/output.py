@@ -91,9 +91,9 @@ def require_apart(contents: PackageContents, output: Path) -> None:
 
 
 def write_package(
-    contents: PackageContents, output: Path, scratch: Path, progress: Progress
+    contents: PackageContents, output: Path, scratch: Path, progress: Progress | None = None
 ) -> Manifest:
-    writer, staged = _Writer(contents, progress), scratch / "package"
+    writer, staged = _Writer(contents, progress or (lambda *_: None)), scratch / "package"
     manifest = writer.archive(staged) if is_archive(output) else writer.folder(staged, output)
     if output.is_dir():
         _exchange(staged, output)
@@ -103,7 +103,7 @@ def write_package(
 
 
 def _exchange(new: Path, old: Path) -> None:
-    """In one step where the system can, so that there is never no package."""
+    """Swap the folders atomically where the system can, so that a package is always there."""
     with suppress(AttributeError):
         paths = _CURRENT_FOLDER, os.fsencode(new), _CURRENT_FOLDER, os.fsencode(old)
         if ctypes.CDLL(None).renameat2(*paths, _EXCHANGE) == 0:
@@ -141,18 +141,18 @@ class _Writer:
         for name, source in self._files.items():
             (path := top / name).parent.mkdir(parents=True, exist_ok=True)
             stored = before.files.get(name) if before else None
-            if not (stored and self._take_over(source, earlier / name, stored, path)):
+            if stored and self._link(source, earlier / name, stored, path):
+                self._stored[name] = stored
+            else:
                 with _durable(path) as file:
                     self._copy(name, source, _size(source), file)
-            elif stored:
-                self._stored[name] = stored
         manifest = replace(self._manifest, files=self._stored)
         with _durable(top / MANIFEST) as file:
             file.write(manifest.to_bytes())
         return manifest
 
-    def _take_over(self, source: Path | bytes, old: Path, stored: Stored, new: Path) -> bool:
-        """Link to the earlier package's file if it is the same. Never to the user's own."""
+    def _link(self, source: Path | bytes, old: Path, stored: Stored, new: Path) -> bool:
+        """Link to the earlier package's file if it is the same. A user's file is never linked."""
         if isinstance(source, bytes) or source.stat().st_size != stored.size:
             return False
         if source != old and not (
@@ -197,7 +197,7 @@ def _durable(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _entry(tar: gzip.GzipFile, name: str, size: int) -> Iterator[None]:
-    """With no time and no owner."""
+    """A tar entry with no time and no owner, so that the archive is reproducible."""
     header = tarfile.TarInfo(name)
     header.size = size
     tar.write(header.tobuf())

@@ -13,6 +13,8 @@ from moorage.catalog.problems.deploying import BUCKET_ELSEWHERE, QUOTA_TOO_LOW
 from moorage.catalog.problems.files import PATH_NOT_FOUND
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.checks.context import CheckContext
+from moorage.engines.vllm.spec import SPEC as VLLM
+from moorage.targets.base import asks_for
 from moorage.targets.deployment import (
     DRY_RUN_DIGEST,
     TASK_TAG,
@@ -46,7 +48,8 @@ class SageMakerClient(DeploymentClient):
         if serverless := settings.get("mode") == "serverless":
             settings["memory"] = settings.get("memory") or _SERVERLESS_MEGABYTES
             context.deployment.settings["memory_size_in_mb"] = settings["memory"]
-        if vllm_image.is_requested(context.options):
+        # vLLM's image is never chosen unasked, since it takes other bodies than Moorage does.
+        if asks_for(VLLM, context.options):
             return vllm_image.resolve(spec, context)
         # A serverless start has only three minutes, and a VPC often has no route to an index.
         if serverless and not spec.instance:

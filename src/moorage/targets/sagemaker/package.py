@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from moorage.artifact.package import RUNTIME
-from moorage.targets.packing import locks, sources
-from moorage.targets.packing.contents import Files, PackageContents, files_in, own_code, under
+from moorage.targets.packing import requirements
+from moorage.targets.packing.contents import Files, PackageContents, own_code, under
+from moorage.targets.packing.requirements import PYTHON
 
 _HERE = Path(__file__).parent
 _ENTRY = "entry/sagemaker_huggingface_inference_toolkit"
@@ -16,29 +17,24 @@ _SUPPLIED = ("torch", "numpy")
 
 def build_package(model: PackageContents, scratch: Path, *, bundle_wheels: bool) -> PackageContents:
     files, manifest = dict(model.files), model.manifest
-    versions = locks.pins(*locks.engine_groups(manifest))
+    pins = requirements.package_requirements(manifest)
     runtime: Files = {
         f"{_ENTRY}/__init__.py": b"",
         f"{_ENTRY}/serving.py": _HERE / "bootstrap.py",
-        "requirements.txt": locks.as_lines(versions),
+        "requirements.txt": requirements.as_file(pins),
         **under("site-packages", own_code()),
     }
     if not manifest.has_script:
         files["code/inference.py"] = _HERE / "fallback.py"
-    to_bundle = [(locks.as_lines(versions), scratch)]
+    to_bundle = [(requirements.as_file(pins), scratch)]
     if isinstance(written := files.get(_REQUIREMENTS), Path):
-        locked = locks.resolve(written, versions, _SUPPLIED, scratch)
-        sourced = sources.with_sources(locked, written)
+        locked = requirements.lock(written, pins, _SUPPLIED, scratch)
+        sourced = requirements.with_sources(locked, written)
         to_bundle.append((sourced, written.parent))
-        bundled = sources.from_folder(locked, f"../{RUNTIME}/wheels")
+        bundled = requirements.from_folder(locked, f"../{RUNTIME}/wheels")
         files[_REQUIREMENTS] = bundled if bundle_wheels else sourced
-        repair = f"Locked {_REQUIREMENTS} for Python {locks.PYTHON}, but for torch and NumPy."
+        repair = f"Locked {_REQUIREMENTS} for Python {PYTHON}, but for torch and NumPy."
         manifest = replace(manifest, repairs=(*manifest.repairs, repair))
-    if bundle_wheels:
-        # In a folder of its own, since pip looks for --find-links beside the list first.
-        (listed := scratch / "listed" / "wheels.txt").parent.mkdir()
-        for content, beside in to_bundle:
-            listed.write_bytes(content)
-            locks.download_wheels(listed, scratch / "wheels", beside)
-        runtime |= under("wheels", dict(files_in(scratch / "wheels")))
+    for content, beside in to_bundle if bundle_wheels else ():
+        runtime |= requirements.download_wheels(content, beside, scratch)
     return PackageContents(files | under(RUNTIME, runtime), manifest)

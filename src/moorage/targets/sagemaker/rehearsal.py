@@ -11,8 +11,9 @@ from moorage.artifact.script import find_script
 from moorage.catalog.containers import Container, find_container, toolkit_images
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.checks.rules import NOT_CHECKED
-from moorage.targets.packing import locks
+from moorage.engines.registry import default_engine
 from moorage.targets.packing.contents import own_code
+from moorage.targets.packing.requirements import PYTHON, engine_requirements
 from moorage.targets.rehearsal.environment import MOUNT, RequirementSet, build, is_exact, wheels_for
 from moorage.targets.rehearsal.launch import LaunchSpec, RehearsalConfig
 from moorage.targets.sagemaker.target import CONTAINER, ENVIRONMENT
@@ -104,16 +105,13 @@ def _drop_in(config: RehearsalConfig, image: Container) -> LaunchSpec:
     quantises = any("QUANTIZE" in name for name in variables) or bool(
         model and "quantization_config" in model.config
     )
-    groups = ["gguf"] if is_gguf else ["tokenizing", "transformers", *["quantize"] * quantises]
-    pins = RequirementSet(
-        locks.as_lines(locks.pins("front", *groups)).decode(), with_dependencies=False
-    )
+    lines = engine_requirements([default_engine("gguf" if is_gguf else "checkpoint")], quantises)
+    pins = RequirementSet("\n".join(lines), with_dependencies=False)
     torch = None if is_gguf else image.packages["torch"]
     environment = build(image.python, torch, [_image_libraries(image if torch else None), pins])
     for name, source in own_code().items():
-        (path := config.sandbox.root / "site-packages" / name).parent.mkdir(
-            parents=True, exist_ok=True
-        )
+        path = config.sandbox.root / "site-packages" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(source if isinstance(source, bytes) else source.read_bytes())
     program = str(variables.get("SAGEMAKER_PROGRAM") or "inference.py")
     return LaunchSpec(
@@ -129,7 +127,7 @@ def _supply_requirements(config: RehearsalConfig, launch: LaunchSpec) -> None:
     """Moorage's own pip installs code/requirements.txt, so it needs wheels within its reach."""
     file, bundled = config.package / _REQUIREMENTS, Path(RUNTIME, "wheels")
     has_bundle = (config.package / bundled).is_dir()
-    if not file.is_file() or (has_bundle and launch.environment.version == locks.PYTHON):
+    if not file.is_file() or (has_bundle and launch.environment.version == PYTHON):
         return
     wheels = wheels_for(launch.environment, RequirementSet.read(file, config.package))
     # As pins, since a URL cannot be reached and a pin of torch cannot be met.
@@ -233,7 +231,7 @@ def _supply_pins(config: RehearsalConfig, launch: LaunchSpec) -> None:
     """The package's own pip installs them, so it needs wheels within its reach."""
     bundled = Path(RUNTIME, "wheels")
     has_bundle = (config.package / bundled).is_dir()
-    if has_bundle and launch.environment.version == locks.PYTHON:
+    if has_bundle and launch.environment.version == PYTHON:
         return
     wheels = wheels_for(launch.environment, _package_pins(config))
     launch.replaced |= {bundled: wheels} if has_bundle else {}

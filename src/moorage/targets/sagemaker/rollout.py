@@ -104,7 +104,7 @@ class Rollout:
                 files = {name: artifact.folder / name for name in artifact.manifest.files}
                 contents = PackageContents(dict(files), replace(artifact.manifest, files={}))
                 (scratch := artifact.scratch / "archive").mkdir()
-                write_package(contents, artifact.scratch / ARCHIVE, scratch, lambda *_: None)
+                write_package(contents, artifact.scratch / ARCHIVE, scratch)
             storage.aws.announce(f"Uploading to {storage.uri(self._key)}")
             storage.aws.upload(
                 artifact.scratch / ARCHIVE, storage.bucket, self._key, storage.encryption

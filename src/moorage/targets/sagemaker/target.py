@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING
 from moorage.artifact.package import RUNTIME
 from moorage.catalog import limits
 from moorage.catalog.platforms import SAGEMAKER
-from moorage.targets.base import Target
+from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.core.options import ModelOptions
+from moorage.engines.vllm.spec import SPEC as VLLM
+from moorage.targets.base import Target, asks_for
 from moorage.targets.packing.contents import PackageContents
 
 if TYPE_CHECKING:
@@ -30,6 +33,12 @@ class SageMakerTarget(Target):
     )
     endpoint_name_pattern = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
     endpoint_name_hint = "Use at most 63 letters, digits and inner hyphens."
+
+    def validate_package(self, options: ModelOptions, output: Path) -> None:
+        if asks_for(VLLM, options):
+            reason = "vLLM runs in AWS's image for it, which takes no package."
+            hint = "Leave it out, or use `moorage deploy MODEL --target sagemaker --engine vllm`."
+            raise INVALID_OPTION.error(option="--engine vllm", reason=reason, hint=hint)
 
     def package(
         self, model: PackageContents, scratch: Path, *, bundle_wheels: bool

@@ -17,11 +17,12 @@ from moorage.checks.footprint import footprint_of
 from moorage.checks.hosting import hooks_of, task_of
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
+from moorage.engines.registry import default_engine
+from moorage.engines.vllm.spec import SPEC as VLLM
 from moorage.engines.vllm.spec import divides, lora_rank
 from moorage.planning.fit import Footprint, Load, dtype_on, memory_needed
 from moorage.targets.deployment import DeploymentSpec, ModelArtifact, propose_instance
 
-_ENGINE = "vllm"
 _BODIES_NOTE = (
     'Bodies: OpenAI\'s only, with "messages" or "prompt". AWS\'s vLLM image takes no "inputs", '
     "and samples unless a request sets temperature 0"
@@ -51,11 +52,6 @@ _PLAIN_TEMPLATE = (
 log = logging.getLogger(__name__)
 
 
-def is_requested(options: ModelOptions) -> bool:
-    """The image is never chosen unasked, since it takes other bodies than Moorage does."""
-    return options.engine == _ENGINE or bool(options.tensor_parallel or options.vllm)
-
-
 def resolve(spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
     """Refuse what the image cannot serve, and choose its instance and its variables."""
     _require_deployable(context)
@@ -79,7 +75,7 @@ def resolve(spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
         spec,
         instance=instance,
         environment=own | spec.environment,
-        image_engine=_ENGINE,
+        image_engine=VLLM.name,
         smoke_body=_SMOKE_BODY,
         notes=(_BODIES_NOTE,),
     )
@@ -99,7 +95,7 @@ def _require_deployable(context: CheckContext) -> None:
     options, task, model = context.options, task_of(context), context.model
     if options.vllm:
         raise _invalid("--vllm", "the endpoint runs the vLLM of AWS's image.")
-    if options.engine not in ("auto", _ENGINE):
+    if options.engine not in ("auto", VLLM.name):
         raise _invalid("--tensor-parallel", f"it is for vLLM, not {options.engine}.")
     if context.deployment.settings.get("mode") == "serverless":
         raise _invalid("--mode serverless", "it has no GPU, which AWS's vLLM image needs.")
@@ -115,8 +111,8 @@ def _require_deployable(context: CheckContext) -> None:
         ),
     }
     if obstacle := next((text for text, holds in obstacles.items() if holds), None):
-        general = "llama.cpp" if is_gguf else "transformers"
-        raise ENGINE_UNSUITED.error(engine="vLLM", obstacle=obstacle, general=general)
+        general = default_engine("gguf" if is_gguf else "checkpoint").name
+        raise ENGINE_UNSUITED.error(engine=VLLM.title, obstacle=obstacle, general=general)
 
 
 def _config(context: CheckContext) -> dict[str, object]:

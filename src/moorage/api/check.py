@@ -11,10 +11,11 @@ from moorage.api.options import ModelKeywords, PathLike, invalid_option, model_o
 from moorage.api.report import Report, ignored_codes, without
 from moorage.catalog.problems.files import PATH_NOT_FOUND
 from moorage.catalog.problems.loading import INVALID_OPTION
-from moorage.checks.context import Deployment, Payload, Runtime, Target
+from moorage.checks.context import Deployment, Payload, Runtime
 from moorage.checks.gather import gather
 from moorage.checks.run import run_rules
 from moorage.core.wording import choices
+from moorage.targets.base import get_target
 
 # Only its size is judged beyond this, which is past every platform's limit but the asynchronous.
 _LARGEST_READ = 30_000_000
@@ -43,16 +44,17 @@ def check(
 
 
 def given_deployment(
-    target: Any,
+    target: str | None,
     instance: str | None,
     container: str | None,
     runtime: Any,
     env: Mapping[str, str] | Sequence[str],
     payload: PathLike | Mapping[str, Any] | None,
 ) -> Deployment:
-    for name, value, kind in (("target", target, Target), ("runtime", runtime, Runtime)):
-        if value is not None and value not in get_args(kind):
-            raise invalid_option(name, value, choices(str(value), get_args(kind)))
+    if target is not None:
+        get_target(target)
+    if runtime is not None and runtime not in get_args(Runtime):
+        raise invalid_option("runtime", runtime, choices(str(runtime), get_args(Runtime)))
     payloads = [] if payload is None else [_payload(payload)]
     return Deployment(target, runtime, instance, container, variables_of(env), payloads)
 

@@ -102,7 +102,7 @@ def with_sources(locked: bytes, written: Path) -> bytes:
     """Put the index options of the `written` file before the locked pins.
 
     Otherwise a private package would be looked for on PyPI, where anyone may own its name. The
-    lines are copied as written: uv's own would name this machine's mirror too.
+    lines are copied as written, because uv's own would name this machine's mirror too.
     """
     lines = dict.fromkeys(_source_lines(written, written.parent, set()))
     return as_file(lines) + locked

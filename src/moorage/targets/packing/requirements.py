@@ -38,7 +38,7 @@ _LARGEST_LIST = 200_000
 
 
 def pins(*groups: str) -> list[str]:
-    """Lines of `name==version`. `make lock` writes the groups from the versions that the tests run on."""
+    """Lines of `name==version`. `make lock` writes the groups from the tested versions."""
     listed = json.loads(Path(__file__).with_name("locks.json").read_text("utf-8"))
     pairs = {pair for group in groups for pair in listed[group].items()}
     return [f"{name}=={version}" for name, version in sorted(pairs)]

@@ -2,7 +2,7 @@
 
 import re
 
-from moorage.checks.pages import all_problems, by_code
+from moorage.checks.pages import all_problems, by_code, find_problem
 
 
 def test_every_code_is_kebab_case_and_has_a_cause_and_a_fix():
@@ -16,3 +16,7 @@ def test_wordings_of_one_code_share_a_category():
     assert [
         each.code for each in all_problems() if each.category != pages[each.code].category
     ] == []
+
+
+def test_the_quick_look_up_finds_the_same_wording():
+    assert {code: find_problem(code) for code in by_code()} == by_code()

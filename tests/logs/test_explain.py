@@ -107,3 +107,7 @@ def test_a_real_error_of_safetensors():
 @given(st.sampled_from([b"", b"\x1f\x8b", b"\xff\xfe"]), st.binary())
 def test_any_bytes_get_a_finding(start, rest):
     assert codes(start + rest)
+
+
+def test_a_raise_statement_is_not_the_error_that_it_raises():
+    assert codes("    raise ImportError(message)\nOddError: new") == ["not-recognised"]

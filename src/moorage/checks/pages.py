@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import pkgutil
 from collections.abc import Iterator
 from typing import get_args
@@ -11,7 +12,7 @@ from moorage.checks.logs.rules import log_rules
 from moorage.core.findings import Category
 
 # Every module-level `Problem` below these packages is found, so none is listed.
-_PACKAGES = ("moorage.checks", "moorage.catalog.problems")
+_CHECKS, _CATALOG = "moorage.checks", "moorage.catalog.problems"
 _INTRODUCTION = """# Problems
 
 A problem has the same code whether `check` finds it beforehand, the server runs into it, or
@@ -25,7 +26,7 @@ moorage explain --code missing-shard
 
 
 def all_problems() -> list[Problem]:
-    declared = [problem for package in _PACKAGES for problem in _problems_in(package)]
+    declared = [*_problems_in(_CHECKS), *_problems_in(_CATALOG)]
     return list(dict.fromkeys(declared + [rule.problem for rule in log_rules() if rule.problem]))
 
 
@@ -36,6 +37,15 @@ def by_code() -> dict[str, Problem]:
         all_problems(), key=lambda problem: (bool(problem.about), "{" not in problem.message)
     )
     return {problem.code: problem for problem in ranked}
+
+
+@functools.cache
+def find_problem(code: str) -> Problem:
+    """Look a code up as `by_code` does, but import the check rules only if they are needed."""
+    of_logs = (rule.problem for rule in log_rules() if rule.problem)
+    of_catalog = (problem for problem in _problems_in(_CATALOG) if problem.about)
+    problems = itertools.chain(of_logs, of_catalog)
+    return next((each for each in problems if each.code == code), None) or by_code()[code]
 
 
 def problems_page() -> str:

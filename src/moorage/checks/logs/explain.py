@@ -11,7 +11,7 @@ from moorage.checks.logs.blocks import LogBlock, read_blocks
 from moorage.checks.logs.quoting import quote, redact, without_prefix
 from moorage.checks.logs.rule import MAX_MATCHES, Rank, Signature, normalise
 from moorage.checks.logs.rules import log_rules
-from moorage.checks.pages import by_code
+from moorage.checks.pages import by_code, find_problem
 from moorage.core.findings import Finding, Severity
 
 NOT_RECOGNISED = Problem(
@@ -31,7 +31,8 @@ _SEVERITY: dict[Rank, Severity] = {
 }
 # A traceback shows source code, with the messages of errors that were never raised.
 _SOURCE_CODE = re.compile(
-    rb"\braise \w[\w.]*\(|\bexcept [\w.(]|\bf[\"']|^ *(?:-+>|\xe2\x94\x82[^\w]*| ) {0,6}\d{1,5} "
+    rb"\braise (?:\w[\w.]*\(|[\w.]*$)|\bexcept [\w.(]|\bf[\"']"
+    rb"|^ *(?:-+>|\xe2\x94\x82[^\w]*| ) {0,6}\d{1,5} "
 )
 # Libraries start a line in these ways when they do without something that is optional.
 _HARMLESS = re.compile(
@@ -78,7 +79,7 @@ class Occurrence:
     count: int = 1
 
     def finding(self, where: str) -> Finding:
-        problem, fix = by_code()[self.code], self.signature.fix
+        problem, fix = find_problem(self.code), self.signature.fix
         times = f"{self.count} times" if self.count < MAX_MATCHES else f"{MAX_MATCHES}+ times"
         parts = (
             "Likely, but this line has other causes too:" if self.rank == Rank.LIKELY else "",

@@ -6,6 +6,7 @@ ADAPTER_MISMATCH = LogRule(
     "adapter-mismatch",
     Signature(
         "size mismatch for base_model.model",
+        "size mismatch for base_model.model *: copying a param",
         "Error(s) in loading state_dict for PeftModel",
         "Error(s) in loading state_dict for PeftModelForCausalLM",
         "Error(s) in loading state_dict for PeftModelForSequenceClassification",
@@ -18,7 +19,7 @@ ADAPTER_MISMATCH = LogRule(
         "There is no module or parameter named 'base_model'",
     ),
     Signature(
-        "Found missing adapter keys while loading the checkpoint",
+        "Found missing adapter keys",
         "Loading adapter weights from * led to * keys",
         rank=Rank.WARNING,
     ),
@@ -66,7 +67,7 @@ UNSUPPORTED_ADAPTER = LogRule(
         "is unsupported LoRA weight",
         "only supports modules_to_save being None",
         "does not yet support DoRA",
-        "Target module * is not supported",
+        "Target module ** is not supported",
         "Cannot merge LORA layers when the model is",
         "but LoRA is not enabled",
     ),

@@ -173,7 +173,9 @@ MISSING_SYSTEM_LIBRARY = LogRule(
 SCRIPT_IMPORT = LogRule(
     "script-import",
     Signature(
-        "attempted relative import with no known parent package", fix=RELATIVE_IMPORT.general_fix
+        "attempted relative import with no known parent package",
+        "ImportError: attempted relative import with no known parent package",
+        fix=RELATIVE_IMPORT.general_fix,
     ),
 )
 LIBRARY_TOO_OLD = LogRule(

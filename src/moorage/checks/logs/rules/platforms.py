@@ -210,6 +210,7 @@ UNKNOWN_INSTANCE = LogRule(
     "unknown-instance",
     Signature(
         "instanceType' failed to satisfy constraint",
+        "instanceType' failed to satisfy constraint: Member must",
         "Workload type * is not supported",
     ),
 )

@@ -71,7 +71,7 @@ CONTEXT_EXCEEDED = LogRule(
         "maximum context length is",
         "`inputs` tokens + `max_new_tokens` must be",
         "`inputs` must have less than * tokens",
-        "`max_new_tokens` must be <= 512",
+        "`max_new_tokens` must be <= *. Given",
         "is longer than the maximum model length",
         "is longer than the model's context length",
         "is too long and exceeds limit of",
@@ -109,7 +109,7 @@ CONFLICTING_TOKEN_LIMITS = LogRule(
         "max_num_batched_tokens * is smaller than max_model_len",
         "`max_batch_prefill_tokens` must be",
         "`max_input_length` must be ** `max_total_tokens`",
-        "`max_input_tokens` must be ** `max_total_tokens`",
+        "`max_input_tokens` * must be ** `max_total_tokens`",
         "`max_total_tokens` must be ** `max_batch_total_tokens`",
     ),
 )
@@ -152,6 +152,8 @@ REQUEST_TIMEOUT = LogRule(
     Signature(
         "504 Gateway Time-out",
         "504 Gateway Timeout",
+        "504 Server Error: Gateway Timeout",
+        "504 Server Error: Gateway Time-out",
         "upstream request timeout",
         rank=Rank.LIKELY,
     ),

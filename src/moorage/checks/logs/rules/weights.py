@@ -97,6 +97,7 @@ UNINITIALISED_WEIGHTS = LogRule(
     "uninitialised-weights",
     Signature(
         "Missing key(s) in state_dict",
+        "Error(s) in loading state_dict for * Missing key(s) in state_dict",
         "weight * does not exist",
         "Following weights were not initialized from checkpoint",
         "missing tensor 'blk",
@@ -105,7 +106,11 @@ UNINITIALISED_WEIGHTS = LogRule(
         "cannot find tensor *",
         "check_tensor_dims: tensor * not found",
     ),
-    Signature("were not initialized from the model checkpoint", rank=Rank.WARNING),
+    Signature(
+        "were not initialized from the model checkpoint",
+        "newly initialized because missing from the checkpoint",
+        rank=Rank.WARNING,
+    ),
 )
 WEIGHT_SHAPE_MISMATCH = LogRule(
     "weight-shape-mismatch",

@@ -27,15 +27,15 @@ def batch(
     id_column: str | None = None,
     **keywords: Unpack[SparkKeywords],
 ) -> Any:
-    """`frame` with the answers added. Nothing is asked until an action, and again by each one.
+    """Return `frame` with the answers added. It is lazy, so each action runs the model again.
 
-    A row's seed comes from `id_column`, or else from the cells that are asked.
+    A row's seed comes from `id_column`, or else from the cells that the prompt uses.
     """
     if not hasattr(frame, "mapInArrow"):
         reason = f"this {type(frame).__name__} is not a Spark DataFrame."
         raise option_error("frame", reason, "For a file or a pandas DataFrame, use moorage.batch.")
     job = make_job(prompt, keywords, Path())
-    job.column_indices(frame.columns)
+    job.column_indices(frame.columns)  # Raises if a column is missing.
     id_column = checked("id_column", id_column, str | None)
     id_index = None if id_column is None else find_column(id_column, frame.columns)
     for_model: Any = {k: v for k, v in keywords.items() if k not in JobKeywords.__annotations__}
@@ -45,4 +45,4 @@ def batch(
     validate_job(job, plan.task)
     model_id = model_settings(plan.model, plan.options)["model"]
     config = ExecutorConfig(options, model_id, job, 2 * options.max_batch)
-    return with_results(frame, config, job.added(plan.task), id_index)
+    return with_results(frame, config, job.added_columns(plan.task), id_index)

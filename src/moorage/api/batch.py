@@ -5,15 +5,23 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, Unpack
 
-from moorage.api.batch_options import JobKeywords, make_job, option_error, validate_job
+from moorage.api.batch_options import (
+    READER_OPTIONS,
+    JobKeywords,
+    make_job,
+    open_input,
+    option_error,
+    refuse_to_shorten,
+    validate_job,
+    validate_output,
+)
 from moorage.api.options import (
     ModelKeywords,
     PathLike,
@@ -24,17 +32,17 @@ from moorage.api.options import (
 )
 from moorage.api.run import warn_of_script
 from moorage.catalog.tasks import Task, find_task
-from moorage.core.findings import MoorageError
-from moorage.core.wording import choices, some
+from moorage.core.options import ModelOptions
+from moorage.core.wording import choices
 from moorage.engines.planner import make_plan
 from moorage.planning.plan import GgufPlan, Plan
 from moorage.tables import endpoint as remote
-from moorage.tables.files import open_table, require_writable, write_table
+from moorage.tables.files import write_table
 from moorage.tables.job import BatchJob, InputRow, RowResult
 from moorage.tables.journal import job_settings, model_settings, open_journal
 from moorage.tables.runner import BatchRunner, Progress, RowProcessor
 from moorage.tables.scheduler import process_rows
-from moorage.tables.table import DataFrameTable, Row, Table, column_key, with_unique_names
+from moorage.tables.table import DataFrameTable, Row, with_unique_names
 from moorage.worker.launch import launcher
 from moorage.worker.supervisor import Supervisor
 
@@ -49,13 +57,11 @@ class BatchKeywords(ModelKeywords, JobKeywords, total=False):
     delimiter: str | None
 
 
-_READING = ("sheet", "encoding", "delimiter")
-
-
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """`rows` is `answered`, `skipped` and `failed` together. `frame` is for a DataFrame's input."""
+    """What `batch` returns. `frame` holds the results when the input was a DataFrame."""
 
+    # The sum of `answered`, `skipped` and `failed`.
     rows: int
     answered: int
     skipped: int
@@ -93,8 +99,10 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class BatchBackend:
+    """What processes the rows: a local engine, a running server or Spark's executors."""
+
     task: Task
-    # What an earlier run's answers must share with this one's.
+    # A journal is resumed only if it was written with the same settings.
     settings: dict[str, Any]
     processor: RowProcessor
 
@@ -116,158 +124,105 @@ def batch(
 ) -> Batch:
     """Ask `model` about each row of `input`, which is a file or a pandas DataFrame.
 
-    The same call goes on after an interruption, if it has an `output` or a `journal`.
+    After an interruption the same call resumes, if it has an `output` or a `journal`.
     """
     started = time.monotonic()
-    for name in keywords.keys() - BatchKeywords.__annotations__.keys():
-        raise option_error(
-            name, "there is no such option.", choices(name, BatchKeywords.__annotations__)
-        )
-    path = Path(input).expanduser() if isinstance(input, str | os.PathLike) else None
-    target = None if output is None else Path(output).expanduser()
-    job = make_job(prompt, keywords, path.parent if path else Path())
+    known = BatchKeywords.__annotations__
+    for name in keywords.keys() - known.keys():
+        raise option_error(name, "there is no such option.", choices(name, known))
+    input_path = Path(input).expanduser() if isinstance(input, str | os.PathLike) else None
+    output = None if output is None else Path(output).expanduser()
+    journal = Path(journal).expanduser() if journal else output and Path(f"{output}.journal")
+    job = make_job(prompt, keywords, input_path.parent if input_path else Path())
     limit = checked("limit", limit, int | None, ge=1)
-    table = _open(input, path, job, {name: keywords.get(name) for name in _READING})
-    _warn_of_namesakes(job, table.columns)
-    beside = target and Path(f"{target}.journal")
-    place = Path(journal).expanduser() if journal else beside
-    _require_target(path, target, place)
-    if limit and target and place and not (restart or place.exists()):
-        _require_no_loss(target, limit)
-    own = {*JobKeywords.__annotations__, *_READING}
-    for_model: Any = {name: value for name, value in keywords.items() if name not in own}
-    command = ["batch", os.fspath(model), str(path or "INPUT"), "--prompt", prompt]
-    command += ["--output", str(target)] if target else []
-    flags = {name: keywords.get(name) or None for name in sorted(own)} | {"limit": limit}
-    backend = _choose_backend(model, for_model, job, endpoint, concurrency, spark, (command, flags))
+    table = open_input(input_path or input, job, keywords)
+    validate_output(input_path, output, journal)
+    if limit and output and journal and not (restart or journal.exists()):
+        refuse_to_shorten(output, limit)
+    command = partial(_command_line, model, input_path, output, job, keywords, limit)
+    backend = _choose_backend(model, keywords, job, endpoint, concurrency, spark, command)
     validate_job(job, backend.task)
-    added = job.added(backend.task)
-    named = with_unique_names(added, table.columns)
-    for before, after in zip(added, named, strict=True):
+    added = job.added_columns(backend.task)
+    renamed = with_unique_names(added, table.columns)
+    for before, after in zip(added, renamed, strict=True):
         if before != after:
             log.info("There is a column '%s' already, so '%s' is added.", before.name, after.name)
 
     with ExitStack() as stack:
-        place = place or Path(stack.enter_context(tempfile.TemporaryDirectory()), "j")
-        finished = stack.enter_context(open_journal(place))
-        if changes := finished.begin(job_settings(job) | backend.settings, restart=restart):
+        journal = journal or Path(stack.enter_context(tempfile.TemporaryDirectory()), "journal")
+        results = stack.enter_context(open_journal(journal))
+        if changes := results.begin(job_settings(job) | backend.settings, restart=restart):
             log.info("Every row is asked again, as this has changed: %s.", ", ".join(changes))
-        run = BatchRunner(table, job, backend.task, finished, limit)
-        _ask(run, backend, on_progress)
-        rows: Iterator[Row] | list[Row] = run.finished_rows(added)
+        runner = BatchRunner(table, job, backend.task, results, limit)
+        runner.run(backend.processor, on_progress)
+        rows: Iterable[Row] = runner.output_rows(added)
         frame = None
         if isinstance(table, DataFrameTable):
-            frame = table.with_columns(named, rows := list(rows))
-        if target:
-            write_table(target, table, named, rows)
-        # Kept, it lets the next run ask only the failed rows, or those past the limit.
-        finished.end(limit, keep=bool(run.failures) or run.counts["rows"] == limit)
-    columns = tuple(column.name for column in named)
-    return _result(run, time.monotonic() - started, columns, target, frame)
+            frame = table.with_columns(renamed, rows := list(rows))
+        if output:
+            write_table(output, table, renamed, rows)
+        # With the journal, the next run processes only the failed rows, or those past the limit.
+        results.end(limit, keep=bool(runner.failures) or runner.total == limit)
 
-
-def _open(given: Any, path: Path | None, job: BatchJob, reading: dict[str, Any]) -> Table:
-    if path:
-        return open_table(path, wanted=job.names, **reading)
-    if not hasattr(given, "itertuples"):
-        reason = f"a {type(given).__name__} is neither a file nor a pandas DataFrame."
-        raise option_error("INPUT", reason, "For a Spark DataFrame, use moorage.spark.batch.")
-    for name, value in reading.items():
-        if value is not None:
-            raise option_error(flag(name), "it is for files.", "Leave it out.")
-    return DataFrameTable(given)
-
-
-def _require_target(path: Path | None, target: Path | None, journal: Path | None) -> None:
-    if path and not target:
-        raise option_error("--output", "it is missing.", "Name the file for the answers.")
-    if path and target and target.exists() and target.samefile(path):
-        raise option_error(
-            "--output", "it is the input, which is never overwritten.", "Name another."
-        )
-    if target and journal and os.path.realpath(target) == os.path.realpath(journal):
-        raise option_error("--journal", "it is the output.", "Name another file.")
-    if target:
-        require_writable(target)
-
-
-def _require_no_loss(target: Path, limit: int) -> None:
-    """Once a run is finished, its output is the only copy of its answers."""
-    longer = False
-    with suppress(MoorageError):
-        longer = any(True for _ in islice(open_table(target).rows(), limit, None))
-    if longer:
-        hint = "Give another --output, or add --restart to replace it."
-        raise option_error("--limit", f"it would cut {target} down to {limit:,} of its rows.", hint)
-
-
-def _warn_of_namesakes(job: BatchJob, columns: Sequence[str]) -> None:
-    """In JSON Lines, a key that some rows spell differently makes a second column."""
-    for index in job.column_indices(columns).values():
-        chosen = columns[index]
-        if others := [c for c in columns if c != chosen and column_key(c) == column_key(chosen)]:
-            names = some(map(repr, others))
-            log.warning("Only the column %r is read, not %s: make them one.", chosen, names)
-
-
-def _ask(
-    run: BatchRunner, backend: BatchBackend, on_progress: Callable[[Progress], object] | None
-) -> None:
-    run.survey()
-    if resumed := run.counts["resumed"]:
-        log.info("Going on from %s finished rows.", f"{resumed:,}")
-    if changed := run.counts["changed"]:
-        log.info("The input has changed in %s finished rows, which are asked again.", changed)
-    run.run(backend.processor, on_progress)
-
-
-def _result(
-    run: BatchRunner, seconds: float, columns: tuple[str, ...], output: Path | None, frame: Any
-) -> Batch:
-    counts = run.counts
-    errors = tuple(
-        f"Row {first:,}{f' and {count - 1:,} more' * (count > 1)}: {error}"
-        for first, error, count in run.failures.values()
-    )
     return Batch(
-        rows=counts["rows"],
-        answered=counts["stop"] + counts["length"],
-        skipped=counts["skipped"],
-        failed=counts["error"],
-        truncated=counts["truncated"],
-        cut_off=counts["length"],
-        resumed=counts["resumed"],
-        new_tokens=counts["new_tokens"],
-        seconds=seconds,
-        columns=columns,
-        errors=errors,
+        rows=runner.total,
+        answered=runner.finish_reasons["stop"] + runner.finish_reasons["length"],
+        skipped=runner.finish_reasons["skipped"],
+        failed=runner.finish_reasons["error"],
+        truncated=runner.truncated,
+        cut_off=runner.finish_reasons["length"],
+        resumed=runner.resumed,
+        new_tokens=runner.new_tokens,
+        seconds=time.monotonic() - started,
+        columns=tuple(column.name for column in renamed),
+        errors=tuple(
+            f"Row {first:,}{f' and {count - 1:,} more' * (count > 1)}: {error}"
+            for first, error, count in runner.failures.values()
+        ),
         output=output,
         frame=frame,
     )
 
 
+def _command_line(
+    model: PathLike,
+    input_path: Path | None,
+    output: Path | None,
+    job: BatchJob,
+    keywords: Mapping[str, Any],
+    limit: int | None,
+    options: ModelOptions,
+) -> Callable[[str], str]:
+    """Rebuild the user's command, for a fix that repeats it with a `--base`."""
+    words = ["batch", os.fspath(model), str(input_path or "INPUT"), "--prompt", job.prompt]
+    words += ["--output", str(output)] if output else []
+    names = sorted([*JobKeywords.__annotations__, *READER_OPTIONS])
+    flags = {name: keywords.get(name) or None for name in names if name != "parameters"}
+    flags["schema"] = job.schema and json.dumps(job.schema)
+    flags["limit"] = limit
+    flags["parameter"] = tuple(f"{k}={json.dumps(v)}" for k, v in job.parameters.items())
+    return command_with_base(words, options, flags)
+
+
 def _choose_backend(
     model: PathLike,
-    keywords: ModelKeywords,
+    keywords: Mapping[str, Any],
     job: BatchJob,
     endpoint: str | None,
     concurrency: int | None,
     spark: str | None,
-    command: tuple[Sequence[str], Mapping[str, Any]],
+    command: Callable[[ModelOptions], Callable[[str], str]],
 ) -> BatchBackend:
-    """`command` is the user's, as words and flags, for a fix that repeats it."""
+    for_model: Any = {k: v for k, v in keywords.items() if k in ModelKeywords.__annotations__}
     concurrency = checked("concurrency", concurrency, int | None, ge=1, le=4096)
     if endpoint and spark:
         raise option_error("--spark", "it cannot go with --endpoint.", "Leave one of them out.")
     if endpoint:
-        return _endpoint_backend(endpoint, os.fspath(model), keywords, job, concurrency)
-    options = model_options(model, keywords)
-    words, flags = command[0], dict(command[1])
-    flags["parameter"] = tuple(f"{k}={json.dumps(v)}" for k, v in job.parameters.items())
-    flags |= {"parameters": None, "schema": job.schema and json.dumps(job.schema)}
-    plan = make_plan(options, command_with_base(words, options, flags))
+        return _endpoint_backend(endpoint, os.fspath(model), for_model, job, concurrency)
+    options = model_options(model, for_model)
+    plan = make_plan(options, command(options))
     warn_of_script(plan, "batch")
-    # A second batch waits behind the first, so that the engine never does.
+    # A second batch of rows is always queued, so the engine never waits for one.
     concurrency = concurrency or 2 * options.max_batch
     settings = model_settings(plan.model, plan.options)
     if spark:
@@ -294,11 +249,9 @@ def _endpoint_backend(
 ) -> BatchBackend:
     for name, value in keywords.items():
         if value is not None and name != "task":
-            raise option_error(
-                flag(name), "the endpoint has loaded its model already.", "Leave it out."
-            )
-    usual = "image-text-to-text" if job.image_column else "text-generation"
-    task = find_task(keywords.get("task") or usual)
+            raise option_error(flag(name), "the endpoint has loaded its model already.")
+    default = "image-text-to-text" if job.image_column else "text-generation"
+    task = find_task(keywords.get("task") or default)
     if task.family == "pipeline":
         reason = f"OpenAI's routes have no {task.name}."
         raise option_error("--endpoint", reason, "Leave it out, and name the model itself.")
@@ -306,7 +259,9 @@ def _endpoint_backend(
         hint = f"It takes: {', '.join(remote.PARAMETERS)}."
         raise option_error(f"--parameter {name}", "an endpoint cannot be given it.", hint)
     engine = remote.Endpoint(url, model, task, os.environ.get("MOORAGE_API_KEY"))
-    most = concurrency or _ENDPOINT_CONCURRENCY
-    # Not its address: the same model may come back on another port.
+    concurrency = concurrency or _ENDPOINT_CONCURRENCY
+    # The URL is left out, because the same model may come back on another port.
     settings = {"model": f"served as {model}", "task": task.name}
-    return BatchBackend(task, settings, lambda rows, _: process_rows(engine, job, rows, most))
+    return BatchBackend(
+        task, settings, lambda rows, _: process_rows(engine, job, rows, concurrency)
+    )

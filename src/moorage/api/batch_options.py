@@ -1,8 +1,11 @@
-"""Check what `batch` is to ask of each row, before any model loads."""
+"""Validate the options of `batch` before any model loads."""
 
 import json
+import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -11,19 +14,26 @@ from moorage.catalog.problems.files import PATH_NOT_FOUND
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.catalog.tasks import Task
 from moorage.core.findings import MoorageError
+from moorage.core.wording import some
+from moorage.tables.files import open_table, require_writable
 from moorage.tables.inference import text_parameters
 from moorage.tables.job import BatchJob
+from moorage.tables.table import DataFrameTable, Table, column_key
 from moorage.tasks.parameters import EmbeddingParameters, pipeline_options
 from moorage.tasks.validation import parse
 
+READER_OPTIONS = ("sheet", "encoding", "delimiter")
+# These parameters are set by a flag of the command instead.
 _FLAGS = {"seed": "--seed", "truncate": "--truncate", "truncation": "--truncate"}
-# Each row has one answer, which is all that its columns hold.
+# The added columns hold one answer and no details, so these parameters would have no effect.
 _NOT_FOR_ROWS = (
     *_FLAGS,
     *("num_return_sequences", "return_full_text", "details"),
     *("top_n_tokens", "decoder_input_details", "continue_final_message"),
     "clean_up_tokenization_spaces",
 )
+
+log = logging.getLogger(__name__)
 
 
 class JobKeywords(TypedDict, total=False):
@@ -39,12 +49,12 @@ class JobKeywords(TypedDict, total=False):
     parameters: Mapping[str, Any] | None
 
 
-def option_error(option: str, reason: str, hint: str) -> MoorageError:
+def option_error(option: str, reason: str, hint: str = "Leave it out.") -> MoorageError:
     return INVALID_OPTION.error(option=option, reason=reason, hint=hint)
 
 
 def make_job(prompt: str, keywords: Mapping[str, Any], folder: Path) -> BatchJob:
-    """Takes the `JobKeywords` of `keywords`."""
+    """Build the job from the `JobKeywords` among `keywords`."""
     given = keywords.get
     job = BatchJob(
         checked("prompt", prompt, str),
@@ -60,7 +70,7 @@ def make_job(prompt: str, keywords: Mapping[str, Any], folder: Path) -> BatchJob
     )
     if any("\ud800" <= character <= "\udfff" for character in f"{job.system}{job.prompt}"):
         raise option_error("--prompt", "it is not valid UTF-8.", "Set the terminal to UTF-8.")
-    if not job.names:
+    if not job.input_columns:
         hint = "Put a column's name in braces: --prompt 'Summarise: {text}'."
         raise option_error(
             "--prompt", "it names no column, so every row would be asked the same.", hint
@@ -87,12 +97,18 @@ def _schema(given: Any) -> dict[str, Any] | None:
         reason = "it has no properties, which would be the columns."
         raise option_error("--schema", reason, f"Give a JSON schema such as {example}.")
     checked("schema", given.get("required", []), list[str])
-    # Left to itself, a model may answer {} or invent keys, and every column would be empty.
-    usual = {"type": "object", "required": list(given["properties"]), "additionalProperties": False}
-    return usual | dict(given)
+    # Without these, a model may answer {} or invent keys, and every column would be empty.
+    defaults = {
+        "type": "object",
+        "required": list(given["properties"]),
+        "additionalProperties": False,
+    }
+    return defaults | dict(given)
 
 
 def validate_job(job: BatchJob, task: Task) -> None:
+    """Refuse any option that does not suit the model's task."""
+
     def refuse(option: str, reason: str, hint: str = "Leave it out.") -> MoorageError:
         return option_error(option, f"a {task.name} model {reason}.", hint)
 
@@ -104,7 +120,7 @@ def validate_job(job: BatchJob, task: Task) -> None:
         for name in job.parameters.keys() & _NOT_FOR_ROWS:
             hint = f"Use {_FLAGS[name]}." if name in _FLAGS else "Leave it out."
             raise option_error(f"--parameter {name}", "it is not for rows.", hint)
-        text_parameters(job, dict.fromkeys(job.names, "text"))
+        text_parameters(job, dict.fromkeys(job.input_columns, "text"))
         return
     for name in ("system", "schema", "max_new_tokens", "temperature"):
         if getattr(job, name) is not None:
@@ -123,3 +139,48 @@ def validate_job(job: BatchJob, task: Task) -> None:
         parse(EmbeddingParameters, parameters, "parameter")
     else:
         pipeline_options(task, parameters)
+
+
+def open_input(given: Any, job: BatchJob, keywords: Mapping[str, Any]) -> Table:
+    """Open a path or wrap a pandas DataFrame, and require the columns that the job uses."""
+    options = {name: keywords.get(name) for name in READER_OPTIONS}
+    if isinstance(given, Path):
+        table = open_table(given, wanted=job.input_columns, **options)
+    elif hasattr(given, "itertuples"):
+        for name, value in options.items():
+            if value is not None:
+                raise option_error(flag(name), "it is for files.")
+        table = DataFrameTable(given)
+    else:
+        reason = f"a {type(given).__name__} is neither a file nor a pandas DataFrame."
+        raise option_error("INPUT", reason, "For a Spark DataFrame, use moorage.spark.batch.")
+    # In JSON Lines, a key that some rows spell differently makes a second column.
+    for index in job.column_indices(table.columns).values():
+        used = table.columns[index]
+        if others := [c for c in table.columns if c != used and column_key(c) == column_key(used)]:
+            names = some(map(repr, others))
+            log.warning("Only the column %r is read, not %s: make them one.", used, names)
+    return table
+
+
+def validate_output(input_path: Path | None, output: Path | None, journal: Path | None) -> None:
+    if output is None:
+        if input_path:
+            raise option_error("--output", "it is missing.", "Name the file for the answers.")
+        return
+    if input_path and output.exists() and output.samefile(input_path):
+        reason = "it is the input, which is never overwritten."
+        raise option_error("--output", reason, "Name another.")
+    if journal and os.path.realpath(output) == os.path.realpath(journal):
+        raise option_error("--journal", "it is the output.", "Name another file.")
+    require_writable(output)
+
+
+def refuse_to_shorten(output: Path, limit: int) -> None:
+    """A finished run has no journal, so its output is the only copy of its answers."""
+    longer = False
+    with suppress(MoorageError):
+        longer = any(True for _ in islice(open_table(output).rows(), limit, None))
+    if longer:
+        hint = "Give another --output, or add --restart to replace it."
+        raise option_error("--limit", f"it would cut {output} down to {limit:,} of its rows.", hint)

@@ -25,9 +25,9 @@ from moorage.tables.formats.json_lines import JsonTable, write_json_lines
 from moorage.tables.formats.text import TextFile
 from moorage.tables.table import AddedColumn, Row, Table, column_key
 
-Kind = Literal["csv", "tsv", "jsonl", "parquet", "xlsx"]
+FileFormat = Literal["csv", "tsv", "jsonl", "parquet", "xlsx"]
 
-SUFFIXES: dict[str, Kind] = {
+_SUFFIXES: dict[str, FileFormat] = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".jsonl": "jsonl",
@@ -35,52 +35,24 @@ SUFFIXES: dict[str, Kind] = {
     ".parquet": "parquet",
     ".xlsx": "xlsx",
 }
-_ALSO_READ: dict[str, Kind] = {".json": "jsonl", ".tab": "tsv"}
-_SAVE_AGAIN = "Save it as .xlsx or CSV, without a password."
-_FOREIGN = {
-    b"\xd0\xcf\x11\xe0": ("is an old .xls workbook, or one with a password", _SAVE_AGAIN),
+_READ_ONLY_SUFFIXES: dict[str, FileFormat] = {".json": "jsonl", ".tab": "tsv"}
+_SAVE_HINT = "Save it as .xlsx or CSV, without a password."
+# The magic bytes of files that are mistaken for tables, with what to say about each.
+_UNSUPPORTED = {
+    b"\xd0\xcf\x11\xe0": ("is an old .xls workbook, or one with a password", _SAVE_HINT),
     b"\x1f\x8b": ("is compressed with gzip", "Unpack it first: gunzip"),
     b"\x28\xb5\x2f\xfd": ("is compressed with zstd", "Unpack it first: unzstd"),
     b"\xfd7zXZ": ("is compressed with xz", "Unpack it first: unxz"),
     b"%PDF-": ("is a PDF document", "Put its text in a column of a table."),
     b"ARROW1": ("is an Arrow file", "Save it as Parquet."),
-    b"<?xml": ("is XML", _SAVE_AGAIN),
-    b"<html": ("is a web page", _SAVE_AGAIN),
-    b"<!DOCTYPE": ("is a web page", _SAVE_AGAIN),
+    b"<?xml": ("is XML", _SAVE_HINT),
+    b"<html": ("is a web page", _SAVE_HINT),
+    b"<!DOCTYPE": ("is a web page", _SAVE_HINT),
     b"version https://git-lfs": ("is a Git LFS pointer", "Run `git lfs pull` in the clone."),
 }
-_OPTIONS = {
-    "--sheet": ("xlsx",),
-    "--encoding": ("csv", "tsv", "jsonl"),
-    "--delimiter": ("csv", "tsv"),
-}
-_LIBRARIES = {"parquet": "pyarrow", "xlsx": "xlsxwriter"}
-_ANOTHER = "Name a file in a folder that exists and may be written to."
-
-
-def kind_of(path: Path) -> Kind:
-    """The content decides where it can, since suffixes lie."""
-    with path.open("rb") as file:
-        start = file.read(64)
-    for signature, (found, hint) in _FOREIGN.items():
-        if start.startswith(signature):
-            raise TABLE_FORMAT.error(name=path.name, found=found, hint=hint)
-    named = (SUFFIXES | _ALSO_READ).get(path.suffix.lower(), "csv")
-    if start.startswith(b"PK\x03\x04"):
-        return "xlsx"
-    if start.startswith(b"PAR1\x15") or (named == "parquet" and start.startswith(b"PAR")):
-        return "parquet"
-    if b"".join(start.removeprefix(b"\xef\xbb\xbf").split()).startswith((b'{"', b'[{"')):
-        return "jsonl"
-    if named in ("xlsx", "parquet"):
-        # Text under such a name is an export that was renamed; anything else is damage.
-        return named if b"\0" in start and not start.startswith(b"\xff\xfe") else "csv"
-    return named
-
-
-def require_library(module: str, feature: str) -> None:
-    if find_spec(module) is None:
-        raise MISSING_EXTRA.error(feature=feature, package="'moorage[batch]'")
+_DELIMITERS = {"csv": ",", "tsv": "\t"}
+_WRITER_LIBRARIES = {"parquet": "pyarrow", "xlsx": "xlsxwriter"}
+_OUTPUT_HINT = "Name a file in a folder that exists and may be written to."
 
 
 def open_table(
@@ -91,33 +63,60 @@ def open_table(
     encoding: str | None = None,
     delimiter: str | None = None,
 ) -> Table:
-    """`wanted` are the columns that the prompt uses: evidence for delimiter, header and sheet."""
+    """`wanted` are the prompt's columns, which help to find the delimiter, header and sheet."""
     keys = frozenset(map(column_key, wanted))
     try:
         _require_file(path)
-        kind = kind_of(path)
-        for (option, kinds), value in zip(
-            _OPTIONS.items(), (sheet, encoding, delimiter), strict=True
+        kind = _detect_format(path)
+        for option, value, kinds in (
+            ("--sheet", sheet, ["xlsx"]),
+            ("--encoding", encoding, ["csv", "tsv", "jsonl"]),
+            ("--delimiter", delimiter, ["csv", "tsv"]),
         ):
             if value is not None and kind not in kinds:
                 reason = f"it does not apply to {path.name}, whose format is {kind}."
                 raise INVALID_OPTION.error(option=option, reason=reason, hint="Leave it out.")
         if kind == "parquet":
-            require_library("pyarrow", "Reading Parquet")
+            _require_library("pyarrow", "Reading Parquet")
             from moorage.tables.formats.parquet import ParquetTable
 
             return ParquetTable(path)
         if kind == "xlsx":
-            require_library("openpyxl", "Reading xlsx")
+            _require_library("openpyxl", "Reading xlsx")
             from moorage.tables.formats.xlsx_reader import open_sheet
 
             return open_sheet(path, keys, sheet)
         text = TextFile.of(path, encoding)
         if kind == "jsonl":
             return JsonTable(text)
-        return DelimitedTable(text, keys, delimiter, usual="\t" if kind == "tsv" else ",")
+        return DelimitedTable(text, keys, delimiter, _DELIMITERS[kind])
     except OSError as error:
         raise FILE_UNREADABLE.error(path, cause=cause(error)) from error
+
+
+def _detect_format(path: Path) -> FileFormat:
+    """Go by the content where possible, because a suffix may be wrong."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    for signature, (found, hint) in _UNSUPPORTED.items():
+        if start.startswith(signature):
+            raise TABLE_FORMAT.error(name=path.name, found=found, hint=hint)
+    named = (_SUFFIXES | _READ_ONLY_SUFFIXES).get(path.suffix.lower(), "csv")
+    if start.startswith(b"PK\x03\x04"):
+        return "xlsx"
+    if start.startswith(b"PAR1\x15") or (named == "parquet" and start.startswith(b"PAR")):
+        return "parquet"
+    if b"".join(start.removeprefix(b"\xef\xbb\xbf").split()).startswith((b'{"', b'[{"')):
+        return "jsonl"
+    if named in ("xlsx", "parquet"):
+        # Text with such a suffix is a renamed export. Anything else is a damaged file.
+        return named if b"\0" in start and not start.startswith(b"\xff\xfe") else "csv"
+    return named
+
+
+def _require_library(module: str, feature: str) -> None:
+    if find_spec(module) is None:
+        raise MISSING_EXTRA.error(feature=feature, package="'moorage[batch]'")
 
 
 def _require_file(path: Path) -> None:
@@ -129,40 +128,38 @@ def _require_file(path: Path) -> None:
 
 
 def require_writable(path: Path) -> None:
-    if (kind := SUFFIXES.get(path.suffix.lower())) is None:
+    if (kind := _SUFFIXES.get(path.suffix.lower())) is None:
         found = "has no suffix of a format that can be written"
-        raise TABLE_FORMAT.error(name=path.name, found=found, hint=choices(path.suffix, SUFFIXES))
-    if kind in _LIBRARIES:
-        require_library(_LIBRARIES[kind], f"Writing {path.suffix}")
+        raise TABLE_FORMAT.error(name=path.name, found=found, hint=choices(path.suffix, _SUFFIXES))
+    if kind in _WRITER_LIBRARIES:
+        _require_library(_WRITER_LIBRARIES[kind], f"Writing {path.suffix}")
     try:
         target = Path(os.path.realpath(path))
         if not target.parent.is_dir():
             reason = f"there is no folder {target.parent}"
-            raise TABLE_NOT_WRITTEN.error(output=path, reason=reason, hint=_ANOTHER)
+            raise TABLE_NOT_WRITTEN.error(output=path, reason=reason, hint=_OUTPUT_HINT)
         if target.exists() and not target.is_file():
             reason = "it is a folder" if target.is_dir() else "it is no plain file"
-            raise TABLE_NOT_WRITTEN.error(output=path, reason=reason, hint=_ANOTHER)
+            raise TABLE_NOT_WRITTEN.error(output=path, reason=reason, hint=_OUTPUT_HINT)
         # Permission bits do not show a read-only mount.
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
-        raise _not_written(path, error) from error
+        raise _write_error(path, error) from error
 
 
 def write_table(
     path: Path, source: Table, added: Sequence[AddedColumn], rows: Iterable[Row]
 ) -> None:
-    """`rows` are the source's, or its first ones, in order, each followed by the added cells."""
+    """`rows` are the source's first rows, in order, each followed by its added cells."""
     require_writable(path)
     names = [*source.columns, *(column.name for column in added)]
-    kind = SUFFIXES[path.suffix.lower()]
+    kind = _SUFFIXES[path.suffix.lower()]
     if kind != "jsonl" and any(column.kind == "json" for column in added):
         rows = _with_json_as_text(rows, len(source.columns), added)
-    with _staged(path) as staged:
+    with _atomic_write(path) as staged:
         match kind:
-            case "csv":
-                write_delimited(staged, source, names, rows, usual=",")
-            case "tsv":
-                write_delimited(staged, source, names, rows, usual="\t")
+            case "csv" | "tsv":
+                write_delimited(staged, source, names, rows, _DELIMITERS[kind])
             case "jsonl":
                 write_json_lines(staged, source, names, rows)
             case "parquet":
@@ -178,18 +175,18 @@ def write_table(
 def _with_json_as_text(
     rows: Iterable[Row], start: int, added: Sequence[AddedColumn]
 ) -> Iterator[Row]:
-    """So that every cell of such a column parses, a string too."""
-    places = {place for place, column in enumerate(added, start) if column.kind == "json"}
+    """Encode every cell of a JSON column, even a string, so that all of them parse."""
+    indices = {index for index, column in enumerate(added, start) if column.kind == "json"}
     for row in rows:
         yield [
-            cell_json(cell) if place in places and cell is not None else cell
-            for place, cell in enumerate(row)
+            cell_json(cell) if index in indices and cell is not None else cell
+            for index, cell in enumerate(row)
         ]
 
 
 @contextmanager
-def _staged(path: Path) -> Iterator[Path]:
-    """A file in a scratch folder beside the output. One that a killed run left is cleared first."""
+def _atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a temporary file that then replaces `path`. Clear any that a killed run left."""
     target = path.resolve()
     name = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
     scratch, lock = target.with_name(f".moorage-{name}.partial"), cache_root() / "locks" / name
@@ -208,10 +205,10 @@ def _staged(path: Path) -> Iterator[Path]:
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
-        raise _not_written(path, error) from error
+        raise _write_error(path, error) from error
 
 
-def _not_written(path: Path, error: OSError) -> MoorageError:
+def _write_error(path: Path, error: OSError) -> MoorageError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return TABLE_DISK_FULL.error(output=path)
-    return TABLE_NOT_WRITTEN.error(output=path, reason=cause(error), hint=_ANOTHER)
+    return TABLE_NOT_WRITTEN.error(output=path, reason=cause(error), hint=_OUTPUT_HINT)

@@ -15,25 +15,27 @@ from moorage.tables.formats.delimited import row_fault
 from moorage.tables.table import AddedColumn, Row, find_column
 
 _KINDS: dict[str, Any] = {"string": "text", **{k: k for k in ("integer", "number", "boolean")}}
-_MARK = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
 @dataclass(frozen=True, slots=True)
 class InputRow:
-    """One row's cells, by the names that the job calls them. `number` counts from 1."""
+    """The cells that the job uses, by their names in the template. `number` counts from 1."""
 
     number: int
     cells: Mapping[str, Any]
-    # Why those cells cannot be trusted.
+    # Set if the reader found that the cells may be in the wrong columns.
     fault: Finding | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class RowResult:
+    """The journal stores these fields by name, so they cannot be renamed."""
+
     output: Any = None
     finish_reason: Literal["stop", "length", "skipped", "error"] = "stop"
     error: str | None = None
-    # The values of the columns beyond the usual three, by their names.
+    # The score or the schema's properties, by column name.
     fields: Mapping[str, Any] = field(default_factory=dict)
     truncated: bool = False
     new_tokens: int = 0
@@ -44,13 +46,15 @@ class RowResult:
         return cls(output, "error", f"{finding.code}: {finding.message} {finding.fix}")
 
     def cells(self, added: Sequence[AddedColumn]) -> list[Any]:
-        """`added` is `Job.added`, before any renaming."""
-        own = [self.fields.get(column.name) for column in added[3:]]
-        return [self.output, self.finish_reason, self.error, *own]
+        """The values for `BatchJob.added_columns`, which must not have been renamed."""
+        extra = [self.fields.get(column.name) for column in added[3:]]
+        return [self.output, self.finish_reason, self.error, *extra]
 
 
 @dataclass(frozen=True, slots=True)
 class BatchJob:
+    """What is asked of every row. The journal stores these fields by name, too."""
+
     prompt: str = ""
     system: str | None = None
     image_column: str | None = None
@@ -59,42 +63,45 @@ class BatchJob:
     temperature: float | None = None
     seed: int = 0
     truncate: bool = False
-    # As /invocations takes them. A value that is text is a template, too.
+    # The parameters of /invocations. Any string among them is also a template.
     parameters: Mapping[str, Any] = field(default_factory=dict)
-    # Where the relative paths of images and recordings start.
+    # Relative paths of images and recordings start here.
     folder: Path = Path()
 
     @property
-    def names(self) -> list[str]:
-        """The columns that a row needs."""
+    def input_columns(self) -> list[str]:
         texts = (self.prompt, self.system, *self.parameters.values())
         names = [name for text in texts if isinstance(text, str) for name in template_fields(text)]
         return list(dict.fromkeys([*names, *filter(None, [self.image_column])]))
 
     def column_indices(self, columns: Sequence[str]) -> dict[str, int]:
-        return {name: find_column(name, columns) for name in self.names}
+        return {name: find_column(name, columns) for name in self.input_columns}
 
     def input_rows(self, columns: Sequence[str], records: Iterator[Row]) -> Iterator[InputRow]:
-        column_indices = self.column_indices(columns).items()
+        indices = self.column_indices(columns).items()
         for number, cells in enumerate(records, 1):
-            used = {name: cells[index] for name, index in column_indices}
+            used = {name: cells[index] for name, index in indices}
             yield InputRow(number, used, row_fault(cells))
 
     def row_seed(self, row: InputRow) -> int:
-        """The same for a row whatever ran before it, beside it, or on which machine."""
+        """This depends only on the row, so a resumed or distributed run samples alike."""
         digest = hashlib.sha256(f"{self.seed} {row.number}".encode()).digest()
         return int.from_bytes(digest[:4]) >> 1
 
-    def added(self, task: Task) -> list[AddedColumn]:
+    def added_columns(self, task: Task) -> list[AddedColumn]:
         vectors = task.family == "embedding"
-        usual = AddedColumn("output", "vector" if vectors else "text"), AddedColumn("finish_reason")
-        own = [AddedColumn("score", "number")] if task.scored and not task.generates else []
+        standard = (
+            AddedColumn("output", "vector" if vectors else "text"),
+            AddedColumn("finish_reason"),
+        )
+        extra = [AddedColumn("score", "number")] if task.scored and not task.generates else []
         for name, part in (self.schema or {}).get("properties", {}).items():
-            own.append(AddedColumn(name, _kind(part)))
-        return [*usual, AddedColumn("error"), *own]
+            extra.append(AddedColumn(name, _column_kind(part)))
+        return [*standard, AddedColumn("error"), *extra]
 
 
-def _kind(part: Any) -> Any:
+def _column_kind(part: Any) -> Any:
+    """The kind of column for one property of a JSON schema."""
     if not isinstance(part, dict):
         return "json"
     values = part.get("enum")
@@ -107,12 +114,12 @@ def _kind(part: Any) -> Any:
 
 
 def template_fields(template: str) -> list[str]:
-    return [mark[1] for mark in _MARK.finditer(template) if mark[1]]
+    return [match[1] for match in _PLACEHOLDER.finditer(template) if match[1]]
 
 
 def render(template: str, cells: Mapping[str, str]) -> str:
-    """In one pass, so that a cell's braces are only text."""
-    return _MARK.sub(lambda mark: cells[mark[1]] if mark[1] else mark[0][0], template)
+    """Fill the template in one pass, so that braces in a cell are not expanded."""
+    return _PLACEHOLDER.sub(lambda match: cells[match[1]] if match[1] else match[0][0], template)
 
 
 def is_empty(cell: Any) -> bool:

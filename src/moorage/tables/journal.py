@@ -1,8 +1,8 @@
-"""The finished rows of a run, kept beside its output. Format 1, which every release must open.
+"""The checkpoint of a run, which holds its finished rows. Every release must open format 1.
 
-An SQLite file whose `user_version` is the format. `run` has one line: the settings as JSON, and
-whether the output was written. `rows` has each row's number, a digest of the cells that were
-asked, whether it failed, and its outcome as JSON.
+It is an SQLite file whose `user_version` is the format. The table `run` has one row: the settings
+as JSON, and whether the output was written. `rows` has each row's number, a digest of its input,
+whether it failed, and its result as JSON. A result is reused if the settings and the digest match.
 """
 
 import hashlib
@@ -22,34 +22,34 @@ from moorage.tables.inference import DEFAULT_NEW_TOKENS, media_file
 from moorage.tables.job import BatchJob, InputRow, RowResult
 
 FORMAT = 1
-_MOOR = int.from_bytes(b"Moor")
-_TABLES = f"""
+_APPLICATION_ID = int.from_bytes(b"Moor")
+_SCHEMA = f"""
 BEGIN;
 CREATE TABLE run (settings TEXT NOT NULL, written INTEGER NOT NULL);
 CREATE TABLE rows (
     number INTEGER PRIMARY KEY, digest BLOB NOT NULL, failed INTEGER NOT NULL, outcome TEXT NOT NULL
 );
-PRAGMA application_id = {_MOOR};
+PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-_FORGET_CUT_ROWS = """
+_DELETE_CUT_ROWS = """
 DELETE FROM rows
 WHERE json_extract(outcome, '$.truncated') OR json_extract(outcome, '$.finish_reason') = 'length'
 """
-_KEPT = tuple(field.name for field in fields(RowResult) if field.name != "notices")
+_STORED_FIELDS = tuple(field.name for field in fields(RowResult) if field.name != "notices")
 _HINTS = {
     "SQLITE_BUSY": "Another run is writing the same output: wait for it, or give another --output.",
     "SQLITE_NOTADB": "Move that file away, or give another --output.",
     "SQLITE_CORRUPT": "Delete it to start again.",
     "SQLITE_CANTOPEN": "Give a --journal in a folder that can be written.",
 }
-_SPACE = (
+_DISK_HINT = (
     "Free some space and run the same command again, which goes on from the finished rows. Where "
     "files cannot be changed in place, as on a Databricks volume, give a --journal on a local disk."
 )
-# Of a model's folder only these count, as the input and the output may lie there too.
-_MODEL_FILES = (".safetensors", ".bin", ".json", ".model", ".jinja", ".py", ".xml")
+# Only these files identify a model, because the input and output may be in its folder too.
+_MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".model", ".jinja", ".py", ".xml")
 
 
 class Journal:
@@ -58,34 +58,34 @@ class Journal:
         self._disposable = False
 
     def begin(self, settings: Mapping[str, Any], *, restart: bool) -> list[str]:
-        """Names the changed settings for which a finished run's answers were dropped."""
-        run, now = self._database.execute, json.loads(json.dumps(settings))
-        stored, written = run("SELECT settings, written FROM run").fetchone() or ("{}", True)
+        """Start or resume. If a finished run's results are dropped, return the changed settings."""
+        execute, now = self._database.execute, json.loads(json.dumps(settings))
+        stored, written = execute("SELECT settings, written FROM run").fetchone() or ("{}", True)
         before = json.loads(stored)
         changes = [name for name in before | now if before.get(name) != now.get(name)]
-        roomier = bool(changes) and _only_raises_limits(before, now)
-        changes = [] if roomier else changes
-        (rows,) = run("SELECT count(*) FROM rows WHERE NOT failed").fetchone()
+        raised_limits = bool(changes) and _only_raises_limits(before, now)
+        changes = [] if raised_limits else changes
+        (rows,) = execute("SELECT count(*) FROM rows WHERE NOT failed").fetchone()
         if changes and rows and not (written or restart):
             raise BATCH_CHANGED.error(rows=rows, changes=", ".join(changes))
-        run("BEGIN")
+        execute("BEGIN")
         if changes or restart:
-            run("DELETE FROM rows")
-        elif roomier:
-            run(_FORGET_CUT_ROWS)
-        run("DELETE FROM run")
-        run("INSERT INTO run VALUES (?, 0)", [json.dumps(now)])
-        run("COMMIT")
+            execute("DELETE FROM rows")
+        elif raised_limits:
+            execute(_DELETE_CUT_ROWS)
+        execute("DELETE FROM run")
+        execute("INSERT INTO run VALUES (?, 0)", [json.dumps(now)])
+        execute("COMMIT")
         return changes if rows and not restart else []
 
     def digest(self, number: int) -> bytes | None:
-        """None unless the row has an answer. One that failed is asked again."""
+        """Return None for a row that is missing or failed, so that it is processed again."""
         query = "SELECT digest FROM rows WHERE number = ? AND NOT failed"
         found: tuple[bytes] | None = self._database.execute(query, [number]).fetchone()
         return found[0] if found else None
 
     def record(self, number: int, digest: bytes, result: RowResult) -> None:
-        text = json.dumps({name: getattr(result, name) for name in _KEPT})
+        text = json.dumps({name: getattr(result, name) for name in _STORED_FIELDS})
         values = number, digest, result.error is not None, text
         self._database.execute("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?)", values)
 
@@ -95,7 +95,7 @@ class Journal:
         return RowResult(**json.loads(found[1])) if found and digest.startswith(found[0]) else None
 
     def end(self, limit: int | None, *, keep: bool) -> None:
-        """The output has been written. Answers past its limit still belong to an unfinished run."""
+        """Note that the output is written. With results past `limit`, the run stays unfinished."""
         query = "UPDATE run SET written = NOT EXISTS (SELECT 1 FROM rows WHERE number > ?)"
         self._database.execute(query, [limit])
         self._disposable = not keep
@@ -106,15 +106,15 @@ class Journal:
 
 @contextmanager
 def open_journal(path: Path) -> Iterator[Journal]:
-    """Held by one run at a time. Each row survives SIGKILL as soon as it is recorded."""
+    """Lock the journal for one run. Each row survives SIGKILL as soon as it is recorded."""
     try:
         with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database:
-            # Exclusive, so that the log needs no shared memory, which network disks lack.
+            # In this mode the write-ahead log needs no shared memory, which network disks lack.
             database.execute("PRAGMA locking_mode=EXCLUSIVE")
             version = _format_of(database, path)
             database.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL")
             if not version:
-                database.executescript(_TABLES)
+                database.executescript(_SCHEMA)
             journal = Journal(database)
             try:
                 yield journal
@@ -123,15 +123,15 @@ def open_journal(path: Path) -> Iterator[Journal]:
                     database.close()
                     path.unlink(missing_ok=True)
     except sqlite3.Error as error:
-        hint = _HINTS.get(getattr(error, "sqlite_errorname", ""), _SPACE)
+        hint = _HINTS.get(getattr(error, "sqlite_errorname", ""), _DISK_HINT)
         raise JOURNAL_UNUSABLE.error(path, cause=error, hint=hint) from error
 
 
 def _format_of(database: sqlite3.Connection, path: Path) -> int:
-    """0 for an empty file."""
+    """An empty file has format 0."""
     if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
         return 0
-    if database.execute("PRAGMA application_id").fetchone() != (_MOOR,):
+    if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
         raise JOURNAL_UNUSABLE.error(path, cause="it is none", hint=_HINTS["SQLITE_NOTADB"])
     version: int = database.execute("PRAGMA user_version").fetchone()[0]
     if version > FORMAT:
@@ -141,13 +141,13 @@ def _format_of(database: sqlite3.Connection, path: Path) -> int:
 
 
 def row_digest(job: BatchJob, task: Task, row: InputRow) -> bytes:
-    """A stored digest stands if this starts with it: format 1 need not hold a recording's part."""
+    """A stored digest matches if it is a prefix of this, as old ones lack a recording's stats."""
     cells, path = list(row.cells.values()), media_file(job, task, row)
     if path and job.image_column:
-        cells.append(_stamps([path]))
+        cells.append(_file_stats([path]))
     if row.fault:
         cells.append(row.fault.code)
-    return _digest(cells) + (_digest(_stamps([path])) if path and not job.image_column else b"")
+    return _digest(cells) + (_digest(_file_stats([path])) if path and not job.image_column else b"")
 
 
 def _digest(value: object) -> bytes:
@@ -159,28 +159,28 @@ def job_settings(job: BatchJob) -> dict[str, Any]:
 
 
 def _only_raises_limits(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether a whole answer to a whole document still stands: the fixes for a failed row."""
+    """Whether the change is the fix for a too long row, which leaves uncut results valid."""
     changes = {name for name in (*before, *now) if before.get(name) != now.get(name)}
-    was, will_be = (each.get("max_new_tokens") or DEFAULT_NEW_TOKENS for each in (before, now))
-    return changes <= {"truncate", "max_new_tokens"} and bool(will_be >= was)
+    old, new = (each.get("max_new_tokens") or DEFAULT_NEW_TOKENS for each in (before, now))
+    return changes <= {"truncate", "max_new_tokens"} and bool(new >= old)
 
 
 def model_settings(model: Model | GgufModel, options: ModelOptions) -> dict[str, Any]:
-    """The engine and its sizes are left out: after running out of memory, they must change."""
+    """The engine and its sizes are left out, as a user changes them when memory runs out."""
     if isinstance(model, GgufModel):
         files = [*model.parts, *model.adapters.values(), *filter(None, [model.projector])]
     else:
         folders = model.folder, *(adapter.folder for adapter in model.adapters)
-        files = [p for f in folders for p in sorted(f.iterdir()) if p.suffix in _MODEL_FILES]
-    digest = hashlib.sha256(ascii((_stamps(files), model.default_adapter)).encode()).hexdigest()
+        files = [p for f in folders for p in sorted(f.iterdir()) if p.suffix in _MODEL_SUFFIXES]
+    digest = hashlib.sha256(ascii((_file_stats(files), model.default_adapter)).encode()).hexdigest()
     named = ("task", "dtype", "quantize", "max_context")
     return {"model": digest} | {name: getattr(options, name) for name in named}
 
 
-def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
-    stamps = []
+def _file_stats(files: Iterable[Path]) -> list[tuple[str, int, int]]:
+    stats = []
     for path in files:
         with suppress(OSError, ValueError):
             status = path.stat()
-            stamps.append((path.name, status.st_size, status.st_mtime_ns))
-    return stamps
+            stats.append((path.name, status.st_size, status.st_mtime_ns))
+    return stats

@@ -1,4 +1,4 @@
-"""One run over a table: ask what the journal lacks, then give every row in order."""
+"""One run over a table: process the rows that the journal lacks, then yield all in order."""
 
 import logging
 import time
@@ -15,7 +15,7 @@ from moorage.tables.job import BatchJob, InputRow, RowResult
 from moorage.tables.journal import Journal, row_digest
 from moorage.tables.table import AddedColumn, Row, Table
 
-# Answers the questions that it is given, in any order. It is told how many will come.
+# Takes the rows and their count, and yields each row with its result, in any order.
 RowProcessor = Callable[[Iterator[InputRow], int], Generator[tuple[InputRow, RowResult]]]
 _MAX_NOTICES = 20
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """`done` of `total` rows. Both speeds count only this run, from its first request."""
+    """`done` of `total` rows are finished. Both speeds count from this run's first request."""
 
     done: int
     total: int
@@ -33,70 +33,78 @@ class Progress:
 
 
 class BatchRunner:
+    """Reads the table three times and keeps the results in the journal, so memory stays flat."""
+
     def __init__(
         self, table: Table, job: BatchJob, task: Task, journal: Journal, limit: int | None
     ) -> None:
         self._table, self._job, self._journal, self._limit = table, job, journal, limit
         self._digest = partial(row_digest, job, task)
-        self.counts: Counter[str] = Counter()
-        # For each code, the first row that failed with it, that row's error, and how many did.
+        self._started = 0.0
+        self.total = self.resumed = self.new_tokens = self.truncated = 0
+        self.finish_reasons: Counter[str] = Counter()
+        # For each error code: the first row that failed with it, its error, and how many did.
         self.failures: dict[str, tuple[int, str, int]] = {}
-
-    def survey(self) -> None:
-        """Reads the whole input, so that its faults are named before the model loads."""
-        for row in self._input_rows(self._rows()):
-            known = self._journal.digest(row.number)
-            self.counts["rows"] += 1
-            if known is not None:
-                same = self._digest(row).startswith(known)
-                self.counts["resumed" if same else "changed"] += 1
 
     def run(
         self, processor: RowProcessor, on_progress: Callable[[Progress], object] | None
     ) -> None:
-        total, resumed = self.counts["rows"], self.counts["resumed"]
-        if total == resumed:
+        self._count_rows()
+        if self.total == self.resumed:
             return
-        started: list[float] = []
-        notices: set[str] = set()
-
-        def pending_rows() -> Iterator[InputRow]:
-            started.append(time.monotonic())
-            for row in self._input_rows(self._rows()):
-                known = self._journal.digest(row.number)
-                if known is None or not self._digest(row).startswith(known):
-                    yield row
-
-        with closing(processor(pending_rows(), total - resumed)) as answered:
-            for done, (row, result) in enumerate(answered, 1):
+        logged: set[str] = set()
+        with closing(processor(self._pending_rows(), self.total - self.resumed)) as results:
+            for done, (row, result) in enumerate(results, 1):
                 self._journal.record(row.number, self._digest(row), result)
-                self.counts["new_tokens"] += result.new_tokens
-                for notice in set(result.notices) - notices:
-                    if len(notices) < _MAX_NOTICES:
-                        notices.add(notice)
+                self.new_tokens += result.new_tokens
+                for notice in set(result.notices) - logged:
+                    if len(logged) < _MAX_NOTICES:
+                        logged.add(notice)
                         log.warning("%s", notice)
                 if on_progress:
-                    seconds, tokens = time.monotonic() - started[0], self.counts["new_tokens"]
-                    on_progress(Progress(resumed + done, total, done / seconds, tokens / seconds))
+                    seconds = time.monotonic() - self._started
+                    speeds = done / seconds, self.new_tokens / seconds
+                    on_progress(Progress(self.resumed + done, self.total, *speeds))
 
-    def finished_rows(self, added: Sequence[AddedColumn]) -> Iterator[Row]:
-        records, again = tee(self._rows())
+    def output_rows(self, added: Sequence[AddedColumn]) -> Iterator[Row]:
+        """Yield each row with its result appended, and count the results."""
+        records, again = tee(self._records())
         for cells, row in zip(records, self._input_rows(again), strict=True):
             result = self._journal.result(row.number, self._digest(row))
             if result is None:
                 raise INPUT_CHANGED.error(row=row.number)
-            self.counts[result.finish_reason] += 1
-            self.counts["truncated"] += result.truncated
-            self.counts["written"] += 1
+            self.finish_reasons[result.finish_reason] += 1
+            self.truncated += result.truncated
             if result.error:
                 code = result.error.partition(":")[0]
                 first, error, count = self.failures.get(code, (row.number, result.error, 0))
                 self.failures[code] = first, error, count + 1
             yield [*cells, *result.cells(added)]
-        if self.counts["written"] != self.counts["rows"]:
-            raise INPUT_CHANGED.error(row=self.counts["written"] + 1)
+        if (written := self.finish_reasons.total()) != self.total:
+            raise INPUT_CHANGED.error(row=written + 1)
 
-    def _rows(self) -> Iterator[Row]:
+    def _count_rows(self) -> None:
+        """This reads the whole input, so a damaged file is reported before the model loads."""
+        journalled = 0
+        for row in self._input_rows(self._records()):
+            self.total += 1
+            if (stored := self._journal.digest(row.number)) is not None:
+                journalled += 1
+                self.resumed += self._digest(row).startswith(stored)
+        if self.resumed:
+            log.info("Going on from %s finished rows.", f"{self.resumed:,}")
+        if changed := journalled - self.resumed:
+            log.info("The input has changed in %s finished rows, which are asked again.", changed)
+
+    def _pending_rows(self) -> Iterator[InputRow]:
+        # The first row is taken once the model has loaded, so loading is not in the speeds.
+        self._started = time.monotonic()
+        for row in self._input_rows(self._records()):
+            stored = self._journal.digest(row.number)
+            if stored is None or not self._digest(row).startswith(stored):
+                yield row
+
+    def _records(self) -> Iterator[Row]:
         return islice(self._table.rows(), self._limit)
 
     def _input_rows(self, records: Iterator[Row]) -> Iterator[InputRow]:

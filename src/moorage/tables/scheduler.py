@@ -1,4 +1,4 @@
-"""Keep an engine full of rows, and let a bad row cost only itself."""
+"""Keep an engine busy with rows, and make sure that a bad row fails no other."""
 
 import asyncio
 import queue
@@ -19,10 +19,10 @@ from moorage.tables.job import BatchJob, InputRow, RowResult
 from moorage.worker.supervisor import Supervisor
 
 _POLL_SECONDS = 0.05
-# The engine died or ran out of memory, which may have been any row's doing.
-_SHARED_FAULTS = ("capacity", "hardware")
-# These would fail every row alike.
-_FATAL = (
+# The engine died or ran out of memory, which any row in flight may have caused.
+_CRASH_CATEGORIES = ("capacity", "hardware")
+# These would fail every row, so they end the run.
+_FATAL_CODES = (
     *("invalid-grammar", "unknown-parameter", "unsupported-request"),
     *("endpoint-unusable", "float16-overflow"),
 )
@@ -31,17 +31,20 @@ _FATAL = (
 def process_rows(
     engine: Engine, job: BatchJob, rows: Iterable[InputRow], concurrency: int
 ) -> Generator[tuple[InputRow, RowResult]]:
-    """In the order in which they finish. Closing it cancels the rows in flight."""
+    """Yield the rows as they finish. Closing the generator cancels those in flight.
+
+    When the engine crashes, the rows that were in flight are retried one at a time.
+    """
     waiting, in_flight = iter(rows), 0
     completed: queue.SimpleQueue[tuple[InputRow, Future[RowResult | Finding]]] = queue.SimpleQueue()
-    suspects: list[InputRow] = []
+    to_retry: list[InputRow] = []
     with _event_loop() as loop:
 
         def start(row: InputRow, on: Engine = engine) -> Future[RowResult | Finding]:
             return asyncio.run_coroutine_threadsafe(_attempt(on, job, row), loop)
 
         while True:
-            for row in islice(waiting, 0 if suspects else concurrency - in_flight):
+            for row in islice(waiting, 0 if to_retry else concurrency - in_flight):
                 start(row).add_done_callback(lambda f, q=row: completed.put((q, f)))  # type: ignore[misc]
                 in_flight += 1
             if in_flight:
@@ -50,38 +53,38 @@ def process_rows(
                 if isinstance(result := future.result(), RowResult):
                     yield row, result
                 else:
-                    suspects.append(row)
-            elif suspects:
-                # Alone, a row that kills the engine again is known to be the cause.
+                    to_retry.append(row)
+            elif to_retry:
+                # A row that crashes the engine while it runs alone is the cause.
                 serving = _wait_until_serving(engine)
-                result = start(suspects[-1], watched := _EngineProbe(engine)).result()
+                result = start(to_retry[-1], probe := _EngineProbe(engine)).result()
                 if isinstance(result, RowResult):
-                    yield suspects.pop(), result
-                elif serving and watched.was_down:
-                    # The rows in flight hear of a death before the supervisor does.
+                    yield to_retry.pop(), result
+                elif serving and probe.was_down:
+                    # The supervisor has not noticed the last crash yet, so the row is retried.
                     time.sleep(_POLL_SECONDS)
                 else:
-                    yield suspects.pop(), RowResult.failed(result)
+                    yield to_retry.pop(), RowResult.failed(result)
                     _wait_until_serving(engine)
             else:
                 return
 
 
 async def _attempt(engine: Engine, job: BatchJob, row: InputRow) -> RowResult | Finding:
-    """A finding means that the fault may be another row's."""
+    """Return a finding, not a result, if another row may have caused the failure."""
     try:
         return await process_row(engine, job, row)
     except OSError as error:
         return RowResult.failed(FILE_UNREADABLE.finding(cause=cause(error)))
     except MoorageError as error:
         finding = error.finding
-        if finding.code in _FATAL:
+        if finding.code in _FATAL_CODES:
             raise
-        return finding if finding.category in _SHARED_FAULTS else RowResult.failed(finding)
+        return finding if finding.category in _CRASH_CATEGORIES else RowResult.failed(finding)
 
 
 class _EngineProbe:
-    """Tells an engine that was down already from one that this row brought down."""
+    """Wraps an engine to note whether it was down before the row reached it."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -89,15 +92,15 @@ class _EngineProbe:
 
     @property
     def info(self) -> EngineInfo:
-        with self._watching():
+        with self._noting_errors():
             return self._engine.info
 
     def submit(self, request: Request, emit: Emit) -> Cancel:
-        with self._watching():
+        with self._noting_errors():
             return self._engine.submit(request, emit)
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _noting_errors(self) -> Iterator[None]:
         try:
             yield
         except MoorageError:
@@ -106,7 +109,7 @@ class _EngineProbe:
 
 
 def _wait_until_serving(engine: Engine) -> bool:
-    """False for an engine that nothing starts again."""
+    """Wait for a restart. Return False if the engine will not be restarted."""
     if not isinstance(engine, Supervisor):
         return False
     while not engine.ready:
@@ -118,14 +121,14 @@ def _wait_until_serving(engine: Engine) -> bool:
 
 @contextmanager
 def _event_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """On a thread of its own, also where a notebook's loop is running."""
+    """Run a loop on its own thread, because a notebook already has one on the main thread."""
     started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
 
-    async def stay() -> None:
+    async def run_until_done() -> None:
         started.set_result((asyncio.get_running_loop(), done := asyncio.Event()))
         await done.wait()
 
-    thread = threading.Thread(target=asyncio.run, args=[stay()], name="rows", daemon=True)
+    thread = threading.Thread(target=asyncio.run, args=[run_until_done()], name="rows", daemon=True)
     thread.start()
     loop, done = started.result()
     try:

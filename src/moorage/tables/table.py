@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 from moorage.catalog.problems.batching import UNKNOWN_COLUMN
 from moorage.core.wording import shorten, some
-from moorage.tables.formats.cells import plain
+from moorage.tables.formats.cells import to_python
 
 # A cell is whatever its format gives: text, a number, a date, bytes, a list, or None.
 Row = Sequence[Any]
@@ -20,10 +20,10 @@ _PANDAS_DTYPES = {"integer": "Int64", "number": "Float64", "boolean": "boolean"}
 class Table(Protocol):
     @property
     def columns(self) -> tuple[str, ...]:
-        """As the user wrote them: names may repeat, be empty or have stray spaces."""
+        """The names as the user wrote them, which may repeat, be empty or have stray spaces."""
 
     def rows(self) -> Iterator[Row]:
-        """A new pass from the first row, in constant memory. Each row has a cell per column."""
+        """Read from the first row again, in constant memory. Each row has a cell per column."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,17 +43,17 @@ class DataFrameTable:
         import pandas
 
         for row in self._frame.itertuples(index=False, name=None):
-            yield [None if pandas.isna(cell) is True else cell for cell in map(plain, row)]
+            yield [None if pandas.isna(cell) is True else cell for cell in map(to_python, row)]
 
     def with_columns(self, added: Sequence[AddedColumn], rows: Iterable[Row]) -> Any:
-        """A new frame, with the index and the columns of this one as they were."""
+        """Return a copy of the frame with the added columns. Its index is kept."""
         import pandas
 
         cells = [row[len(self.columns) :] for row in rows]
         frame = self._frame.iloc[: len(cells)].copy()
         for index, column in enumerate(added):
             values = pandas.Series([row[index] for row in cells], index=frame.index, dtype=object)
-            # A number that no such dtype holds stays as it is.
+            # The column stays an object column if a number does not fit the dtype.
             frame[column.name] = values.astype(
                 _PANDAS_DTYPES.get(column.kind, object), errors="ignore"
             )
@@ -61,7 +61,7 @@ class DataFrameTable:
 
 
 def column_key(name: str) -> str:
-    """What two spellings of a column's name share."""
+    """Normalise a name, ignoring case, spacing and invisible characters."""
     visible = unicodedata.normalize("NFC", name.translate(_INVISIBLE))
     return " ".join(visible.casefold().split())
 
@@ -84,7 +84,7 @@ def find_column(name: str, columns: Sequence[str]) -> int:
 
 
 def with_unique_names(added: Sequence[AddedColumn], columns: Sequence[str]) -> list[AddedColumn]:
-    """`output_2` where there is an `output` already, in any spelling."""
+    """Rename `output` to `output_2` if the table has that column already, in any spelling."""
     taken, result = {column_key(column) for column in columns}, []
     for column in added:
         name, count = column.name, 1

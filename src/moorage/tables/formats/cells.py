@@ -1,4 +1,4 @@
-"""Carry a cell of one format into another without changing what it says."""
+"""Cell types and conversions that move a value between formats without changing it."""
 
 import base64
 import json
@@ -15,20 +15,20 @@ _quoted = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class FloatLiteral(float):
-    """A number that remembers its spelling, such as 1.10 or more digits than a float holds."""
+    """A float that keeps its source text, such as 1.10 or more digits than a float holds."""
 
-    spelling: str
+    literal: str
 
-    def __new__(cls, spelling: str) -> Self:
-        number = super().__new__(cls, spelling)
-        number.spelling = spelling
+    def __new__(cls, literal: str) -> Self:
+        number = super().__new__(cls, literal)
+        number.literal = literal
         return number
 
     def __getnewargs__(self) -> tuple[Any]:
-        return (self.spelling,)
+        return (self.literal,)
 
     def __repr__(self) -> str:
-        return self.spelling
+        return self.literal
 
 
 class FormattedInteger(int):
@@ -51,7 +51,7 @@ class UncalculatedFormula(str):
 
 
 class ErrorValue(str):
-    """Such as #N/A, which stands where a formula found no value."""
+    """A spreadsheet's error value, such as #N/A."""
 
 
 def fits_float(number: float | Decimal) -> bool:
@@ -62,12 +62,12 @@ def looks_like_formula(text: str) -> bool:
     return text.startswith(_FORMULA_STARTS) and not _SIGN_OR_NUMBER.fullmatch(text)
 
 
-def plain(cell: Any) -> Any:
-    """Python's own value for one of NumPy's."""
+def to_python(cell: Any) -> Any:
+    """Convert a NumPy scalar or array to Python's own types."""
     return cell.tolist() if hasattr(cell, "tolist") else cell
 
 
-def encodable(text: str) -> str:
+def escape_surrogates(text: str) -> str:
     """UTF-8 has no lone surrogates, so each is spelled out as \\udXXX."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
@@ -75,7 +75,7 @@ def encodable(text: str) -> str:
 def cell_text(cell: Any) -> str:
     if isinstance(cell, str):
         return cell
-    match cell := plain(cell):
+    match cell := to_python(cell):
         case None:
             return ""
         case bool() | list() | tuple() | Mapping():
@@ -91,7 +91,7 @@ def cell_text(cell: Any) -> str:
 
 def cell_json(cell: Any) -> str:
     """Unlike json.dumps, this keeps every digit of a decimal and the spelling of a number."""
-    match cell := plain(cell):
+    match cell := to_python(cell):
         case str() | bool() | None:
             return _quoted(cell)
         case FloatLiteral() | int():
@@ -108,8 +108,8 @@ def cell_json(cell: Any) -> str:
     return _quoted(cell_text(cell))
 
 
-def distinct(names: Sequence[str]) -> list[str]:
-    """For formats that find a cell by its name: a repeated `note` becomes `note_2`."""
+def unique_names(names: Sequence[str]) -> list[str]:
+    """Rename a repeated `note` to `note_2`, for formats that look cells up by name."""
     taken = set(names)
     counts: dict[str, int] = {}
     result = []

@@ -20,14 +20,14 @@ from moorage.catalog.problems.table_files import (
 from moorage.core.findings import Finding
 from moorage.core.wording import shorten
 from moorage.tables.formats.cells import cell_text, looks_like_formula
-from moorage.tables.formats.header import SAMPLE_ROWS, HeaderMatch, find_header, mention_title
+from moorage.tables.formats.header import SAMPLE_ROWS, HeaderMatch, find_header, warn_of_title
 from moorage.tables.formats.text import MAX_ROW_CHARACTERS, TextFile
 from moorage.tables.table import Row, Table
 
 # Decoded text never holds a lone surrogate, so nothing is split at this.
-NO_DELIMITER = "\udfff"
+_NO_DELIMITER = "\udfff"
 _DELIMITERS = ",;\t|"
-_DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n?', re.IGNORECASE)
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n?', re.IGNORECASE)
 _SAMPLE_CHARACTERS = 1 << 20
 
 log = logging.getLogger(__name__)
@@ -38,34 +38,36 @@ class CsvDialect:
     delimiter: str
     header_line: int
     header: tuple[str, ...]
-    spaced: bool = False
+    skip_initial_space: bool = False
     line_end: str = "\n"
 
 
-def find_dialect(text: TextFile, wanted: Set[str], delimiter: str | None, usual: str) -> CsvDialect:
+def _find_dialect(
+    text: TextFile, wanted: Set[str], delimiter: str | None, default: str
+) -> CsvDialect:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = _first_lines(text)
-    candidates = usual + _DELIMITERS.replace(usual, "")
-    if lines and (declared := _DECLARATION.fullmatch(lines[0])):
+    candidates = default + _DELIMITERS.replace(default, "")
+    if lines and (declared := _SEP_LINE.fullmatch(lines[0])):
         candidates, lines[0] = declared[1], "\n"
     if delimiter is not None:
-        candidates = _named_delimiter(delimiter)
-    readings = [_DialectCandidate.of(lines, each, wanted) for each in (*candidates, NO_DELIMITER)]
-    possible = [reading for reading in readings if reading]
+        candidates = _parse_delimiter(delimiter)
+    parsed = [_DialectCandidate.of(lines, each, wanted) for each in (*candidates, _NO_DELIMITER)]
+    possible = [candidate for candidate in parsed if candidate]
     if not possible:
         raise TABLE_EMPTY.error(name=text.path.name)
-    # A delimiter that was named is taken at its word.
+    # A delimiter that the user or a `sep=` line gave is not questioned.
     best = possible[0] if len(candidates) == 1 else max(possible, key=_DialectCandidate.likelihood)
-    mention_title(text.path.name, best.rows, best.header)
+    warn_of_title(text.path.name, best.rows, best.header)
     start, names = best.starts[best.header.position], best.rows[best.header.position]
     line_end = "\r\n" if lines[start - 1].endswith("\r\n") else "\n"
     dialect = CsvDialect(best.delimiter, start, tuple(names), line_end=line_end)
     if len(names) == 1 and delimiter is None:
-        return replace(dialect, delimiter=NO_DELIMITER)
-    return replace(dialect, spaced=best.is_spaced())
+        return replace(dialect, delimiter=_NO_DELIMITER)
+    return replace(dialect, skip_initial_space=best.is_spaced())
 
 
-def _named_delimiter(name: str) -> str:
+def _parse_delimiter(name: str) -> str:
     delimiter = "\t" if name.lower() in ("tab", "\\t") else name
     if len(delimiter) != 1 or delimiter in '"\r\n':
         reason = f"{name!r} cannot separate cells."
@@ -76,11 +78,11 @@ def _named_delimiter(name: str) -> str:
 
 def _first_lines(text: TextFile) -> list[str]:
     lines: list[str] = []
-    room = _SAMPLE_CHARACTERS
+    remaining = _SAMPLE_CHARACTERS
     with text.open() as file:
-        while room and (line := file.readline(room)):
+        while remaining and (line := file.readline(remaining)):
             lines.append(line)
-            room -= len(line)
+            remaining -= len(line)
     return lines
 
 
@@ -112,7 +114,7 @@ class _DialectCandidate:
     def is_spaced(self) -> bool:
         """Whether a space follows every delimiter, as in prose or in a file typed by hand."""
         header, *body = self.table()
-        # Only the second cell tells: a quote after a space was not honoured, and splits the rest.
+        # Only the second cell is reliable, as a quote after a space was not treated as one.
         spaced = sum(row[1].startswith(" ") for row in body if len(row) > 1)
         after_first = {name[0] for name in header[1:] if name}
         return after_first == {" "} and spaced > len(body) / 2
@@ -121,11 +123,11 @@ class _DialectCandidate:
         table = self.table()
         width = len(table[0])
         even = sum(len(row) == width for row in table) / len(table)
-        # Under a first line of one cell, a row with commas may be only the first sentence.
+        # Under a header of one cell, a line with commas may be prose and not a second header.
         under_title = any(map(any, self.rows[: self.header.position]))
         prose = under_title and not self.header.matches and (even < 0.8 or self.is_spaced())
         if width == 1 or prose:
-            return self.header.matches, False, self.delimiter == NO_DELIMITER, 0
+            return self.header.matches, False, self.delimiter == _NO_DELIMITER, 0
         return self.header.matches, True, even, -self.header.position
 
 
@@ -134,7 +136,7 @@ class _LineReader:
 
     def __init__(self, file: TextIO, text: TextFile) -> None:
         self._file, self._path = file, text.path
-        self._again: deque[str] = deque()
+        self._pushed_back: deque[str] = deque()
         self._length = 0
         self.record: list[str] = []
         self.start = 1
@@ -143,7 +145,11 @@ class _LineReader:
         return self
 
     def __next__(self) -> str:
-        line = self._again.popleft() if self._again else self._file.readline(MAX_ROW_CHARACTERS + 1)
+        line = (
+            self._pushed_back.popleft()
+            if self._pushed_back
+            else self._file.readline(MAX_ROW_CHARACTERS + 1)
+        )
         if not line:
             raise StopIteration
         self._length += len(line)
@@ -157,18 +163,21 @@ class _LineReader:
         self.record, self._length = [], 0
 
     def keep_first(self) -> None:
-        self._again.extendleft(reversed(self.record[1:]))
+        self._pushed_back.extendleft(reversed(self.record[1:]))
         del self.record[1:]
 
 
-def records(text: TextFile, dialect: CsvDialect) -> Generator[tuple[int, list[str], list[str]]]:
-    """From the header on: each record's line number, its cells, and its lines as written."""
+def _records(text: TextFile, dialect: CsvDialect) -> Generator[tuple[int, list[str], list[str]]]:
+    """Yield each record's line number, cells and raw lines, starting with the header."""
     with text.open() as file:
         lines = _LineReader(file, text)
         for _ in range(dialect.header_line - 1):
             next(lines, None)
         reader = csv.reader(
-            lines, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=True
+            lines,
+            delimiter=dialect.delimiter,
+            skipinitialspace=dialect.skip_initial_space,
+            strict=True,
         )
         while True:
             lines.next_record()
@@ -189,7 +198,7 @@ def _with_stray_quotes(lines: _LineReader, text: TextFile, dialect: CsvDialect) 
     if len(cells) == len(dialect.header) and (delimiter == "\t" or line.count('"') % 2 == 0):
         lines.keep_first()
         return [_unquoted(cell) for cell in cells]
-    shown = "anything" if delimiter == NO_DELIMITER else repr(delimiter)
+    shown = "anything" if delimiter == _NO_DELIMITER else repr(delimiter)
     raise UNCLOSED_QUOTE.error(text.path, line=lines.start, text=shorten(line, 80), delimiter=shown)
 
 
@@ -203,26 +212,28 @@ class _FaultyRow(list[str]):
 
 
 def row_fault(row: Row) -> Finding | None:
-    """Why the cells of a row from `open_table` may stand in the wrong columns."""
+    """Return a finding if the cells of this row may be in the wrong columns."""
     return row.fault if isinstance(row, _FaultyRow) else None
 
 
 class DelimitedTable:
-    """Opening reads the whole file, so that a fault in it is met before any work is done."""
+    """Opening reads the whole file, so that an error in it is found before any work is done."""
 
-    def __init__(self, text: TextFile, wanted: Set[str], delimiter: str | None, usual: str) -> None:
-        self.text, self.usual = text, usual
-        self.dialect = find_dialect(text, wanted, delimiter, usual)
-        self._named = len(self.dialect.header)
-        self.columns = self._survey()
+    def __init__(
+        self, text: TextFile, wanted: Set[str], delimiter: str | None, default: str
+    ) -> None:
+        self.text, self.default = text, default
+        self.dialect = _find_dialect(text, wanted, delimiter, default)
+        self._header_width = len(self.dialect.header)
+        self.columns = self._find_columns()
 
     def rows(self) -> Iterator[Row]:
         width = len(self.columns)
-        found = records(self.text, self.dialect)
+        found = _records(self.text, self.dialect)
         next(found, None)
-        for line, cells, written in found:
+        for line, cells, raw_lines in found:
             # A lone "" is how a file of one column spells an empty cell.
-            if not any(map(str.strip, cells)) and not (width == 1 and written[0][0] == '"'):
+            if not any(map(str.strip, cells)) and not (width == 1 and raw_lines[0][0] == '"'):
                 continue
             row = cells[:width] + [""] * (width - len(cells))
             if fault := self._extra_cells(line, cells):
@@ -231,41 +242,41 @@ class DelimitedTable:
             yield row
 
     def _extra_cells(self, line: int, cells: list[str]) -> Finding | None:
-        if len(cells) <= self._named or _extent(cells) <= self._named:
+        if len(cells) <= self._header_width or _used_width(cells) <= self._header_width:
             return None
-        return EXTRA_CELLS.finding(line=line, cells=_extent(cells), columns=self._named)
+        return EXTRA_CELLS.finding(line=line, cells=_used_width(cells), columns=self._header_width)
 
-    def _survey(self) -> tuple[str, ...]:
+    def _find_columns(self) -> tuple[str, ...]:
         """The header, with an unnamed column for any cell beyond it."""
-        found = records(self.text, self.dialect)
+        found = _records(self.text, self.dialect)
         _, header, _ = next(found)
-        self._named, width = len(header), _extent(header)
-        overlong, swallowing = None, None
-        for line, cells, written in found:
+        self._header_width, width = len(header), _used_width(header)
+        overlong, merged_lines = None, None
+        for line, cells, raw_lines in found:
             if len(cells) > width:
-                width = max(width, _extent(cells))
+                width = max(width, _used_width(cells))
                 overlong = overlong or self._extra_cells(line, cells)
-            if len(written) > 2 and not swallowing and self._look_like_rows(written):
-                swallowing = line, line + len(written) - 1
+            if len(raw_lines) > 2 and not merged_lines and self._look_like_rows(raw_lines):
+                merged_lines = line, line + len(raw_lines) - 1
         if overlong:
             log.warning("%s Such a row is not asked.", overlong.message)
-        if swallowing:
-            log.warning("Lines %d to %d look like rows, but quotes make them one.", *swallowing)
+        if merged_lines:
+            log.warning("Lines %d to %d look like rows, but quotes make them one.", *merged_lines)
         return (*header[:width], *[""] * (width - len(header)))
 
     def _look_like_rows(self, lines: list[str]) -> bool:
-        delimiters = self._named - 1
+        delimiters = self._header_width - 1
         return delimiters > 0 and all(
             line.count(self.dialect.delimiter) == delimiters for line in lines
         )
 
 
-def _extent(cells: Sequence[str]) -> int:
-    return next((place for place in range(len(cells), 0, -1) if cells[place - 1].strip()), 0)
+def _used_width(cells: Sequence[str]) -> int:
+    return next((index for index in range(len(cells), 0, -1) if cells[index - 1].strip()), 0)
 
 
 class _LineEndWriter:
-    """Before 3.13, csv quotes only the line breaks in its own terminator, so that stays CRLF."""
+    """Replaces CRLF afterwards, as before Python 3.13 csv quotes only its own terminator."""
 
     def __init__(self, file: TextIO, line_end: str) -> None:
         self._file, self._line_end = file, line_end
@@ -275,21 +286,21 @@ class _LineEndWriter:
 
 
 def write_delimited(
-    path: Path, source: Table, names: Sequence[str], rows: Iterable[Row], usual: str
+    path: Path, source: Table, names: Sequence[str], rows: Iterable[Row], default: str
 ) -> None:
     # Excel reads UTF-8 only after a byte-order mark, which is a nuisance to other programs.
-    delimiter, line_end, marked = usual, "\n", getattr(source, "from_spreadsheet", False)
+    delimiter, line_end, with_bom = default, "\n", getattr(source, "from_spreadsheet", False)
     if isinstance(source, DelimitedTable):
         line_end = source.dialect.line_end
-        marked = source.text.encoding != "utf-8"
-        if usual == source.usual == "," and source.dialect.delimiter != NO_DELIMITER:
+        with_bom = source.text.encoding != "utf-8"
+        if default == source.default == "," and source.dialect.delimiter != _NO_DELIMITER:
             delimiter = source.dialect.delimiter
-    encoding = "utf-8-sig" if marked else "utf-8"
+    encoding = "utf-8-sig" if with_bom else "utf-8"
     with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
         writer = csv.writer(_LineEndWriter(file, line_end), delimiter=delimiter)
-        writer.writerows(map(_inert, row) for row in chain([names], rows))
+        writer.writerows(map(_escape_formula, row) for row in chain([names], rows))
 
 
-def _inert(cell: object) -> str:
+def _escape_formula(cell: object) -> str:
     text = cell_text(cell)
     return "'" + text if looks_like_formula(text) else text

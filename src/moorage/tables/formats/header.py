@@ -1,4 +1,4 @@
-"""Find the row that names the columns, under any title."""
+"""Find the header row, which may be under a title or notes."""
 
 import logging
 from collections import Counter
@@ -19,13 +19,14 @@ _NARROW, _NOTES_ABOVE_NARROW = 2, 5
 @dataclass(frozen=True, slots=True)
 class HeaderMatch:
     position: int
+    # How many of the wanted columns the row names.
     matches: int
 
 
 def find_header(rows: Sequence[Sequence[str]], wanted: Set[str]) -> HeaderMatch | None:
-    """`rows` are the first of a table, blank ones included. None if they are all blank."""
-    filled = [[place for place, cell in enumerate(row) if cell.strip()] for row in rows]
-    used = [position for position, places in enumerate(filled) if places]
+    """`rows` are the first of a table, blank ones included. Return None if all are blank."""
+    filled = [[index for index, cell in enumerate(row) if cell.strip()] for row in rows]
+    used = [position for position, indices in enumerate(filled) if indices]
     if not used:
         return None
     left = min(filled[position][0] for position in used)
@@ -33,9 +34,9 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Set[str]) -> HeaderMatch 
     right = max(extents, key=lambda extent: (extents[extent], extent))
 
     def is_title(position: int) -> bool:
-        places = filled[position]
+        indices = filled[position]
         set_apart = position + 1 < len(rows) and not filled[position + 1]
-        return places[-1] < right and (places == [left] or set_apart)
+        return indices[-1] < right and (indices == [left] or set_apart)
 
     def matches(position: int) -> int:
         names = (cell for cell in rows[position] if len(cell) < _MAX_NAME_LENGTH)
@@ -43,16 +44,16 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Set[str]) -> HeaderMatch 
 
     # A row under an equally full one is data, even if a cell of it reads like a wanted name.
     candidates, fullest = [], 0
-    for position, places in enumerate(filled):
-        narrow = len(places) <= _NARROW and position <= _NOTES_ABOVE_NARROW
-        if places and (len(places) > fullest or narrow):
+    for position, indices in enumerate(filled):
+        narrow = len(indices) <= _NARROW and position <= _NOTES_ABOVE_NARROW
+        if indices and (len(indices) > fullest or narrow):
             candidates.append(position)
-        fullest = max(fullest, len(places)) if places else 0
+        fullest = max(fullest, len(indices)) if indices else 0
     best = max(candidates, key=lambda position: (matches(position), not is_title(position)))
     return HeaderMatch(best, matches(best))
 
 
-def mention_title(name: str, rows: Sequence[Sequence[str]], header: HeaderMatch) -> None:
+def warn_of_title(name: str, rows: Sequence[Sequence[str]], header: HeaderMatch) -> None:
     above = [cell for row in rows[: header.position] for cell in row if cell.strip()]
     if above:
         title = shorten(" ".join(above), 80)

@@ -1,4 +1,4 @@
-"""JSON Lines, and the JSON arrays that pass for it."""
+"""Read and write JSON Lines. A JSON array of objects is read too."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from moorage.catalog.problems.table_files import INVALID_JSON_ROW, ROW_TOO_LONG, TABLE_EMPTY
 from moorage.core.findings import MoorageError
 from moorage.core.wording import shorten
-from moorage.tables.formats.cells import FloatLiteral, cell_json, distinct
+from moorage.tables.formats.cells import FloatLiteral, cell_json, unique_names
 from moorage.tables.formats.text import MAX_ROW_CHARACTERS, TextFile
 from moorage.tables.table import Row, Table
 
@@ -22,9 +22,9 @@ _MAX_TOKEN_LENGTH = len(r"\ud83d\ude00")
 _MAX_COLUMNS = 16_384
 
 
-def _number(spelling: str) -> float:
-    number = float(spelling)
-    return number if repr(number) == spelling else FloatLiteral(spelling)
+def _number(literal: str) -> float:
+    number = float(literal)
+    return number if repr(number) == literal else FloatLiteral(literal)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -40,11 +40,11 @@ _DECODER = json.JSONDecoder(
 
 
 class _ObjectReader:
-    """Decodes one object at a time, since a whole array may stand on one line."""
+    """Decodes one object at a time, since a whole array may be on one line."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path = file, path
-        self._buffer, self._place, self._lines_before = "", 0, 0
+        self._buffer, self._offset, self._lines_before = "", 0, 0
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         in_array = False
@@ -53,9 +53,9 @@ class _ObjectReader:
                 yield self._decode()
             elif character == ("]" if in_array else "["):
                 in_array = not in_array
-                self._place += 1
+                self._offset += 1
             else:
-                found = self._buffer[self._place : self._place + 40].splitlines()[0]
+                found = self._buffer[self._offset : self._offset + 40].splitlines()[0]
                 raise self.invalid(f"found {found!r}")
         if in_array:
             raise self.invalid("the file ends before its array does")
@@ -64,32 +64,32 @@ class _ObjectReader:
         return INVALID_JSON_ROW.error(self._path, line=self._line(), cause=cause)
 
     def _line(self) -> int:
-        return self._lines_before + self._buffer.count("\n", 0, self._place) + 1
+        return self._lines_before + self._buffer.count("\n", 0, self._offset) + 1
 
     def _read_more(self) -> bool:
-        rest = self._buffer[self._place :]
+        rest = self._buffer[self._offset :]
         if len(rest) >= MAX_ROW_CHARACTERS:
             raise ROW_TOO_LONG.error(self._path, line=self._line(), most=MAX_ROW_CHARACTERS)
         more = self._file.read(min(max(_CHUNK, len(rest)), MAX_ROW_CHARACTERS - len(rest)))
         self._lines_before = self._line() - 1
-        self._buffer, self._place = rest + more, 0
+        self._buffer, self._offset = rest + more, 0
         return bool(more)
 
     def _peek(self) -> str:
         while True:
-            if gap := _GAP.match(self._buffer, self._place):
-                self._place = gap.end()
-            if self._place < len(self._buffer) or not self._read_more():
-                return self._buffer[self._place : self._place + 1]
+            if gap := _GAP.match(self._buffer, self._offset):
+                self._offset = gap.end()
+            if self._offset < len(self._buffer) or not self._read_more():
+                return self._buffer[self._offset : self._offset + 1]
 
     def _decode(self) -> dict[str, Any]:
         while True:
             try:
-                found, self._place = _DECODER.raw_decode(self._buffer, self._place)
+                found, self._offset = _DECODER.raw_decode(self._buffer, self._offset)
                 return dict(found)
             except json.JSONDecodeError as error:
                 at_end = len(self._buffer) - error.pos <= _MAX_TOKEN_LENGTH
-                near = self._buffer[max(error.pos - 20, self._place) : error.pos + 20]
+                near = self._buffer[max(error.pos - 20, self._offset) : error.pos + 20]
                 if not ((at_end or error.msg.startswith("Unterminated")) and self._read_more()):
                     raise self.invalid(f"{error.msg.removesuffix(' at')} near {near!r}") from error
             except (ValueError, RecursionError) as error:
@@ -120,7 +120,7 @@ class JsonTable:
 
 
 def write_json_lines(path: Path, source: Table, names: Sequence[str], rows: Iterable[Row]) -> None:
-    keys = [cell_json(name) for name in distinct(names)]
+    keys = [cell_json(name) for name in unique_names(names)]
     own = set(source.columns)
     originals = source.records() if isinstance(source, JsonTable) else repeat(own)
     # In a JSON string, the backslash form of a lone surrogate is its exact escape.

@@ -13,17 +13,17 @@ from moorage.core.wording import cause
 from moorage.tables.formats.cells import (
     FloatLiteral,
     cell_text,
-    distinct,
-    encodable,
+    escape_surrogates,
     fits_float,
-    plain,
+    to_python,
+    unique_names,
 )
 from moorage.tables.formats.spool import Spool
 from moorage.tables.table import AddedColumn, Row, Table
 
 _MAX_ROWS, _BATCH_BYTES = 1024, 8 << 20
 _TEXT = pa.string()
-_ADDED = {
+ARROW_TYPES = {
     "text": _TEXT,
     "json": _TEXT,
     "integer": pa.int64(),
@@ -31,7 +31,7 @@ _ADDED = {
     "boolean": pa.bool_(),
     "vector": pa.list_(pa.float64()),
 }
-_UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
+_CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
 class ParquetTable:
@@ -54,7 +54,7 @@ class ParquetTable:
 
     def rows(self) -> Iterator[Row]:
         for batch in self.batches():
-            with self._naming_damage():
+            with self._reporting_damage():
                 columns = [_cells(column) for column in batch.columns]
             yield from zip(*columns, strict=True)
 
@@ -62,13 +62,13 @@ class ParquetTable:
     def _opened(self) -> Iterator[pq.ParquetFile]:
         with (
             self._path.open("rb") as raw,
-            self._naming_damage(),
+            self._reporting_damage(),
             pq.ParquetFile(raw, buffer_size=1 << 16, pre_buffer=False) as file,
         ):
             yield file
 
     @contextmanager
-    def _naming_damage(self) -> Iterator[None]:
+    def _reporting_damage(self) -> Iterator[None]:
         try:
             yield
         except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -90,15 +90,17 @@ def _cells(column: pa.Array) -> list[Any]:
 def write_parquet(
     path: Path, source: Table, added: Sequence[AddedColumn], rows: Iterable[Row]
 ) -> None:
-    names = distinct([encodable(name) for name in (*source.columns, *(a.name for a in added))])
-    types = [_ADDED[column.kind] for column in added]
+    names = unique_names(
+        [escape_surrogates(name) for name in (*source.columns, *(a.name for a in added))]
+    )
+    types = [ARROW_TYPES[column.kind] for column in added]
     # Parquet's own columns are copied as they are, since Python's values cannot hold every type.
     copied = _SourceColumns(source) if isinstance(source, ParquetTable) else None
     kept = list(copied.schema) if copied else []
     spool = Spool(path.with_name("rows"), (row[len(kept) :] for row in rows))
     if not copied:
-        types = _inferred(spool, len(source.columns)) + types
-    types = _verified(spool, types)
+        types = _infer_types(spool, len(source.columns)) + types
+    types = _lossless_types(spool, types)
     fields = [field.with_name(name) for field, name in zip(kept, names, strict=False)]
     fields += map(pa.field, names[len(kept) :], types)
     schema = pa.schema(fields, copied.metadata if copied else None)
@@ -127,43 +129,43 @@ class _SourceColumns:
 
 def _columns(spool: Spool) -> Iterator[tuple[int, list[Any]]]:
     for batch in spool.batches():
-        for place, cells in enumerate(zip(*batch, strict=True)):
-            yield place, [plain(cell) for cell in cells]
+        for index, cells in enumerate(zip(*batch, strict=True)):
+            yield index, [to_python(cell) for cell in cells]
 
 
-def _inferred(spool: Spool, count: int) -> list[pa.DataType]:
+def _infer_types(spool: Spool, count: int) -> list[pa.DataType]:
     types = [pa.null()] * count
-    for place, cells in _columns(spool):
-        if place < count and types[place] != _TEXT:
-            types[place] = _widened(types[place], cells)
+    for index, cells in _columns(spool):
+        if index < count and types[index] != _TEXT:
+            types[index] = _promote(types[index], cells)
     return [_TEXT if pa.types.is_null(found) else found for found in types]
 
 
-def _widened(so_far: pa.DataType, cells: list[Any]) -> pa.DataType:
-    with suppress(*_UNFIT):
+def _promote(so_far: pa.DataType, cells: list[Any]) -> pa.DataType:
+    with suppress(*_CONVERSION_ERRORS):
         found = pa.array(cells).type
         schemas = [pa.schema([("cell", each)]) for each in (so_far, found)]
         both = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
         # Parquet cannot store an object with no keys.
-        if "struct<>" not in str(both) and _holds(found, cells):
+        if "struct<>" not in str(both) and _round_trips(found, cells):
             return both
     return _TEXT
 
 
-def _verified(spool: Spool, types: list[pa.DataType]) -> list[pa.DataType]:
-    """Text takes the place of any type that would change a cell."""
+def _lossless_types(spool: Spool, types: list[pa.DataType]) -> list[pa.DataType]:
+    """Replace any type that would change a cell with text."""
     verified = list(types)
     if any(each != _TEXT for each in types):
-        for place, cells in _columns(spool):
-            if verified[place] != _TEXT and not _holds(verified[place], cells):
-                verified[place] = _TEXT
+        for index, cells in _columns(spool):
+            if verified[index] != _TEXT and not _round_trips(verified[index], cells):
+                verified[index] = _TEXT
     return verified
 
 
-def _holds(kind: pa.DataType, cells: list[Any]) -> bool:
+def _round_trips(kind: pa.DataType, cells: list[Any]) -> bool:
     try:
         return all(map(_same, cells, pa.array(cells, kind).to_pylist()))
-    except _UNFIT:
+    except _CONVERSION_ERRORS:
         return False
 
 
@@ -183,5 +185,7 @@ def _same(cell: Any, stored: Any) -> bool:
 
 def _array(cells: Sequence[Any], kind: pa.DataType) -> pa.Array:
     if kind == _TEXT:
-        return pa.array([None if c is None else encodable(cell_text(c)) for c in cells], kind)
-    return pa.array([plain(cell) for cell in cells], kind)
+        return pa.array(
+            [None if c is None else escape_surrogates(cell_text(c)) for c in cells], kind
+        )
+    return pa.array([to_python(cell) for cell in cells], kind)

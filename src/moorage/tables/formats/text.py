@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 MAX_ROW_CHARACTERS = 32_000_000
 _NOT_PLAIN = re.compile(rb"[\0\x80-\xff]")
-# Other code pages cannot be told apart by a few accents, so they take --encoding.
+# Other code pages cannot be told apart by a few accents, so they need --encoding.
 _RECOGNISED = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
@@ -44,7 +44,7 @@ class TextFile:
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
-        """Placed after any byte-order mark, and with line ends as they are."""
+        """Skip any byte-order mark, and leave the line ends untranslated."""
         try:
             with self.path.open(encoding=self.encoding, newline="") as file:
                 if file.read(1) != "\ufeff":

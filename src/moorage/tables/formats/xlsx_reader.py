@@ -53,14 +53,14 @@ from moorage.tables.formats.header import (
     SAMPLE_ROWS,
     HeaderMatch,
     find_header,
-    mention_title,
+    warn_of_title,
 )
 from moorage.tables.table import Row, column_key
 
-_MAIN = f"{{{SHEET_MAIN_NS}}}"
+_NAMESPACE = f"{{{SHEET_MAIN_NS}}}"
 _ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
-_DAMAGE = (BadZipFile, zlib.error, EOFError, ParseError, LookupError, ValueError, TypeError)
-# Such as 000, 00000-0000 or \(000\)\ 000\-0000: the zeros are part of a code.
+_PARSE_ERRORS = (BadZipFile, zlib.error, EOFError, ParseError, LookupError, ValueError, TypeError)
+# In formats such as 000, 00000-0000 or \(000\)\ 000\-0000, leading zeros are part of the value.
 _DIGITS_AND_LITERALS = re.compile(r'(?:0|[-() ]|\\.|"[^"]*")+')
 _PIECE = re.compile(r'\\(.)|"([^"]*)"|(.)')
 
@@ -73,7 +73,7 @@ class Workbook:
         # A database with no name is a temporary file, which no crash leaves behind.
         self._strings = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, self._strings.close)
-        with self._naming_damage(), path.open("rb") as file, warnings.catch_warnings():
+        with self._reporting_damage(), path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             reader = ExcelReader(file, read_only=True, keep_links=False)
             if not any(name.endswith("workbook.xml") for name in reader.valid_files):
@@ -96,16 +96,16 @@ class Workbook:
     def rows(self, sheet: str) -> Iterator[tuple[int, list[Any]]]:
         """Each stored row's number and its cells, up to the last that has a value."""
         number = 0
-        with self._naming_damage():
+        with self._reporting_damage():
             for row in self._elements(self.parts[sheet], "sheetData", "row"):
-                number, place = int(float(row.get("r", number + 1))), 0
+                number, index = int(float(row.get("r", number + 1))), 0
                 cells: list[Any] = []
                 for element in row:
                     letters = element.get("r", "").rstrip("0123456789")
-                    place = column_index_from_string(letters) if letters else place + 1
+                    index = column_index_from_string(letters) if letters else index + 1
                     if (value := self._value(element)) not in (None, ""):
-                        cells += [None] * (place - len(cells))
-                        cells[place - 1] = value
+                        cells += [None] * (index - len(cells))
+                        cells[index - 1] = value
                 yield number, cells
 
     def _store_strings(self, part: str | None) -> None:
@@ -113,11 +113,11 @@ class Workbook:
         items = enumerate(self._elements(part, "sst", "si") if part else ())
         with self._strings:
             self._strings.executemany(
-                "INSERT INTO strings VALUES (?, ?)", ((place, _text(item)) for place, item in items)
+                "INSERT INTO strings VALUES (?, ?)", ((index, _text(item)) for index, item in items)
             )
 
     def _elements(self, part: str, parent_tag: str, tag: str) -> Iterator[Element]:
-        parent, parent_tag, tag = None, _MAIN + parent_tag, _MAIN + tag
+        parent, parent_tag, tag = None, _NAMESPACE + parent_tag, _NAMESPACE + tag
         with ZipFile(self.path) as archive, archive.open(part) as file:
             for event, element in iterparse(file, ("start", "end")):
                 if element.tag == parent_tag:
@@ -127,11 +127,11 @@ class Workbook:
                     parent.clear()
 
     def _value(self, cell: Element) -> Any:
-        kind, stored = cell.get("t", "n"), cell.findtext(_MAIN + "v")
+        kind, stored = cell.get("t", "n"), cell.findtext(_NAMESPACE + "v")
         if kind == "inlineStr":
-            return _unescaped("".join(map(_text, cell.iterfind(_MAIN + "is"))))
+            return _unescaped("".join(map(_text, cell.iterfind(_NAMESPACE + "is"))))
         if not stored:
-            formula = cell.findtext(_MAIN + "f")
+            formula = cell.findtext(_NAMESPACE + "f")
             return None if formula is None or kind == "str" else UncalculatedFormula(f"={formula}")
         match kind:
             case "s":
@@ -158,28 +158,28 @@ class Workbook:
                 moment = from_excel(number, self._epoch, timedelta=is_timedelta_format(code))
                 midnight = isinstance(moment, datetime) and moment.time() == time()
                 return moment.date() if midnight and self._dates[code] == "date" else moment
-        return formatted(number, code)
+        return _with_format(number, code)
 
     @contextmanager
-    def _naming_damage(self) -> Iterator[None]:
+    def _reporting_damage(self) -> Iterator[None]:
         try:
             yield
-        except (*_DAMAGE, sqlite3.Error) as error:
+        except (*_PARSE_ERRORS, sqlite3.Error) as error:
             raise TABLE_DAMAGED.error(
                 name=self.path.name, kind="xlsx", cause=cause(error)
             ) from error
 
 
 def _number_formats(book: Any) -> list[str]:
-    """By the index of a cell's style."""
+    """List the number formats by the index of a cell's style."""
     codes = BUILTIN_FORMATS | dict(enumerate(book._number_formats, BUILTIN_FORMATS_MAX_SIZE))
     return [codes.get(style.numFmtId, "General") for style in book._cell_styles]
 
 
 def _text(item: Element) -> str:
-    """Plain or in formatted runs, without the phonetic guides."""
-    runs = (item, *item.findall(_MAIN + "r"))
-    return "".join(run.findtext(_MAIN + "t", "") for run in runs)
+    """Join the plain text and the formatted runs, leaving out phonetic guides."""
+    runs = (item, *item.findall(_NAMESPACE + "r"))
+    return "".join(run.findtext(_NAMESPACE + "t", "") for run in runs)
 
 
 def _unescaped(text: str) -> str:
@@ -189,13 +189,13 @@ def _unescaped(text: str) -> str:
     return units.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
-def formatted(number: int | float, number_format: str) -> Any:
+def _with_format(number: int | float, number_format: str) -> Any:
     if number_format == "General":
         return number
     cell: FormattedInteger | FormattedFloat | PaddedNumber
     if isinstance(number, float):
         cell = FormattedFloat(number)
-    elif code := _as_code(number, number_format):
+    elif code := _zero_padded(number, number_format):
         cell = PaddedNumber(code)
         cell.number = number
     else:
@@ -204,15 +204,15 @@ def formatted(number: int | float, number_format: str) -> Any:
     return cell
 
 
-def _as_code(number: int, number_format: str) -> str | None:
+def _zero_padded(number: int, number_format: str) -> str | None:
     if number < 0 or not _DIGITS_AND_LITERALS.fullmatch(number_format):
         return None
     pieces = [None if p[2] == "0" else "".join(p) for p in _PIECE.findall(number_format)]
-    if (places := pieces.count(None)) < 2:
+    if (width := pieces.count(None)) < 2:
         return None
-    digits = str(number).zfill(places)
+    digits = str(number).zfill(width)
     # The first place takes any digits that the others have no room for.
-    filling = iter([digits[: 1 - places], *digits[1 - places :]])
+    filling = iter([digits[: 1 - width], *digits[1 - width :]])
     return "".join(next(filling) if piece is None else piece for piece in pieces)
 
 
@@ -229,15 +229,15 @@ class _SheetPreview:
 class SheetTable:
     from_spreadsheet = True
 
-    def __init__(self, book: Workbook, top: _SheetPreview, wanted: Set[str]) -> None:
-        self._book, self._sheet, self._header_row = book, top.sheet, top.header_row
-        names = top.rows[top.header.position]
-        used = {place: name for place, name in enumerate(names) if column_key(name) in wanted}
+    def __init__(self, book: Workbook, preview: _SheetPreview, wanted: Set[str]) -> None:
+        self._book, self._sheet, self._header_row = book, preview.sheet, preview.header_row
+        names = preview.rows[preview.header.position]
+        used = {index: name for index, name in enumerate(names) if column_key(name) in wanted}
         self._left, self._right = _margin(names), len(names)
         for number, cells in self._body():
             self._left, self._right = min(self._left, _margin(cells)), max(self._right, len(cells))
-            for place, name in used.items():
-                if place < len(cells) and isinstance(cells[place], UncalculatedFormula):
+            for index, name in used.items():
+                if index < len(cells) and isinstance(cells[index], UncalculatedFormula):
                     raise FORMULA_NOT_CALCULATED.error(book.path, row=number, column=name)
         self.columns = (*names[self._left :], *[""] * (self._right - len(names)))
 
@@ -253,22 +253,24 @@ class SheetTable:
 
 def open_sheet(path: Path, wanted: Set[str], sheet: str | None) -> SheetTable:
     book = Workbook(path)
-    names = book.visible if sheet is None else [_named(book, sheet)]
-    tops = [top for name in names if (top := _top_of(book, name, wanted))]
-    if not tops:
+    names = book.visible if sheet is None else [_find_sheet(book, sheet)]
+    previews = [preview for name in names if (preview := _preview(book, name, wanted))]
+    if not previews:
         raise TABLE_EMPTY.error(name=path.name if sheet is None else f"The sheet '{sheet}'")
-    best = max(tops, key=lambda top: top.header.matches)
-    rivals = [repr(top.sheet) for top in tops if top.header.matches == best.header.matches]
-    if len(rivals) > 1:
+    best = max(previews, key=lambda preview: preview.header.matches)
+    tied = [
+        repr(preview.sheet) for preview in previews if preview.header.matches == best.header.matches
+    ]
+    if len(tied) > 1:
         if wanted and best.header.matches == len(wanted):
             reason = f"Several sheets of {path.name} have the prompt's columns."
-            raise SHEET_UNCLEAR.error(reason=reason, sheets=some(rivals, 20))
-        log.warning("Reading the sheet %s. --sheet chooses from %s.", rivals[0], some(rivals, 20))
-    mention_title(path.name, best.rows, best.header)
+            raise SHEET_UNCLEAR.error(reason=reason, sheets=some(tied, 20))
+        log.warning("Reading the sheet %s. --sheet chooses from %s.", tied[0], some(tied, 20))
+    warn_of_title(path.name, best.rows, best.header)
     return SheetTable(book, best, wanted)
 
 
-def _named(book: Workbook, sheet: str) -> str:
+def _find_sheet(book: Workbook, sheet: str) -> str:
     for name in sorted(book.parts, key=lambda name: name != sheet):
         if column_key(name) == column_key(sheet):
             return name
@@ -276,7 +278,7 @@ def _named(book: Workbook, sheet: str) -> str:
     raise SHEET_UNCLEAR.error(reason=reason, sheets=some(map(repr, book.parts), 20))
 
 
-def _top_of(book: Workbook, sheet: str, wanted: Set[str]) -> _SheetPreview | None:
+def _preview(book: Workbook, sheet: str, wanted: Set[str]) -> _SheetPreview | None:
     rows: list[list[str]] = []
     numbers: list[int] = []
     for number, cells in islice((row for row in book.rows(sheet) if row[1]), SAMPLE_ROWS):
@@ -290,4 +292,4 @@ def _top_of(book: Workbook, sheet: str, wanted: Set[str]) -> _SheetPreview | Non
 
 
 def _margin(cells: Row) -> int:
-    return next(place for place, cell in enumerate(cells) if cell not in (None, ""))
+    return next(index for index, cell in enumerate(cells) if cell not in (None, ""))

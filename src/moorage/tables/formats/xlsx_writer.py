@@ -1,4 +1,4 @@
-"""Write xlsx, going around its limits so that no cell is cut or rounded."""
+"""Write xlsx, working around its limits so that no cell is cut or rounded."""
 
 import logging
 import math
@@ -17,10 +17,10 @@ from moorage.core.wording import some
 from moorage.tables.formats.cells import (
     PaddedNumber,
     cell_text,
-    encodable,
+    escape_surrogates,
     fits_float,
     looks_like_formula,
-    plain,
+    to_python,
 )
 from moorage.tables.formats.spool import Spool
 from moorage.tables.table import Row
@@ -39,7 +39,7 @@ class _FullPrecisionFloat(float):
 
 def write_workbook(path: Path, names: Sequence[str], rows: Iterable[Row]) -> None:
     spool = Spool(path.with_name("rows"), ([_storable(cell) for cell in row] for row in rows))
-    header = [encodable(name) for name in names]
+    header = [escape_surrogates(name) for name in names]
     overflow = _overflow_columns(header, chain([header], spool.rows()))
     if len(header) > _MAX_COLUMNS:
         reason = f"it has {len(header):,} columns, and xlsx holds {_MAX_COLUMNS:,}"
@@ -63,8 +63,8 @@ def write_workbook(path: Path, names: Sequence[str], rows: Iterable[Row]) -> Non
 
 
 def _storable(cell: Any) -> Any:
-    """The cell itself if a spreadsheet holds it exactly, or else its text."""
-    match cell := plain(cell):
+    """Return the cell if a spreadsheet can hold it exactly, and otherwise its text."""
+    match cell := to_python(cell):
         case None | bool() | PaddedNumber():
             return cell
         case int() if abs(cell) < 10**_MAX_DIGITS:
@@ -75,7 +75,7 @@ def _storable(cell: Any) -> Any:
             return cell
         case date() | time() | timedelta() if _is_spreadsheet_time(cell):
             return cell
-    return encodable(cell_text(cell))
+    return escape_surrogates(cell_text(cell))
 
 
 def _is_spreadsheet_time(cell: Any) -> bool:
@@ -90,7 +90,7 @@ def _is_spreadsheet_time(cell: Any) -> bool:
 
 
 def _pieces(text: str) -> list[str]:
-    """Excel counts in UTF-16, where an emoji takes two places."""
+    """Split text to fit cells. Excel counts UTF-16 code units, so an emoji counts twice."""
     if len(text) <= _MAX_CELL_LENGTH // 2:
         return [text]
     pieces, start = [], 0
@@ -102,16 +102,16 @@ def _pieces(text: str) -> list[str]:
 
 
 def _overflow_columns(header: list[str], rows: Iterable[Row]) -> dict[int, int]:
-    """Add columns to `header` for the rest of long cells, and say where each column's begin."""
+    """Add columns to `header` for the rest of long cells, and return where each set starts."""
     needed: dict[int, int] = {}
     for row in rows:
-        for place, cell in enumerate(row):
-            if isinstance(cell, str) and (count := len(_pieces(cell))) > needed.get(place, 1):
-                needed[place] = count
+        for index, cell in enumerate(row):
+            if isinstance(cell, str) and (count := len(_pieces(cell))) > needed.get(index, 1):
+                needed[index] = count
     starts, own = {}, len(header)
-    for place, count in sorted(needed.items()):
-        starts[place] = len(header)
-        header += (f"{header[place][:200]} (part {part})" for part in range(2, count + 1))
+    for index, count in sorted(needed.items()):
+        starts[index] = len(header)
+        header += (f"{header[index][:200]} (part {part})" for part in range(2, count + 1))
     if starts:
         message = "An xlsx cell holds %s characters, so longer text continues in: %s"
         log.warning(message, f"{_MAX_CELL_LENGTH:,}", some(header[own:]))
@@ -126,24 +126,24 @@ class _CellWriter:
         self._quoted = book.add_format({"quote_prefix": True})
 
     def write_row(self, sheet: Any, number: int, row: Row) -> None:
-        for place, cell in enumerate(row):
+        for index, cell in enumerate(row):
             style = self._style(_number_format(cell))
             match cell:
                 case None | "":
                     pass
                 case PaddedNumber():
-                    sheet.write_number(number, place, cell.number, style)
+                    sheet.write_number(number, index, cell.number, style)
                 case str():
-                    for index, piece in enumerate(_pieces(cell)):
-                        column = self._overflow[place] + index - 1 if index else place
+                    for part, piece in enumerate(_pieces(cell)):
+                        column = self._overflow[index] + part - 1 if part else index
                         style = self._quoted if looks_like_formula(piece) else None
                         sheet.write_string(number, column, piece, style)
                 case bool():
-                    sheet.write_boolean(number, place, cell)
+                    sheet.write_boolean(number, index, cell)
                 case date() | time() | timedelta():
-                    sheet.write_datetime(number, place, cell, style)
+                    sheet.write_datetime(number, index, cell, style)
                 case _:
-                    sheet.write_number(number, place, _FullPrecisionFloat(cell), style)
+                    sheet.write_number(number, index, _FullPrecisionFloat(cell), style)
 
     def _style(self, number_format: str | None) -> Any:
         if number_format not in self._styles:

@@ -1,1 +1,5 @@
-"""Rows on Spark. `files` and `frames` make tasks, which ask the `host` of their executor."""
+"""Batch inference on Spark.
+
+`driver` (for files) and `dataframe` create the tasks. Each task uses `executor` to send its rows to
+the one `engine_server` of its executor.
+"""

@@ -1,4 +1,4 @@
-"""`moorage batch --spark`: the driver reads the file and keeps the journal, and executors infer."""
+"""`moorage batch --spark`: the driver reads and journals, and the executors run the model."""
 
 import logging
 import math
@@ -28,14 +28,14 @@ from moorage.tables.job import BatchJob, InputRow, RowResult, prompt_text
 from moorage.tables.runner import RowProcessor
 from moorage.tables.spark.executor import ExecutorConfig, remote_results, with_absolute_paths
 
-# One runs and one waits, so that no core waits for the driver.
+# One partition runs and one is queued, so that no core waits for the driver.
 _PARTITIONS_PER_CORE = 2
 # These bound the driver's memory, whatever the size of the table and of the cluster.
 _MAX_PARTITIONS = 512
-_PARTITION_SIZE = 4_000_000
-# A partition fills its engine this many times: more would be lost to an interruption.
-_FILLS = 4
-# How soon new executors are given work.
+_MAX_PARTITION_CHARACTERS = 4_000_000
+# An interruption loses the unfinished partitions, so they are kept small.
+_BATCHES_PER_PARTITION = 4
+# This is how soon new executors are given work.
 _POLL_SECONDS = 1
 
 _MASTER = re.compile(
@@ -55,37 +55,38 @@ log = logging.getLogger(__name__)
 def spark_processor(
     master: str, options: ModelOptions, job: BatchJob, concurrency: int
 ) -> RowProcessor:
-    require_spark(master)
-    return partial(
-        _process_on_spark,
-        master,
-        ExecutorConfig(with_absolute_paths(options), uuid.uuid4().hex, job, concurrency),
-    )
+    _require_spark(master)
+    config = ExecutorConfig(with_absolute_paths(options), uuid.uuid4().hex, job, concurrency)
+    return partial(_process_on_spark, master, config)
 
 
 def _process_on_spark(
     master: str, config: ExecutorConfig, rows: Iterator[InputRow], count: int
 ) -> Generator[tuple[InputRow, RowResult]]:
-    """Each partition is a job of its own, whose answers come back without waiting for others."""
+    """Each partition is a Spark job of its own, so its results do not wait for the others."""
     in_flight: dict[Future[list[RowResult] | Finding], list[InputRow]] = {}
-    with spark_context(master) as context, ThreadPoolExecutor(_MAX_PARTITIONS + 1) as threads:
+    with _spark_context(master) as context, ThreadPoolExecutor(_MAX_PARTITIONS + 1) as threads:
         log.info("Sending the rows to Spark on %s, as %s.", master, context.applicationId)
         try:
             while True:
-                # Not on this thread: py4j turns Ctrl-C during a call into a trace or a lost JVM.
+                # On the main thread, Ctrl-C during a py4j call gives a traceback or a lost JVM.
                 cores = threads.submit(_cores, context).result()
-                most = min(_PARTITIONS_PER_CORE * cores, _MAX_PARTITIONS)
-                row_count = min(math.ceil(count / most), _FILLS * config.concurrency)
-                while len(in_flight) < most and (partition := _take(rows, row_count)):
+                max_partitions = min(_PARTITIONS_PER_CORE * cores, _MAX_PARTITIONS)
+                row_count = min(
+                    math.ceil(count / max_partitions), _BATCHES_PER_PARTITION * config.concurrency
+                )
+                while len(in_flight) < max_partitions and (
+                    partition := _next_partition(rows, row_count)
+                ):
                     in_flight[threads.submit(_run_job, context, config, partition)] = partition
                 if not in_flight:
                     return
                 done = wait(in_flight, _POLL_SECONDS, FIRST_COMPLETED).done
-                # Failures last, so that the finished rows reach the journal.
+                # Failures come last, so that the finished rows reach the journal.
                 for future in sorted(done, key=_has_failed):
                     yield from zip(in_flight.pop(future), _results_of(future), strict=True)
         finally:
-            # Again and again, as a thread may not have submitted its job yet.
+            # This is repeated, because a thread may not have submitted its job yet.
             while wait(in_flight, 0.2).not_done:
                 context.cancelJobGroup(config.model_id)
 
@@ -94,27 +95,27 @@ def _cores(context: Any) -> int:
     try:
         return int(context.defaultParallelism)
     except Exception as error:
-        raise job_failure(error) from error
+        raise _job_failure(error) from error
 
 
-def _take(rows: Iterator[InputRow], row_count: int) -> list[InputRow]:
+def _next_partition(rows: Iterator[InputRow], row_count: int) -> list[InputRow]:
     partition, size = [], 0
     for row in islice(rows, row_count):
         partition.append(row)
         size += sum(len(prompt_text(cell)) for cell in row.cells.values())
-        if size >= _PARTITION_SIZE:
+        if size >= _MAX_PARTITION_CHARACTERS:
             break
     return partition
 
 
 def _run_job(context: Any, config: ExecutorConfig, partition: list[InputRow]) -> Any:
-    row_count = f"Rows {partition[0].number} to {partition[-1].number}"
-    context.setJobGroup(config.model_id, row_count, interruptOnCancel=True)
+    description = f"Rows {partition[0].number} to {partition[-1].number}"
+    context.setJobGroup(config.model_id, description, interruptOnCancel=True)
     return context.parallelize([partition], 1).map(partial(_task, config)).collect()[0]
 
 
 def _task(config: ExecutorConfig, partition: list[InputRow]) -> list[RowResult] | Finding:
-    """A finding is returned. Raised, it would be tried again and then buried in a Java trace."""
+    """Return a finding, because Spark would retry an exception and bury it in a Java trace."""
     try:
         return list(remote_results(config, partition))
     except MoorageError as error:
@@ -127,13 +128,13 @@ def _has_failed(future: Future[list[RowResult] | Finding]) -> bool:
 
 def _results_of(future: Future[list[RowResult] | Finding]) -> list[RowResult]:
     if error := future.exception():
-        raise job_failure(error) from error
+        raise _job_failure(error) from error
     if isinstance(returned := future.result(), Finding):
         raise MoorageError(returned)
     return returned
 
 
-def require_spark(master: str) -> None:
+def _require_spark(master: str) -> None:
     if not _MASTER.fullmatch(master):
         hint = "Give local[N], spark://HOST:PORT, yarn or k8s://URL."
         raise INVALID_OPTION.error(option="--spark", reason=f"{master!r} is no master.", hint=hint)
@@ -145,12 +146,12 @@ def require_spark(master: str) -> None:
 
 
 @contextmanager
-def spark_context(master: str) -> Iterator[Any]:
-    """Stops only one that it started."""
+def _spark_context(master: str) -> Iterator[Any]:
+    """Use the active context, or else start one and stop it afterwards."""
     from pyspark import SparkContext
 
     if (found := SparkContext._active_spark_context) is None:
-        started = _start(master)
+        started = _start_context(master)
         try:
             yield started
         finally:
@@ -162,7 +163,7 @@ def spark_context(master: str) -> Iterator[Any]:
         raise INVALID_OPTION.error(option="--spark", reason=reason, hint="Name it, or stop it.")
 
 
-def _start(master: str) -> Any:
+def _start_context(master: str) -> Any:
     from pyspark import SparkConf, SparkContext
 
     settings = SparkConf().set("spark.ui.showConsoleProgress", "false")
@@ -175,7 +176,7 @@ def _start(master: str) -> Any:
         java = "JAVA_GATEWAY_EXITED" in str(error)
         hint = _JAVA_HINT if java else "Check the master's address, and that it is running."
         hint += " MOORAGE_DEBUG=1 shows Spark's log."
-        raise SPARK_UNAVAILABLE.error(master=master, cause=_root(error), hint=hint) from error
+        raise SPARK_UNAVAILABLE.error(master=master, cause=_root_cause(error), hint=hint) from error
     # Spark's own handler calls the JVM, perhaps in the middle of another call.
     if interrupt and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, interrupt)
@@ -184,15 +185,13 @@ def _start(master: str) -> Any:
     return context
 
 
-def job_failure(error: BaseException) -> MoorageError:
-    root = _root(error)
+def _job_failure(error: BaseException) -> MoorageError:
     hint = "Check that the master is running, and read the executors' logs."
-    return SPARK_JOB_FAILED.error(
-        cause=root, hint=_PYTHON_HINT if _WRONG_PYTHON.search(str(error)) else hint
-    )
+    hint = _PYTHON_HINT if _WRONG_PYTHON.search(str(error)) else hint
+    return SPARK_JOB_FAILED.error(cause=_root_cause(error), hint=hint)
 
 
-def _root(error: BaseException) -> str:
-    """The last exception that a trace names: a worker's own, if it was Python that failed."""
+def _root_cause(error: BaseException) -> str:
+    """Find the last exception in a trace. If Python failed, that is the worker's own."""
     lines = _EXCEPTION.findall(str(error))
     return shorten(lines[-1].lstrip(": "), 600) if lines else cause(error)

@@ -38,31 +38,31 @@ log = logging.getLogger("moorage")
 
 
 class RowQueue:
-    """With a flow for each task, no row that is suspected of a crash would be tried alone."""
+    """Feeds the rows of all tasks to one scheduler, so that it can retry a row truly alone."""
 
     def __init__(self, engine: Engine, job: BatchJob, concurrency: int) -> None:
         self._engine, self._job, self._concurrency = engine, job, concurrency
         self._lock = threading.Lock()
         self._running = False
         self._waiting: deque[tuple[InputRow, Future[RowResult]]] = deque()
-        # By identity: a DataFrame's rows may share a number.
+        # The key is `id(row)`, because a DataFrame's rows may share a number.
         self._in_flight: dict[int, Future[RowResult]] = {}
 
     def submit(self, rows: list[InputRow]) -> list[Future[RowResult]]:
-        """Cancelling a future spares its row, unless the engine has it already."""
+        """Cancelling a future drops its row, unless the engine has it already."""
         futures = [Future[RowResult]() for _ in rows]
         with self._lock:
             self._waiting.extend(zip(rows, futures, strict=True))
             if self._waiting and not self._running:
                 self._running = True
-                threading.Thread(target=self._run, name="lane", daemon=True).start()
+                threading.Thread(target=self._run, name="row-queue", daemon=True).start()
         return futures
 
     def __iter__(self) -> "RowQueue":
         return self
 
     def __next__(self) -> InputRow:
-        """Never waits. The flow asks again whenever a row lands, and may then get more."""
+        """This never blocks. The scheduler calls it again whenever a row finishes."""
         while self._waiting:
             row, future = self._waiting.popleft()
             if future.set_running_or_notify_cancel():
@@ -76,7 +76,7 @@ class RowQueue:
                 for row, result in process_rows(self._engine, self._job, self, self._concurrency):
                     self._in_flight.pop(id(row)).set_result(result)
             except Exception as error:
-                # It would fail the waiting rows alike.
+                # The error would recur, so the waiting rows get it too.
                 list(self)
                 while self._in_flight:
                     self._in_flight.popitem()[1].set_exception(error)
@@ -94,7 +94,7 @@ class _LoadedEngine:
 
 
 class EngineServer:
-    """An engine stays until another model needs its memory, and no task is using it."""
+    """Keeps an engine loaded until it is idle and another model is requested."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -112,12 +112,12 @@ class EngineServer:
         with task, suppress(EOFError, OSError):
             try:
                 with self._queue_for(task.recv()) as queue:
-                    _answer(task, queue)
+                    _reply(task, queue)
             except (EOFError, ConnectionError):
                 return
             except Exception as error:
                 task.send(finding_of(error))
-                # Closing with questions unread would break the task's next send.
+                # Closing with rows unread would break the task's next send.
                 while True:
                     task.recv()
 
@@ -148,13 +148,13 @@ class EngineServer:
         return loaded
 
 
-def _answer(task: Connection, queue: RowQueue) -> None:
+def _reply(task: Connection, queue: RowQueue) -> None:
     pending: deque[Future[RowResult]] = deque()
     try:
         while True:
             pending += queue.submit(task.recv())
             while not wait([pending[0]], _POLL_SECONDS).done:
-                # It is waiting for this answer, so there is something to read only if it has gone.
+                # The task is waiting for a reply, so its socket is readable only once closed.
                 if task.poll():
                     return
             ready = []
@@ -166,20 +166,20 @@ def _answer(task: Connection, queue: RowQueue) -> None:
             future.cancel()
 
 
-def _host(socket: Path, owner_ids: list[int]) -> None:
-    host = EngineServer()
+def _main(socket: Path, owner_ids: list[int]) -> None:
+    server = EngineServer()
     socket.unlink(missing_ok=True)
     try:
         with Listener(str(socket), backlog=128) as listener, suppress(psutil.NoSuchProcess):
             owners = [psutil.Process(pid) for pid in owner_ids]
-            threading.Thread(target=host.accept, args=[listener], daemon=True).start()
+            threading.Thread(target=server.accept, args=[listener], daemon=True).start()
             while all(o.is_running() and o.status() != psutil.STATUS_ZOMBIE for o in owners):
                 time.sleep(_POLL_SECONDS)
     finally:
-        host.stop()
+        server.stop()
         shutil.rmtree(socket.parent, ignore_errors=True)
 
 
 if __name__ == "__main__":
     log_to_stderr()
-    _host(Path(sys.argv[1]), [int(pid) for pid in sys.argv[2:]])
+    _main(Path(sys.argv[1]), [int(pid) for pid in sys.argv[2:]])

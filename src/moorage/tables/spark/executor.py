@@ -22,27 +22,29 @@ from moorage.worker.deaths import explain_exit
 from moorage.worker.rendezvous import require_private, socket_folder, start_if_vacant
 
 _POLL_SECONDS = 0.1
-# Outcomes come in order, so this many times the rows in flight may wait behind a slow one.
-_AHEAD = 4
+# Results come back in order. Sending several batches ahead keeps a slow row from idling the engine.
+_PREFETCH_FACTOR = 4
 _CORES = re.compile(r"(?:--cores |(?:--master |spark\.master=)local\[)(\d+)")
 
 
 @dataclass(frozen=True, slots=True)
 class ExecutorConfig:
+    """What the driver sends with every task."""
+
     options: ModelOptions
-    # An engine is used again only for the same text, as a path may come to hold another model.
+    # An engine is reused only for the same id, because the files at a path may change.
     model_id: str
     job: BatchJob
-    # For each executor, however many tasks it runs.
+    # The rows in flight on each executor, however many tasks it runs.
     concurrency: int
 
 
 def with_absolute_paths(options: ModelOptions) -> ModelOptions:
-    """With absolute paths, as an executor has a working folder and a home of its own."""
+    """An executor has its own working folder and home, so relative paths would break."""
     return replace(
         options,
         model=_absolute(options.model),
-        adapter=tuple(map(_adapter, options.adapter)),
+        adapter=tuple(map(_absolute_adapter, options.adapter)),
         base=options.base and _absolute(options.base),
         mmproj=options.mmproj and _absolute(options.mmproj),
         llama_server=options.llama_server and _absolute(options.llama_server),
@@ -55,22 +57,21 @@ def _absolute(name: str) -> str:
     return str(path.absolute()) if name and path.exists() else name
 
 
-def _adapter(option: str) -> str:
+def _absolute_adapter(option: str) -> str:
     name, equals, place = option.partition("=")
     named = equals and not Path(option).expanduser().exists()
     return f"{name}={_absolute(place)}" if named else _absolute(option)
 
 
 def remote_results(config: ExecutorConfig, rows: Iterable[InputRow]) -> Iterator[RowResult]:
-    """In the order of the questions. Nothing is written, so Spark may repeat a task."""
+    """Yield the results in the order of the rows. Spark may safely repeat a task."""
     waiting, unanswered = iter(rows), 0
-    with _connect() as host:
-        host.send(config)
-        while (
-            more := list(islice(waiting, _AHEAD * config.concurrency - unanswered))
-        ) or unanswered:
-            host.send(more)
-            ready = host.recv()
+    window = _PREFETCH_FACTOR * config.concurrency
+    with _connect() as server:
+        server.send(config)
+        while (more := list(islice(waiting, window - unanswered))) or unanswered:
+            server.send(more)
+            ready = server.recv()
             if isinstance(ready, Finding):
                 raise MoorageError(ready)
             unanswered += len(more) - len(ready)
@@ -80,7 +81,7 @@ def remote_results(config: ExecutorConfig, rows: Iterable[InputRow]) -> Iterator
 def engine_environment(
     command: Sequence[str], variables: Mapping[str, str], gpus: Sequence[str]
 ) -> dict[str, str]:
-    """From the executor's own command and variables: Spark gives a worker one task's threads."""
+    """Give the engine its executor's cores and GPUs. A worker inherits only one task's share."""
     threads = usable_cores()
     if cores := _CORES.search(" ".join(command)):
         # Spark counts a core's hyperthreads, from which an engine gains nothing.
@@ -96,22 +97,22 @@ def _connect() -> Connection:
 
     assigned = TaskContext.get().resources().get("gpu")
     gpus = sorted(assigned.addresses) if assigned else []
-    # Spark's daemon forks the workers. It ends with the session, also where the JVM stays.
+    # Spark's daemon forks the workers. It ends with the session, even if the JVM lives on.
     daemon = psutil.Process(os.getpgrp())
     # A sandbox hides the JVM from its workers.
     executor = next((p for p in psutil.Process().parents() if p.name() == "java"), daemon)
     folder = socket_folder(os.fsencode(f"spark {executor.pid} {gpus} {sys.prefix}"))
-    socket, started = folder / "host.sock", None
+    socket, started = folder / "engine.sock", None
     while True:
         require_private(folder)
         with suppress(FileNotFoundError, ConnectionRefusedError):
             return Client(str(socket))
-        host = "moorage.tables.spark.engine_server", socket, executor.pid, daemon.pid
+        command = "moorage.tables.spark.engine_server", socket, executor.pid, daemon.pid
         started = started or start_if_vacant(
-            folder, host, subprocess.DEVNULL, _environment_of(executor, gpus)
+            folder, command, subprocess.DEVNULL, _environment_of(executor, gpus)
         )
         if started and (status := started.poll()) is not None:
-            # Not a `MoorageError`, which would end the run: another attempt may go better.
+            # Spark retries the task after this, whereas a `MoorageError` would end the run.
             raise ChildProcessError(explain_exit(status).message)
         time.sleep(_POLL_SECONDS)
 

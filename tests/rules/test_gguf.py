@@ -1,0 +1,87 @@
+"""GGUF files."""
+
+from support.rules import (
+    STOCK,
+    edit,
+    empty,
+    examples,
+    fails,
+    gguf,
+    handler,
+    lora,
+    only,
+    pair,
+    put,
+    script,
+    script_alone,
+)
+
+FIRST, SECOND = (f"m-0000{n}-of-00002.gguf" for n in (1, 2))
+MODEL = [empty, put("m.gguf", gguf())]
+LOADS = "from transformers import AutoModel\nAutoModel.from_pretrained('./model')"
+
+
+def file_examples(*named):
+    """`named` says whether the folder or the file is checked."""
+    return [
+        *pair("wrong-weight-format", MODEL, *named, bad=STOCK, says="--runtime moorage"),
+        *pair("truncated-weights", MODEL, *named, bad=put("m.gguf", gguf()[:-1])),
+        *pair("not-gguf", MODEL, *named, bad=put("m.gguf", b"<html></html>")),
+        *pair("old-ggml-format", MODEL, *named, bad=put("m.gguf", b"tjgg" + bytes(64))),
+        *pair("wrong-gguf-role", MODEL, *named, bad=put("m.gguf", gguf("clip"))),
+    ]
+
+
+def adapter(name):
+    return lambda workspace: workspace.apply({"adapter": [str(workspace.model / name)]})
+
+
+test_examples = examples(
+    file_examples(),
+    file_examples(only("m.gguf")),
+    pair("missing-gguf-part", empty, put(FIRST, gguf()), good=put(SECOND, gguf())),
+    pair("missing-gguf-part", empty, put(FIRST, gguf()), only(FIRST), good=put(SECOND, gguf())),
+    pair(
+        "gguf-not-chosen",
+        MODEL,
+        put("lora.gguf", gguf("qwen2", "adapter")),
+        bad=put("b.gguf", gguf()),
+    ),
+    pair(
+        "adapter-mismatch",
+        MODEL,
+        only("m.gguf"),
+        adapter("lora.gguf"),
+        bad=put("lora.gguf", gguf("qwen2", "adapter")),
+        good=put("lora.gguf", gguf("llama", "adapter")),
+    ),
+    fails(
+        "unsupported-adapter",
+        empty,
+        lora(),
+        put("../m.gguf", gguf()),
+        only("../m.gguf"),
+        adapter("."),
+        says="convert_lora_to_gguf.py",
+    ),
+    pair(
+        "wrong-weight-format",
+        MODEL,
+        script_alone(LOADS),
+        good=edit("')", "', gguf_file='m.gguf')"),
+        says="Pass gguf_file=",
+    ),
+    pair(
+        "gguf-without-model-fn",
+        MODEL,
+        handler("def predict_fn(data, model):\n    return 1\n"),
+        good=only("m.gguf"),
+    ),
+    pair(
+        "unknown-architecture",
+        empty,
+        put("m.gguf", gguf("llama4")),
+        bad=script("llama-cpp-python==0.3.8", "requirements.txt"),
+        good=script("llama-cpp-python==0.3.9", "requirements.txt"),
+    ),
+)

@@ -1,0 +1,102 @@
+"""Write the reference pages that are generated from the source. `make docs` runs this."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from moorage.checks.pages import problems_page
+from moorage.cli.main import app
+
+REFERENCE = Path(__file__).parents[1] / "docs/reference"
+
+_INTRODUCTION = """\
+# Commands
+
+This page lists every command and its options. To see the same list for one command in a terminal:
+
+```sh
+moorage pack --help
+```
+
+Results go to standard output. Progress, and a finding that stops a command, go to standard error.
+`moorage --version` prints the version.
+
+| Exit status | Meaning |
+|---|---|
+| 0 | The command succeeded, perhaps with warnings. |
+| 1 | There was a finding of severity `error`, or a row of `batch` failed. |
+| 2 | The usage was wrong, a path does not exist, or Moorage itself failed. |
+
+`explain` exits with 0 even when it prints errors, because they describe the log that it read.
+
+`make docs` generates this page from the source."""
+
+# The page in docs/guides that explains each command.
+_GUIDES = {
+    **dict.fromkeys(("run", "serve"), "serve"),
+    **dict.fromkeys(("check", "explain"), "check"),
+    **dict.fromkeys(("deploy", "invoke", "status", "logs", "delete"), "deploy"),
+    **{name: name for name in ("batch", "pack", "rehearse")},
+}
+_MODEL_PANEL = "Model"
+
+
+def generated_pages() -> dict[Path, str]:
+    return {REFERENCE / "commands.md": commands_page(), REFERENCE / "problems.md": problems_page()}
+
+
+def commands_page() -> str:
+    commands = typer.main.get_command(app).commands
+    parts = [_INTRODUCTION]
+    for name, command in commands.items():
+        parts += _command_section(name, command)
+    parts += [
+        "## Model options",
+        "[Models](models.md#options) explains these options.",
+        _table([p for p in commands["run"].params if p.rich_help_panel == _MODEL_PANEL]),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _command_section(name: str, command: Any) -> list[str]:
+    own = [p for p in command.params if p.rich_help_panel != _MODEL_PANEL]
+    usage = [_spelling(p) for p in own if _is_argument(p) or p.required]
+    parts = [
+        f"## `moorage {name}`",
+        f"{inspect.cleandoc(command.help)} See [the guide](../guides/{_GUIDES[name]}.md).",
+        f"```text\nmoorage {name} {' '.join(usage)} [OPTIONS]\n```",
+    ]
+    for panel in dict.fromkeys(p.rich_help_panel for p in own):
+        parts.append(_table([p for p in own if p.rich_help_panel == panel], panel))
+    if len(own) < len(command.params):
+        parts.append("It also takes the [model options](#model-options).")
+    return parts
+
+
+def _table(parameters: list[Any], panel: str | None = None) -> str:
+    rows = [f"| Option{f' ({panel})' if panel else ''} | Meaning |", "|---|---|"]
+    for parameter in parameters:
+        spellings = [_spelling(parameter), *parameter.opts[1:]]
+        repeatable = " You can repeat it." if parameter.multiple else ""
+        cells = ", ".join(f"`{spelling}`" for spelling in spellings), parameter.help + repeatable
+        rows.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+    return "\n".join(rows)
+
+
+def _is_argument(parameter: Any) -> bool:
+    return parameter.param_type_name == "argument"
+
+
+def _spelling(parameter: Any) -> str:
+    value = parameter.metavar or parameter.name.upper()
+    if _is_argument(parameter):
+        value += "..." if parameter.nargs == -1 else ""
+        return value if parameter.required else f"[{value}]"
+    return parameter.opts[0] if parameter.is_flag else f"{parameter.opts[0]} {value}"
+
+
+if __name__ == "__main__":
+    for path, text in generated_pages().items():
+        path.write_text(text, "utf-8")

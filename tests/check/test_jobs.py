@@ -238,7 +238,7 @@ def test_working_code_raises_no_alarm(path):
 
 
 def test_every_problem_is_in_the_manual_and_has_its_page():
-    assert (ROOT / "docs/problems.md").read_text("utf-8") == problems_page(), "run make docs"
+    assert (ROOT / "docs/reference/problems.md").read_text("utf-8") == problems_page(), "run make docs"
     page = command("explain", "--code", "missing-shard")
     assert page.stdout.startswith("missing-shard (weights, error)")
 

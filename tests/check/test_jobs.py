@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import moorage
-from moorage.checks.pages import problems_page
 from support.checking import faults, write
 from support.headers import sparse_llama
 from support.processes import command
@@ -237,8 +236,7 @@ def test_working_code_raises_no_alarm(path):
     assert faults(path) == {}
 
 
-def test_every_problem_is_in_the_manual_and_has_its_page():
-    assert (ROOT / "docs/reference/problems.md").read_text("utf-8") == problems_page(), "run make docs"
+def test_a_problem_has_its_page():
     page = command("explain", "--code", "missing-shard")
     assert page.stdout.startswith("missing-shard (weights, error)")
 

@@ -142,13 +142,13 @@ class ModelFiles:
         return next((name for name in MODEL_WEIGHTS if self.file(name)), None)
 
     def shard_names(self, *, strict: bool = False) -> list[str]:
-        """The files of weights that should be there. Raises if the index names others."""
+        """The files of weights that should be there. Raises if the index's map is invalid."""
         name = self.weights_name
         if not name or not name.endswith(".json"):
             return [name] if name else []
-        if not (index := self.json(name, strict=strict)) and not strict:
+        weight_map = self.json(name, strict=strict).get("weight_map")
+        if name not in self._parsed:
             return []
-        weight_map = index.get("weight_map")
         shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
         if (
             not shards

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import posixpath
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from moorage.artifact.configs import read_json
-from moorage.artifact.layout import escapes
+from moorage.artifact.layout import escapes, is_gguf
 from moorage.catalog.problems.packages import DAMAGED_PACKAGE, NEWER_PACKAGE
+from moorage.core.findings import Finding, MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import cause, some
 
@@ -17,7 +19,7 @@ FORMAT = 1
 # Moorage's own code and requirements, in a package for SageMaker.
 RUNTIME = "moorage-runtime"
 # MLflow writes these anew when a model is logged, or its requirements are updated.
-MLFLOW_REWRITES = ("MLmodel", "requirements.txt", "conda.yaml", "python_env.yaml")
+_MLFLOW_REWRITES = ("MLmodel", "requirements.txt", "conda.yaml", "python_env.yaml")
 # The options that a package remembers. Paths are not among them.
 KEPT_OPTIONS = (
     *("trust_remote_code", "task", "dtype", "quantize", "max_context", "engine", "max_batch"),
@@ -47,9 +49,9 @@ class Manifest:
     options: dict[str, Any] = field(default_factory=dict)
     # The engine that was chosen for the target; None if a script decides.
     engine: str | None = None
-    # Whether code/ is the user's, and not the generated way into Moorage.
+    # Whether code/ holds the user's script, and not the generated one that starts Moorage.
     has_script: bool = False
-    # Identifies what converted or merged weights were made from, and names them.
+    # For converted or merged weights: a digest of their inputs, and their files.
     derived_from: str | None = None
     derived: tuple[str, ...] = ()
     merged: bool = False
@@ -58,13 +60,24 @@ class Manifest:
     repairs: tuple[str, ...] = ()
     files: dict[str, Stored] = field(default_factory=dict)
 
+    @property
+    def model_prefix(self) -> str:
+        """The model's folder, ending in a slash. It is empty at the package's top."""
+        folder = posixpath.dirname(self.model) if is_gguf(self.model) else self.model
+        return "" if folder in ("", ".") else f"{folder}/"
+
+    @property
+    def fixed_files(self) -> dict[str, Stored]:
+        """The files that must stay as they were packed."""
+        return {n: stored for n, stored in self.files.items() if n not in _MLFLOW_REWRITES}
+
     def to_bytes(self) -> bytes:
         return json.dumps({"format": FORMAT} | asdict(self), indent=2).encode() + b"\n"
 
     def applied(self, top: Path, given: ModelOptions) -> ModelOptions:
-        """`given`, with what it leaves at its default taken from the package."""
+        """`given`, with the package's options in place of those that are at their default."""
         unset = {each.name for each in fields(given) if getattr(given, each.name) == each.default}
-        # Code runs only on the request of whoever starts it, never on a file's own say.
+        # Only whoever starts a package can allow its code to run; the package itself cannot.
         wanted = unset & {*KEPT_OPTIONS} - {"trust_remote_code"}
         kept = {name: value for name, value in self.options.items() if name in wanted}
         adapters = (
@@ -115,6 +128,10 @@ def is_intact(path: Path, stored: Stored, *, thorough: bool) -> bool:
 
 
 def require_intact(top: Path, manifest: Manifest, *, thorough: bool = False) -> None:
-    listed = [(n, stored) for n, stored in manifest.files.items() if n not in MLFLOW_REWRITES]
-    if wrong := [n for n, stored in listed if not is_intact(top / n, stored, thorough=thorough)]:
-        raise DAMAGED_PACKAGE.error(top, detail=f"these are missing or changed: {some(wrong)}")
+    files = manifest.fixed_files.items()
+    if changed := [n for n, stored in files if not is_intact(top / n, stored, thorough=thorough)]:
+        raise MoorageError(damage_to(changed, top))
+
+
+def damage_to(names: list[str], where: object) -> Finding:
+    return DAMAGED_PACKAGE.finding(where, detail=f"these are missing or changed: {some(names)}")

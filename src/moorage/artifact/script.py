@@ -23,10 +23,14 @@ def module_name(program: str) -> str:
     return program.removesuffix(".py").replace("/", ".")
 
 
+def module_path(program: str) -> str:
+    """Its path below `code/`, without the suffix."""
+    return module_name(program).replace(".", "/")
+
+
 def find_script(top: Path, program: str) -> Script | None:
     """In `code/`, at the top of the model or of the one folder that wraps it."""
-    module = module_name(program)
-    stem = module.replace(".", "/")
+    module, stem = module_name(program), module_path(program)
     wrapped = [] if (top / "config.json").is_file() else sorted(top.glob("*/code"))
     for code in (top / "code", *(wrapped if len(wrapped) == 1 else ())):
         for path in (code / f"{stem}.py", code / stem / "__init__.py"):

@@ -1,4 +1,4 @@
-"""Everything that the user brought, read once. Rules look only at this."""
+"""What the rules are given: the user's models, programs, requirements and deployment."""
 
 import ast
 import re
@@ -14,15 +14,14 @@ from moorage.artifact.snapshot import Snapshot
 from moorage.core.findings import Finding
 from moorage.core.options import ModelOptions
 
-Target = Literal["sagemaker", "databricks"]
 Runtime = Literal["moorage", "stock"]
-# For each fix that raises a version: the environment and the package, and how far.
+# Maps a fix that raises a version to the environment and package, and to the version it asks for.
 Upgrades = dict[str, tuple[tuple[str, str], Version]]
 
 
 @dataclass(frozen=True, slots=True)
 class Symbol:
-    """A value that is no literal, by its dotted name through any aliases: `torch.float16`."""
+    """A value that is not a literal, by its dotted name with aliases resolved: `torch.float16`."""
 
     name: str
 
@@ -34,17 +33,17 @@ UNKNOWN = Symbol("?")
 class Call:
     """Values are literals, containers of values, a `Symbol`, or the `Call` that made them."""
 
-    # Through aliases: `transformers.AutoModel.from_pretrained`. For a method, only `generate`.
+    # With aliases resolved, as `transformers.AutoModel.from_pretrained`. A method's is bare.
     name: str
     arguments: tuple[Any, ...]
-    # With those of any `**mapping` that is known.
+    # These include the items of any `**mapping` whose content is known.
     keywords: dict[str, Any]
     location: str
-    # Whether a `*` or `**` of unknown content may give more.
+    # Whether a `*` or `**` of unknown content may pass more arguments.
     open_ended: bool = False
     # The value that a method is called on.
     receiver: Any = None
-    # The `def` that it is in.
+    # The name of the function in which the call stands.
     function: str | None = None
 
     @property
@@ -58,7 +57,7 @@ class Import:
     module: str
     name: str | None
     location: str
-    # Inside a `try` or an `if`, so that its absence may be meant.
+    # Inside a `try` or an `if`, so the program may expect it to be absent.
     guarded: bool = False
 
 
@@ -71,7 +70,7 @@ class RequirementLine:
 
     @property
     def shown(self) -> str:
-        """For a finding, which may land in a CI log."""
+        """The text without credentials, since a finding may end up in a CI log."""
         return re.sub(r"://[^\s/]+@", "://[redacted]@", self.text)
 
 
@@ -89,7 +88,7 @@ class Program:
     # A handler has hooks, a helper lies beside one, and a script deploys or runs a model.
     role: Literal["handler", "helper", "script"]
     tree: ast.Module
-    # From a line of `tree` to a location; in a notebook that names the cell.
+    # Turns a line of `tree` into a location, which in a notebook names the cell.
     locate: Callable[[int], str]
     calls: list[Call] = field(default_factory=list)
     imports: list[Import] = field(default_factory=list)
@@ -99,7 +98,7 @@ class Program:
 
 @dataclass(frozen=True, slots=True)
 class Payload:
-    # Parsed JSON, which from a script may hold `Symbol`s and `Call`s; bytes for anything else.
+    # Parsed JSON, or else bytes. JSON from a script may hold `Symbol`s and `Call`s.
     body: Any
     location: str
     size: int | None = None
@@ -111,7 +110,7 @@ class Deployment:
     """Where the model is to run. Options come first, then what the user's script says."""
 
     # None when nothing says: a script that only runs a model locally has no target.
-    target: Target | None = None
+    target: str | None = None
     runtime: Runtime | None = None
     # An instance type, or a Databricks workload type.
     instance: str | None = None

@@ -15,7 +15,7 @@ _QUANTISED = re.compile(r"gptq|awq|bnb|[48]-?bit|int[48]|fp[48]|exl2|w[48]a\d|gg
 
 
 def footprint_of(context: CheckContext) -> tuple[Footprint, str | None] | None:
-    """With the name that the size was guessed from, if it was."""
+    """The footprint and, if it was guessed from the model's name, that name."""
     if context.model:
         measured = _measured(context.model.whole)
         return (measured, None) if measured else None

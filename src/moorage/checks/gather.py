@@ -1,22 +1,24 @@
-"""From the paths that a user names to the `CheckContext` of the rules."""
+"""Read the paths that a user names, and whatever they refer to, into a `CheckContext`."""
 
+import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path, PurePosixPath
 
 from moorage.artifact.locate import is_hub_id
 from moorage.artifact.model_files import ModelFiles
-from moorage.artifact.package import MANIFEST
+from moorage.artifact.package import MANIFEST, RUNTIME, Manifest, damage_to, parse_manifest
 from moorage.artifact.reader import ModelReader
 from moorage.artifact.resolve import named_adapter
-from moorage.artifact.script import DEFAULT_PROGRAM, module_name
+from moorage.artifact.script import DEFAULT_PROGRAM, module_path
 from moorage.artifact.snapshot import Snapshot
+from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import FILE_UNREADABLE
+from moorage.catalog.problems.packages import DAMAGED_PACKAGE
 from moorage.checks.context import CheckContext, Deployment
-from moorage.checks.packages import open_package
 from moorage.checks.programs import (
     deployment_of,
     read_mlflow,
@@ -32,17 +34,7 @@ from moorage.planning.task import infer_task
 
 _PROGRAMS = (".py", ".ipynb")
 _REQUIREMENTS = (".txt", ".in")
-_MOST_NAMED_MODELS = 3
-
-
-def gather(
-    paths: Sequence[str],
-    given: Deployment,
-    options: ModelOptions,
-    reader: ModelReader | None = None,
-) -> CheckContext:
-    return _Gathering(given, options, reader or ModelReader()).of(paths)
-
+_MAX_NAMED_MODELS = 3
 
 MODEL_UNREACHABLE = Problem(
     "model-unreachable",
@@ -55,30 +47,40 @@ MODEL_UNREACHABLE = Problem(
 )
 
 
-class _Gathering:
-    def __init__(self, given: Deployment, options: ModelOptions, reader: ModelReader) -> None:
-        self._reader = reader
-        self._context = CheckContext(given, options)
-        self._read: set[str] = set()
+def gather(
+    paths: Sequence[str],
+    given: Deployment,
+    options: ModelOptions,
+    reader: ModelReader | None = None,
+) -> CheckContext:
+    """A command that goes on to load the model passes the `reader` that it will load it with."""
+    return _ContextBuilder(CheckContext(given, options), reader or ModelReader()).build(paths)
 
-    def of(self, paths: Sequence[str]) -> CheckContext:
+
+class _ContextBuilder:
+    def __init__(self, context: CheckContext, reader: ModelReader) -> None:
+        self._context, self._reader = context, reader
+        self._seen: set[str] = set()
+
+    def build(self, paths: Sequence[str]) -> CheckContext:
         context = self._context
-        loose = [name for name in paths if _is_loose(name)]
-        for name in loose:
+        files = [name for name in paths if _is_code_file(name)]
+        for name in files:
             self._add_file(Path(name).expanduser())
-        # Read early, since a script may say which program of the model runs.
-        self._merge(deployment_of(context.programs))
-        for name in (name for name in paths if name not in loose):
+        # This comes first, since a script may say which of the model's programs is the handler.
+        self._merge_script_settings()
+        for name in (name for name in paths if name not in files):
             self._add_source(name, must_exist=True)
-        self._merge(deployment_of(context.programs))
-        self._follow_script()
+        self._merge_script_settings()
+        self._add_entry_point()
+        self._add_named_models()
         for option in context.options.adapter:
             source = named_adapter(option, "", (), None)[1]
             context.adapters += filter(None, [self._model(source, must_exist=True)])
         self._add_bases()
         for program in context.programs:
             context.requirements += requirements_in(program)
-        self._settle()
+        self._apply_defaults()
         return context
 
     def _add_file(self, path: Path) -> None:
@@ -89,9 +91,9 @@ class _Gathering:
         self._add_text(content, str(path))
 
     def _add_text(self, content: bytes, where: str, role: str | None = None) -> None:
-        if (identity := os.path.abspath(where)) in self._read:  # noqa: PTH100 - Not always a file.
+        if (identity := os.path.abspath(where)) in self._seen:  # noqa: PTH100 - Not always a file.
             return
-        self._read.add(identity)
+        self._seen.add(identity)
         try:
             if where.lower().endswith(_PROGRAMS):
                 self._context.programs += with_written([read_program(content, where, role)])
@@ -107,7 +109,7 @@ class _Gathering:
         if snapshot is None:
             return
         if MANIFEST in snapshot.files:
-            snapshot = open_package(snapshot, context)
+            snapshot = self._open_package(snapshot)
         model = read_model(snapshot)
         if mlflow := read_mlflow(snapshot):
             context.mlflow = mlflow
@@ -123,7 +125,7 @@ class _Gathering:
 
     def _add_texts(self, snapshot: Snapshot, folder: str, role: str | None) -> None:
         program = self._context.deployment.env.get("SAGEMAKER_PROGRAM") or DEFAULT_PROGRAM
-        handler = f"code/{module_name(str(program)).replace('.', '/')}.py"
+        handler = f"code/{module_path(str(program))}.py"
         for name, entry in snapshot.files.items():
             if name.startswith(folder) and entry.content is not None and _is_code(name):
                 its_role = "handler" if f"/{name}".endswith(f"/{handler}") else role
@@ -131,30 +133,55 @@ class _Gathering:
                 its_role = its_role or ("helper" if in_code else None)
                 self._add_text(entry.content, snapshot.where(name), its_role)
 
-    def _follow_script(self) -> None:
-        """Read what a script names, unless the user has named it too."""
-        context, deployment = self._context, self._context.deployment
-        homes = [Path(p.where).parent for p in context.programs if p.role == "script"]
+    def _open_package(self, snapshot: Snapshot) -> Snapshot:
+        """The model in a package that `pack` made. The package's settings join the context."""
+        context, where = self._context, snapshot.where(MANIFEST)
+        try:
+            content = dict(json.loads(snapshot.files[MANIFEST].content or b""))
+            manifest = parse_manifest(content, where)
+        except (ValueError, TypeError):
+            detail = f"{MANIFEST} is not JSON"
+            context.findings.append(DAMAGED_PACKAGE.finding(where, detail=detail))
+            return snapshot
+        except MoorageError as error:
+            context.findings.append(error.finding)
+            return snapshot
+        if changed := _changed_files(snapshot, manifest):
+            context.findings.append(damage_to(changed, where))
+        given, deployment = context.options, context.deployment
+        applied = manifest.applied(Path(), given)
+        context.options = replace(applied, adapter=given.adapter, mmproj=given.mmproj)
+        deployment.target = deployment.target or str(manifest.target)
+        deployment.runtime = deployment.runtime or "moorage"
+        return _model_in_package(snapshot, manifest)
 
-        def near(name: str) -> str:
-            return next((str(home / name) for home in homes if (home / name).exists()), name)
+    def _add_entry_point(self) -> None:
+        """Read the handler that a deploying script names, unless there is one already."""
+        settings = self._context.deployment.settings
+        entry_point, source_dir = settings.get("entry_point"), settings.get("source_dir")
+        if not isinstance(entry_point, str) or self._context.handler:
+            return
+        folder = source_dir if isinstance(source_dir, str) else ""
+        if (script := Path(self._beside_script(str(Path(folder, entry_point))))).is_file():
+            self._add_text(script.read_bytes(), str(script), "handler")
+            requirements = Path(self._beside_script(folder), "requirements.txt")
+            if folder and requirements.is_file():
+                self._add_file(requirements)
 
-        source_dir, entry_point = (
-            deployment.settings.get(k) for k in ("source_dir", "entry_point")
-        )
-        if isinstance(entry_point, str) and not context.handler:
-            folder = source_dir if isinstance(source_dir, str) else ""
-            if (script := Path(near(str(Path(folder, entry_point))))).is_file():
-                self._add_text(script.read_bytes(), str(script), "handler")
-                if folder and (listed := Path(near(folder), "requirements.txt")).is_file():
-                    self._add_file(listed)
-        named = [deployment.env.get("HF_MODEL_ID"), *deployment.model_names]
-        names = dict.fromkeys(
-            n for n in named if isinstance(n, str) and not n.startswith("/opt/ml")
-        )
-        if not context.models:
-            for name in list(names)[:_MOST_NAMED_MODELS]:
-                self._add_source(near(name), must_exist=False)
+    def _add_named_models(self) -> None:
+        """Read the models that scripts and variables name, unless the user has named one."""
+        if self._context.models:
+            return
+        deployment = self._context.deployment
+        named = (deployment.env.get("HF_MODEL_ID"), *deployment.model_names)
+        names = (n for n in named if isinstance(n, str) and not n.startswith("/opt/ml"))
+        for name in list(dict.fromkeys(names))[:_MAX_NAMED_MODELS]:
+            self._add_source(self._beside_script(name), must_exist=False)
+
+    def _beside_script(self, name: str) -> str:
+        """A relative path in a script is first looked for in the script's own folder."""
+        folders = (Path(p.where).parent for p in self._context.programs if p.role == "script")
+        return next((str(folder / name) for folder in folders if (folder / name).exists()), name)
 
     def _add_bases(self) -> None:
         for model in self._context.models:
@@ -181,27 +208,25 @@ class _Gathering:
             self._context.findings.append(found)
         return None
 
-    def _merge(self, written: Deployment) -> None:
-        """What is known already wins, and then has no place in the script."""
-        known = self._context.deployment
-        settled = {name for name in ("instance", "container") if getattr(known, name)} | {
-            *known.env
-        }
-        written.locations = {k: v for k, v in written.locations.items() if k not in settled}
+    def _merge_script_settings(self) -> None:
+        """Options win over scripts. A setting that they override loses its place in the script."""
+        known, written = self._context.deployment, deployment_of(self._context.programs)
+        overridden = {*known.env, *(n for n in ("instance", "container") if getattr(known, n))}
+        written.locations = {k: v for k, v in written.locations.items() if k not in overridden}
         for name in (field.name for field in fields(known)):
             ours, theirs = getattr(known, name), getattr(written, name)
             setattr(known, name, theirs | ours if isinstance(ours, dict) else ours or theirs)
 
-    def _settle(self) -> None:
+    def _apply_defaults(self) -> None:
         context, deployment = self._context, self._context.deployment
         if deployment.target is None:
-            workload = (deployment.instance or "").upper().startswith(("CPU", "GPU", "MULTIGPU"))
+            is_workload = (deployment.instance or "").upper().startswith(("CPU", "GPU", "MULTIGPU"))
             # A script that only runs a model here says nothing about any platform.
-            local = context.programs and all(p.role == "script" for p in context.programs)
-            if context.mlflow or workload:
-                deployment.target = "databricks"
-            elif not local or deployment.instance or deployment.container:
-                deployment.target = "sagemaker"
+            is_local = context.programs and all(p.role == "script" for p in context.programs)
+            if context.mlflow or is_workload:
+                deployment.target = DATABRICKS.name
+            elif not is_local or deployment.instance or deployment.container:
+                deployment.target = SAGEMAKER.name
         deployment.runtime = deployment.runtime or ("stock" if deployment.container else "moorage")
 
 
@@ -215,7 +240,30 @@ def read_model(snapshot: Snapshot) -> ModelFiles:
     return model
 
 
-def _is_loose(name: str) -> bool:
+def _added_folders(manifest: Manifest) -> tuple[str, ...]:
+    """Those that `pack` put beside the model."""
+    return (f"{RUNTIME}/", "adapters/", *(() if manifest.has_script else ("code/",)))
+
+
+def _changed_files(snapshot: Snapshot, manifest: Manifest) -> list[str]:
+    # The snapshot of a remote package may list only the model's own files.
+    optional = ("code/", *_added_folders(manifest))
+    changed = []
+    for name, stored in manifest.fixed_files.items():
+        entry = snapshot.files.get(name)
+        if entry.size != stored.size if entry else not name.startswith(optional):
+            changed.append(name)
+    return changed
+
+
+def _model_in_package(snapshot: Snapshot, manifest: Manifest) -> Snapshot:
+    prefix, added = manifest.model_prefix, _added_folders(manifest)
+    inside = {n.removeprefix(prefix): e for n, e in snapshot.files.items() if n.startswith(prefix)}
+    files = {n: entry for n, entry in inside.items() if n != MANIFEST and not n.startswith(added)}
+    return replace(snapshot, source=snapshot.where(prefix.rstrip("/")), files=files)
+
+
+def _is_code_file(name: str) -> bool:
     path = Path(name).expanduser()
     return path.suffix.lower() in (*_PROGRAMS, *_REQUIREMENTS) and path.is_file()
 

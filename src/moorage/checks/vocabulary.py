@@ -14,11 +14,12 @@ from moorage.core.findings import MoorageError
 EMBEDDING = re.compile(r"\b(embed_tokens|wte|word_embeddings|embed_in|shared)\.weight$")
 VOCABULARY = re.compile(r"tokenizer\.json|vocab\..*|.*\.(model|spm|tiktoken)(\.v\d+)?|tekken\.json")
 # Parsing more than this would take most of a check's time and memory.
-_PARSED = 3_000_000
+_MAX_PARSED_BYTES = 3_000_000
 
 
 @dataclass(slots=True)
 class Vocabulary:
+    # The tokenizer's config over its map of special tokens.
     declared: dict[str, Any]
     added: dict[str, int] = field(default_factory=dict)
     special: set[str] = field(default_factory=set)
@@ -38,7 +39,7 @@ def tokenizer_home(model: ModelFiles) -> ModelFiles:
 
 
 def embedding_rows(model: ModelFiles) -> int:
-    """With those that an adapter brings. 0 if they are not known."""
+    """The rows of the embedding matrix, with any that an adapter adds; 0 if that is not known."""
     tensors = model.adapter_tensors
     if tensors is None:
         return 0
@@ -62,12 +63,12 @@ def adapter_rows(model: ModelFiles) -> int:
 
 
 def vocabulary_of(model: ModelFiles, *, strict: bool = False) -> Vocabulary:
-    """With `strict`, a damaged tokenizer.json is an error; without, it is passed over."""
+    """With `strict`, a damaged tokenizer.json is an error. Otherwise it is skipped."""
     found = Vocabulary(model.json("special_tokens_map.json") | model.tokenizer_config)
     tokens: list[Any] = []
     if (entry := model.file("tokenizer.json")) and entry.content:
         with suppress(*(() if strict else (MoorageError,))):
-            tokens, found.highest = _read(entry.content, model.where("tokenizer.json"))
+            tokens, found.highest = _parse_tokenizer(entry.content, model.where("tokenizer.json"))
     if isinstance(listed := model.tokenizer_config.get("added_tokens_decoder"), dict):
         tokens += (
             token | {"id": int(id_)}
@@ -83,10 +84,10 @@ def vocabulary_of(model: ModelFiles, *, strict: bool = False) -> Vocabulary:
     return found
 
 
-def _read(content: bytes, at: str) -> tuple[list[Any], int]:
+def _parse_tokenizer(content: bytes, at: str) -> tuple[list[Any], int]:
     """The added tokens, and the highest id of the rest."""
-    if len(content) > _PARSED:
-        return _skim(content, at)
+    if len(content) > _MAX_PARSED_BYTES:
+        return _scan_tokenizer(content, at)
     match parse_json(content, at):
         case {"model": {"vocab": dict(words) | list(words)}, **rest}:
             added = rest.get("added_tokens")
@@ -94,11 +95,14 @@ def _read(content: bytes, at: str) -> tuple[list[Any], int]:
     raise INVALID_CONFIG.error(at, name="tokenizer.json", cause="it holds no vocabulary.")
 
 
-def _skim(content: bytes, at: str) -> tuple[list[Any], int]:
-    """The library writes the added tokens first, and a BPE vocabulary in order, before merges."""
+def _scan_tokenizer(content: bytes, at: str) -> tuple[list[Any], int]:
+    """Find the same in a large file, without parsing it.
+
+    The library writes the added tokens first, and a BPE vocabulary in order just before its merges.
+    """
     if not re.search(rb"[\]}]\s*}\s*}\s*$|\n}\s*$", content[-200:]):
         raise INVALID_CONFIG.error(at, name="tokenizer.json", cause="it is cut off.")
-    start, added = content[:_PARSED].decode(errors="replace"), []
+    start, added = content[:_MAX_PARSED_BYTES].decode(errors="replace"), []
     if listed := re.search(r'"added_tokens":\s*(?=\[)', start):
         with suppress(ValueError, RecursionError):
             added = json.JSONDecoder().raw_decode(start, listed.end())[0]

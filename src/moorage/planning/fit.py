@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from moorage.catalog.instances import INSTANCES, Instance, Platform
+from moorage.catalog.instances import INSTANCES, Instance
 from moorage.core.options import DType
 from moorage.core.wording import size
 from moorage.planning.placement import (
@@ -16,17 +16,19 @@ from moorage.planning.placement import (
     choose_dtype,
 )
 
-# Python with torch, in one process.
+# What one Python process takes once it has imported torch.
 _PROCESS_BYTES = 500_000_000
-# Room for one request of some length, where no context was asked for.
-_USUAL_TOKENS = 2048
+# The KV cache is estimated for this many tokens, unless a context length is given.
+_DEFAULT_TOKENS = 2048
 
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
+    """The sizes of a model that decide how much memory it takes."""
+
     parameters: int
     saved_dtype: str = "float32"
-    # Of weights that are loaded as they are stored: GGUF, or a quantised checkpoint.
+    # Set for weights that are loaded as they are stored: GGUF, or a quantised checkpoint.
     fixed_bytes: int | None = None
     kv_values_per_token: int = 0
     context: int | None = None
@@ -49,11 +51,11 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class MemoryEstimate:
-    # Of one copy, by name, with the weights first.
+    # The bytes that one copy of the model takes, by purpose. The weights come first.
     parts: dict[str, int]
     copies: int
     available: int
-    # The memory that `available` counts.
+    # Describes the memory that `available` counts, such as "16 GB of RAM".
     room: str
 
     @property
@@ -84,9 +86,9 @@ def dtype_on(model: Footprint, load: Load, instance: Instance) -> str:
 
 def memory_needed(model: Footprint, load: Load, instance: Instance) -> MemoryEstimate:
     gpus = instance.gpus if load.gpus is None else min(load.gpus, instance.gpus)
-    parts = _parts(model, load, dtype_on(model, load, instance))
-    working = LLAMA_CPP_OVERHEAD if model.is_gguf else gpus * GPU_RESERVE or _PROCESS_BYTES
-    parts["to run"] = working
+    parts = _model_parts(model, load, dtype_on(model, load, instance))
+    overhead = LLAMA_CPP_OVERHEAD if model.is_gguf else gpus * GPU_RESERVE or _PROCESS_BYTES
+    parts["to run"] = overhead
     workers = load.workers or instance.gpus or instance.vcpus or 1
     if not (instance.gpu and gpus):
         return MemoryEstimate(parts, workers, instance.ram, f"{size(instance.ram)} of RAM")
@@ -102,29 +104,27 @@ def memory_needed(model: Footprint, load: Load, instance: Instance) -> MemoryEst
 def cheapest_that_fits(
     model: Footprint,
     load: Load,
-    platform: Platform,
+    platform: str,
     suits: Callable[[Instance], bool] = lambda _: True,
 ) -> Instance | None:
-    """Of those with a known price. Workloads have none, so the smallest is taken."""
-    offered = (
-        instance
-        for instance in INSTANCES.values()
-        if instance.platform == platform and (instance.price or platform == "databricks")
-    )
+    """An instance with no known price is left out, unless the platform publishes none at all."""
+    offered = [instance for instance in INSTANCES.values() if instance.platform == platform]
+    offered = [instance for instance in offered if instance.price] or offered
     fitting = (each for each in offered if suits(each) and memory_needed(model, load, each).fits)
+    # Without prices the first is taken, which is the smallest.
     return min(fitting, key=lambda instance: instance.price or 0, default=None)
 
 
-def _parts(model: Footprint, load: Load, dtype: str) -> dict[str, int]:
+def _model_parts(model: Footprint, load: Load, dtype: str) -> dict[str, int]:
     if model.fixed_bytes is not None:
         parts = {"of weights": model.fixed_bytes}
     else:
         form = load.quantize or dtype
         parts = {f"of weights in {form}": int(model.parameters * PARAMETER_BYTES[form])}
     if model.kv_values_per_token:
-        tokens = load.tokens or min(model.context or _USUAL_TOKENS, _USUAL_TOKENS)
-        value_bytes = 2 if model.is_gguf else int(PARAMETER_BYTES[dtype])
-        parts[f"of KV cache for {tokens:,} tokens"] = (
-            tokens * model.kv_values_per_token * value_bytes
+        tokens = load.tokens or min(model.context or _DEFAULT_TOKENS, _DEFAULT_TOKENS)
+        token_bytes = (
+            model.kv_values_per_token * PARAMETER_BYTES["float16" if model.is_gguf else dtype]
         )
+        parts[f"of KV cache for {tokens:,} tokens"] = int(tokens * token_bytes)
     return parts

@@ -18,8 +18,8 @@ from moorage.api.options import ModelKeywords, PathLike, checked, command_with_b
 from moorage.api.pack import build, validate
 from moorage.api.report import ignored_codes, require_no_error, without
 from moorage.artifact.cache import cache_root
-from moorage.artifact.locate import fetch
 from moorage.artifact.package import MANIFEST, RUNTIME, read_manifest, require_intact, sha256_of
+from moorage.artifact.reader import ModelReader
 from moorage.catalog.instances import Instance, find_instance
 from moorage.catalog.problems.deploying import NOT_CONFIRMED
 from moorage.catalog.tasks import get_task
@@ -106,7 +106,8 @@ def deploy(
 
     given = given_deployment(target, instance, None, "moorage", env, payload)
     options, ignored = model_options(model, keywords), ignored_codes(ignore)
-    context = gather([options.model], given, options)
+    reader = ModelReader()
+    context = gather([options.model], given, options, reader)
     try:
         spec = client.resolve(_requested(name, target, context, settings), context)
     except MoorageError:
@@ -122,7 +123,7 @@ def deploy(
     _confirm(plan, yes)
     cache_root().mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix="deploy-", dir=cache_root()) as scratch:
-        artifact = _artifact(options, target, spec, Path(scratch))
+        artifact = _artifact(options, reader, target, spec, Path(scratch))
         samples = SampleBodies(context, artifact.manifest)
         body = given_body(given) or json_body(spec.smoke_body or samples.toolkit())
         # Only the user knows what their script takes.
@@ -173,10 +174,10 @@ def _confirm(plan: Sequence[str], yes: bool) -> None:
 
 
 def _artifact(
-    options: ModelOptions, target: str, spec: DeploymentSpec, scratch: Path
+    options: ModelOptions, reader: ModelReader, target: str, spec: DeploymentSpec, scratch: Path
 ) -> ModelArtifact:
     """Pack the model, unless it is a package that already suits."""
-    folder = fetch(options.model, options.revision, code=options.trust_remote_code)
+    folder = reader.fetch(options.model, options.revision, code=options.trust_remote_code)
     manifest = read_manifest(folder)
     unchanged = options == ModelOptions(options.model, revision=options.revision)
     lacks_wheels = spec.bundle_wheels and not (folder / RUNTIME / "wheels").is_dir()
@@ -184,11 +185,17 @@ def _artifact(
         require_intact(folder, manifest, thorough=True)
     else:
         log.info("Packing")
-        known = find_instance(spec.instance.name) if spec.instance else None
         options = replace(options, engine=spec.image_engine or options.engine)
         command = command_with_base(["pack", options.model], options, {"target": target})
-        output, wheels = (scratch / "package").resolve(), spec.bundle_wheels
-        config = PackConfig(get_target(target), options, output, command, known, False, wheels)
+        config = PackConfig(
+            target=get_target(target),
+            options=options,
+            reader=reader,
+            output=(scratch / "package").resolve(),
+            command_with_base=command,
+            instance=find_instance(spec.instance.name) if spec.instance else None,
+            bundle_wheels=spec.bundle_wheels,
+        )
         if not spec.image_engine:
             validate(config)
         package = build(config)

@@ -14,6 +14,7 @@ from moorage.api.options import (
     model_options,
 )
 from moorage.api.report import ignored_codes, require_no_error, without
+from moorage.artifact.reader import ModelReader
 from moorage.catalog.instances import find_instance
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.checks.gather import gather
@@ -65,14 +66,20 @@ def pack(
     command = command_with_base(
         ["pack", options.model], options, own | {k: v or None for k, v in flags.items()}
     )
-    path, hardware = Path(output).expanduser().resolve(), find_instance(instance or "")
     config = PackConfig(
-        get_target(target), options, path, command, hardware, keep_adapters, bundle_wheels
+        target=get_target(target),
+        options=options,
+        reader=ModelReader(unpack=True),
+        output=Path(output).expanduser().resolve(),
+        command_with_base=command,
+        instance=find_instance(instance) if instance else None,
+        keep_adapters=keep_adapters,
+        bundle_wheels=bundle_wheels,
     )
     validate(config)
 
     given = given_deployment(target, instance, None, "moorage", (), None)
-    checked = without(ignored, run_rules(gather([options.model], given, options)))
+    checked = without(ignored, run_rules(gather([options.model], given, options, config.reader)))
     if not force:
         require_no_error(checked)
 

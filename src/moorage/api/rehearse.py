@@ -14,8 +14,9 @@ from typing import Any
 from moorage.api.check import given_deployment
 from moorage.api.options import PathLike, invalid_option
 from moorage.api.report import Report, ignored_codes, without
-from moorage.artifact.locate import fetch, is_hub_id
+from moorage.artifact.locate import is_hub_id
 from moorage.artifact.package import read_manifest, require_intact
+from moorage.artifact.reader import ModelReader
 from moorage.catalog.instances import INSTANCES, Instance, find_instance
 from moorage.catalog.platforms import SAGEMAKER
 from moorage.catalog.problems.files import PATH_NOT_FOUND
@@ -89,10 +90,11 @@ def rehearse(
 def _rehearse(
     name: str, given: Deployment, body: RequestBody | None, emulator: tuple[str, ...]
 ) -> Rehearsal:
-    package = _package_folder(name)
+    reader = ModelReader()
+    package = _package_folder(name, reader)
     if manifest := read_manifest(package):
         require_intact(package, manifest, thorough=True)
-    context = gather([name], given, ModelOptions(name))
+    context = gather([name], given, ModelOptions(name), reader)
     deployment = context.deployment
     deployment.target = deployment.target or SAGEMAKER.name
     target = get_target(deployment.target)
@@ -159,11 +161,11 @@ def _differences(
         yield f"The engine ran on an emulated {config.emulator[-1]}: no time was judged."
 
 
-def _package_folder(name: str) -> Path:
+def _package_folder(name: str, reader: ModelReader) -> Path:
     if is_hub_id(name):
         hint = "To rehearse a Hub model, make a package of it with `moorage pack`."
         raise PATH_NOT_FOUND.error(what=f"The package '{name}'", hint=hint)
-    if not (top := fetch(name, code=True)).is_dir():
+    if not (top := reader.fetch(name, code=True)).is_dir():
         reason, hint = f"{name} is a model, and no package.", "Make one with `moorage pack`."
         raise INVALID_OPTION.error(option="PACKAGE", reason=reason, hint=hint)
     return top.resolve()

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from moorage.artifact.layout import ADAPTER_WEIGHTS, needed_files
-from moorage.artifact.locate import fetch, is_hub_id, model_name
+from moorage.artifact.locate import is_hub_id, model_name
 from moorage.artifact.model import Adapter, Model
 from moorage.artifact.package import KEPT_OPTIONS, MANIFEST, RUNTIME, Manifest, read_manifest
+from moorage.artifact.reader import ModelReader
 from moorage.artifact.script import DEFAULT_PROGRAM, Script, find_script
 from moorage.catalog.instances import Instance
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN
@@ -44,6 +45,8 @@ _OTHER_WEIGHTS = re.compile(
 class PackConfig:
     target: Target
     options: ModelOptions
+    # The reader that checked the model, so that nothing is read again.
+    reader: ModelReader
     output: Path
     # Gives the user's command with another --base, for the fix of a finding.
     command_with_base: Callable[[str], str]
@@ -55,7 +58,7 @@ class PackConfig:
 def model_contents(config: PackConfig, scratch: Path) -> PackageContents:
     """The part of a package that every target shares: the model, and a user's script in code/."""
     options = config.options
-    top = fetch(options.model, options.revision, code=options.trust_remote_code)
+    top = config.reader.fetch(options.model, options.revision, code=options.trust_remote_code)
     manifest = Manifest(model_name(options.model), config.target.name, version("moorage"))
     script = _script(top, options)
     require_able_to_run_hooks(options, script)
@@ -67,7 +70,7 @@ def model_contents(config: PackConfig, scratch: Path) -> PackageContents:
         manifest = replace(manifest, options=_kept(options), has_script=True, repairs=(*repairs,))
         return PackageContents(files, manifest)
     host = Host.of(config.instance)
-    plan = make_plan(options, config.command_with_base, host)
+    plan = make_plan(options, config.command_with_base, host, config.reader)
     manifest = replace(
         manifest, task=plan.task.name, options=_kept(plan.options), has_script=bool(script)
     )

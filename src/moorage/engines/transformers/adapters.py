@@ -1,4 +1,4 @@
-"""Put PEFT adapters on a model, prove that each loaded whole, and switch between them."""
+"""Put PEFT adapters on a model, check that each loaded completely, and switch between them."""
 
 import re
 import warnings
@@ -15,26 +15,26 @@ from moorage.catalog.problems.loading import ADAPTER_MISMATCH, UNSUPPORTED_ADAPT
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause, some
 
-Weights = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 
 _PREFIX = "base_model.model."
-# Tensors with a row for each token; lora_embedding_A has a column for each.
-_BY_TOKEN = re.compile(
+# These tensors have a row for each token, except lora_embedding_A, which has a column.
+_PER_TOKEN = re.compile(
     r"\.(embed_tokens|wte|embed_in|embed_out|word_embeddings|shared|lm_head)"
     r"(\.base_layer|\.lora_B|\.modules_to_save|\.original_module)?\.(weight|bias)$|\.lora_embedding_A$"
 )
 _CLASSIFIER = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
 
-def read_adapter(adapter: Adapter) -> Weights:
+def read_adapter(adapter: Adapter) -> StateDict:
     path = adapter.weights
     if path.suffix == ".safetensors":
         return load_file(path)
-    weights: Weights = torch.load(path, map_location="cpu", weights_only=True)
+    weights: StateDict = torch.load(path, map_location="cpu", weights_only=True)
     return weights
 
 
-def label_count(adapters: Iterable[Weights]) -> int | None:
+def label_count(adapters: Iterable[StateDict]) -> int | None:
     """A classifier's adapter brings its own head, whose size its base's config does not know."""
     heads = (t for weights in adapters for name, t in weights.items() if _CLASSIFIER.search(name))
     return next((head.shape[0] for head in heads), None)
@@ -47,18 +47,18 @@ def _token_axis(name: str) -> int:
 class Adapters:
     """Changes the model in place. The name None stands for the base model alone."""
 
-    def __init__(self, model: Any, adapters: Sequence[Adapter], weights: dict[str, Weights]):
+    def __init__(self, model: Any, adapters: Sequence[Adapter], weights: dict[str, StateDict]):
         self._model = model
         self._peft: Any = None
         self._active: str | None = None
-        # PEFT's names become attribute names, which the user's names need not be fit for.
+        # PEFT uses an adapter's name as an attribute, and the user's name may not be a valid one.
         self._keys = {adapter.name: f"adapter{index}" for index, adapter in enumerate(adapters)}
         # Base weights that an adapter replaces, such as resized embeddings, for each name.
         self._replaced: dict[str | None, dict[torch.nn.Parameter, Tensor]] = {None: {}}
-        self._sizes: dict[str | None, int | None] = {None: None}
+        self._vocabulary_sizes: dict[str | None, int | None] = {None: None}
         if not adapters:
             return
-        self._fit_vocabularies(weights)
+        self._resize_vocabulary(weights)
         for adapter in adapters:
             self._attach(adapter, weights.pop(adapter.name), alone=len(adapters) == 1)
         model.eval()
@@ -70,7 +70,9 @@ class Adapters:
 
     def vocabulary_size(self, name: str | None) -> int:
         """Rows past this belong to another adapter's vocabulary."""
-        return self._sizes.get(name) or int(self._model.config.get_text_config().vocab_size)
+        return self._vocabulary_sizes.get(name) or int(
+            self._model.config.get_text_config().vocab_size
+        )
 
     def activate(self, name: str | None) -> None:
         if name != self._active:
@@ -88,7 +90,7 @@ class Adapters:
             parameter.data = data
         self._active = name
 
-    def _fit_vocabularies(self, weights: dict[str, Weights]) -> None:
+    def _resize_vocabulary(self, weights: dict[str, StateDict]) -> None:
         """Grow the model to the largest vocabulary, and pad the smaller ones' tensors to match."""
         base = getattr(self._model.config.get_text_config(), "vocab_size", None)
         if base is None:
@@ -96,20 +98,20 @@ class Adapters:
         sizes: dict[str | None, int] = {None: base}
         for name, tensors in weights.items():
             rows = (
-                t.shape[_token_axis(key)] for key, t in tensors.items() if _BY_TOKEN.search(key)
+                t.shape[_token_axis(key)] for key, t in tensors.items() if _PER_TOKEN.search(key)
             )
             sizes[name] = max(rows, default=base)
         largest = max(sizes.values())
         if largest > base:
             self._model.resize_token_embeddings(largest, mean_resizing=False)
         for tensors in weights.values():
-            for key in filter(_BY_TOKEN.search, list(tensors)):
+            for key in filter(_PER_TOKEN.search, list(tensors)):
                 shape, axis = list(tensors[key].shape), _token_axis(key)
                 shape[axis] = largest - shape[axis]
                 tensors[key] = torch.cat([tensors[key], tensors[key].new_zeros(shape)], axis)
-        self._sizes = dict(sizes)
+        self._vocabulary_sizes = dict(sizes)
 
-    def _attach(self, adapter: Adapter, weights: Weights, alone: bool) -> None:
+    def _attach(self, adapter: Adapter, weights: StateDict, alone: bool) -> None:
         import peft
 
         def mismatch(detail: str) -> MoorageError:
@@ -126,7 +128,7 @@ class Adapters:
                     self._peft = peft.PeftModel(self._model, config, key)
                 else:
                     self._peft.add_adapter(key, config)
-                self._set_aside_base_weights(adapter.name, weights)
+                self._extract_base_weights(adapter.name, weights)
                 report = peft.set_peft_model_state_dict(self._peft, weights, key)
         except (ValueError, RuntimeError, KeyError) as error:
             if not alone and re.search("ModulesToSaveWrapper|modules_to_save cannot", str(error)):
@@ -135,13 +137,15 @@ class Adapters:
                 raise UNSUPPORTED_ADAPTER.error(adapter.folder, **facts) from error
             raise mismatch(cause(error)) from error
         if report.unexpected_keys:
-            unplaced = (_plain(name, key) for name in report.unexpected_keys)
-            raise mismatch(f"it has weights for layers that are not there: {some(unplaced)}.")
-        if absent := [_plain(name, key) for name in report.missing_keys if f".{key}." in name]:
+            unexpected = (_module_name(name, key) for name in report.unexpected_keys)
+            raise mismatch(f"it has weights for layers that are not there: {some(unexpected)}.")
+        if absent := [
+            _module_name(name, key) for name in report.missing_keys if f".{key}." in name
+        ]:
             raise mismatch(f"it has no weights for {some(absent)}.")
 
-    def _set_aside_base_weights(self, name: str, weights: Weights) -> None:
-        """Loading these in place would change the base model under every other adapter."""
+    def _extract_base_weights(self, name: str, weights: StateDict) -> None:
+        """Take out the base weights that it replaces, which PEFT would load for every adapter."""
         parameters = dict(self._peft.named_parameters(remove_duplicate=False))
         replaced = self._replaced[name] = {}
         for key in list(weights):
@@ -165,11 +169,11 @@ class Adapters:
             replaced[parameter] = tensor
 
 
-def _plain(name: str, key: str) -> str:
+def _module_name(name: str, key: str) -> str:
     return name.removeprefix(_PREFIX).replace(f".{key}.", ".")
 
 
-def _peft_config(adapter: Adapter, weights: Weights, alone: bool) -> Any:
+def _peft_config(adapter: Adapter, weights: StateDict, alone: bool) -> Any:
     import peft
 
     def refuse(reason: str, hint: str) -> MoorageError:

@@ -25,7 +25,7 @@ from moorage.planning.machine import Host
 from moorage.planning.plan import GgufPlan, Plan
 from moorage.targets.base import Target
 from moorage.targets.packing.contents import Files, PackageContents, files_in, under
-from moorage.targets.packing.weights import Weights, unmergeable_reason
+from moorage.targets.packing.weights import convert_weights, unmergeable_reason
 
 _TRAINING_STATE = re.compile(
     r"(^|/)(optimizer\.(pt|bin)|scheduler\.(pt|bin)|scaler\.pt|rng_state.*\.pth|trainer_state\.json"
@@ -192,7 +192,8 @@ def _checkpoint(
         repairs.append(f"Left out what serving does not read: {some(left, 5)}.")
 
     reason = "that was asked for" if config.keep_adapters else unmergeable_reason(plan)
-    derived = Weights(scratch, config.output).derive(files, None if reason else model.adapters[0])
+    to_merge = None if reason else model.adapters[0]
+    derived = convert_weights(files, to_merge, scratch, config.output)
     files, repairs = derived.files, [*repairs, *derived.repairs]
     manifest = replace(
         manifest,

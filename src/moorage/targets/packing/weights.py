@@ -1,4 +1,4 @@
-"""Weights that a package gets in another form than the source's: converted, or merged."""
+"""Convert pickled weights and merge an adapter for a package. `convert` does the arithmetic."""
 
 import hashlib
 import json
@@ -27,8 +27,10 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Derived:
+class ConvertedWeights:
+    # All of the model's files, with the new weights in place of the old.
     files: Files
+    # A digest of what the new weights were made from, and their names.
     origin: str | None = None
     names: tuple[str, ...] = ()
     merged: bool = False
@@ -38,7 +40,7 @@ class Derived:
 
 
 def unmergeable_reason(plan: Plan) -> str | None:
-    """None if the one adapter may be merged, as far as configs tell."""
+    """Why the adapter must stay separate, as far as configs tell. None if it may be merged."""
     model = plan.model
     if len(model.adapters) != 1 or not model.default_adapter:
         return "requests choose it by name"
@@ -47,83 +49,91 @@ def unmergeable_reason(plan: Plan) -> str | None:
     adapter = model.adapters[0]
     if reason := lora.unmergeable_reason(adapter.config, None):
         return reason
-    if (adapter.folder / "tokenizer_config.json").is_file() and _templated(
-        model.folder
-    ) > _templated(adapter.folder):
+    has_tokenizer = (adapter.folder / "tokenizer_config.json").is_file()
+    if (
+        has_tokenizer
+        and _has_chat_template(model.folder)
+        and not _has_chat_template(adapter.folder)
+    ):
         return "its tokenizer takes the chat template from the base's"
     return None
 
 
-def _templated(folder: Path) -> bool:
-    return any(folder.glob("chat_template.*")) or bool(
-        read_json(folder / "tokenizer_config.json").get("chat_template")
-    )
+def convert_weights(
+    files: Files, adapter: Adapter | None, scratch: Path, output: Path
+) -> ConvertedWeights:
+    """Turn pickles into safetensors and merge `adapter`, reusing what a package at `output` has."""
+    old = {n: path for n, path in files.items() if isinstance(path, Path) and _WEIGHTS.fullmatch(n)}
+    pickled = any(name.endswith(".bin") for name in old)
+    if not pickled and not adapter:
+        return ConvertedWeights(files)
+    shards = [path for name, path in sorted(old.items()) if not name.endswith(".json")]
+    origin = _digest(shards, adapter)
+    refusal, new = None, _reusable_weights(output, origin, merged=bool(adapter))
+    if new is None:
+        config = files["config.json"]
+        tied = isinstance(config, Path) and read_json(config).get("tie_word_embeddings", True)
+        refusal = _run_conversion(shards, adapter, tied, scratch / "weights")
+        new = files_in(scratch / "weights")
+    if not new:
+        return ConvertedWeights(files, refusal=refusal)
+    repairs = ["Converted the pickled weights to safetensors."] if pickled else []
+    if adapter and not refusal:
+        repairs.append(f"Merged the adapter {adapter.name} into the weights.")
+    others = {name: source for name, source in files.items() if name not in old}
+    merged = bool(adapter and not refusal)
+    return ConvertedWeights(others | new, origin, tuple(new), merged, refusal, tuple(repairs))
 
 
-@dataclass(frozen=True, slots=True)
-class Weights:
-    scratch: Path
-    # The package that is about to be replaced, whose weights may be the very same.
-    earlier: Path
+def _has_chat_template(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    return any(folder.glob("chat_template.*")) or bool(read_json(config).get("chat_template"))
 
-    def derive(self, files: Files, adapter: Adapter | None) -> Derived:
-        own = {
-            n: path for n, path in files.items() if isinstance(path, Path) and _WEIGHTS.fullmatch(n)
-        }
-        pickled = any(name.endswith(".bin") for name in own)
-        if not pickled and not adapter:
-            return Derived(files)
-        shards = [path for name, path in sorted(own.items()) if not name.endswith(".json")]
-        tuned = adapter.weights if adapter else None
-        inputs = [*map(sha256_of, [*shards, *filter(None, [tuned])]), adapter and adapter.config]
-        origin = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
-        refusal, made = None, self._made_before(origin, wants_merge=bool(adapter))
-        if made is None:
-            config = files["config.json"]
-            tied = isinstance(config, Path) and read_json(config).get("tie_word_embeddings", True)
-            job = {
-                "shards": shards,
-                "adapter": tuned,
-                "config": adapter and adapter.config,
-                "tied": tied,
-            }
-            refusal, made = self._convert(job), files_in(self.scratch / "weights")
-        if not made:
-            return Derived(files, refusal=refusal)
-        merged = bool(adapter and not refusal)
-        repairs = ["Converted the pickled weights to safetensors."] * pickled
-        repairs += (
-            [f"Merged the adapter {adapter.name} into the weights."] if adapter and merged else []
-        )
-        others = {name: source for name, source in files.items() if name not in own}
-        return Derived(others | made, origin, tuple(made), merged, refusal, tuple(repairs))
 
-    def _made_before(self, origin: str, *, wants_merge: bool) -> dict[str, Path] | None:
-        manifest = read_manifest(self.earlier) if self.earlier.is_dir() else None
-        if not manifest or (manifest.derived_from, manifest.merged) != (origin, wants_merge):
-            return None
-        folder = Path(manifest.model)
-        stored = {name: manifest.files.get((folder / name).as_posix()) for name in manifest.derived}
-        made = {name: self.earlier / folder / name for name in stored}
-        intact = (entry and is_intact(made[n], entry, thorough=True) for n, entry in stored.items())
-        return made if all(intact) else None
+def _digest(shards: list[Path], adapter: Adapter | None) -> str:
+    paths = [*shards, adapter.weights] if adapter else shards
+    inputs = [*map(sha256_of, paths), adapter and adapter.config]
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
-    def _convert(self, job: dict[str, object]) -> str | None:
-        """In a process of its own, which alone imports torch and may run out of memory."""
-        log.info("Writing the weights anew, one shard at a time")
-        (folder := self.scratch / "weights").mkdir()
-        command = [sys.executable, "-P", "-m", "moorage.targets.packing.convert"]
-        process = spawn(
-            [*command, json.dumps(job | {"out": folder}, default=str)], stdout=subprocess.PIPE
-        )
-        try:
-            output = process.communicate()[0]
-        finally:
-            kill_group(process)
-        if process.returncode:
-            raise MoorageError(explain_exit(process.returncode))
-        result = json.loads(output.splitlines()[-1])
-        if "finding" in result:
-            raise MoorageError(Finding(**result["finding"]))
-        refusal: str | None = result["refusal"]
-        return refusal
+
+def _reusable_weights(package: Path, origin: str, *, merged: bool) -> dict[str, Path] | None:
+    """The weights of the package that is about to be replaced, if they are the very same."""
+    manifest = read_manifest(package) if package.is_dir() else None
+    if not manifest or (manifest.derived_from, manifest.merged) != (origin, merged):
+        return None
+    folder = Path(manifest.model)
+    stored = {name: manifest.files.get((folder / name).as_posix()) for name in manifest.derived}
+    paths = {name: package / folder / name for name in stored}
+    intact = (entry and is_intact(paths[n], entry, thorough=True) for n, entry in stored.items())
+    return paths if all(intact) else None
+
+
+def _run_conversion(
+    shards: list[Path], adapter: Adapter | None, tied: bool, out: Path
+) -> str | None:
+    """Returns the reason if the adapter was not merged.
+
+    It runs in a process of its own, since it imports torch and may run out of memory.
+    """
+    log.info("Writing the weights anew, one shard at a time")
+    out.mkdir()
+    job = {
+        "shards": shards,
+        "adapter": adapter and adapter.weights,
+        "config": adapter and adapter.config,
+        "tied": tied,
+        "out": out,
+    }
+    command = [sys.executable, "-P", "-m", "moorage.targets.packing.convert"]
+    process = spawn([*command, json.dumps(job, default=str)], stdout=subprocess.PIPE)
+    try:
+        output = process.communicate()[0]
+    finally:
+        kill_group(process)
+    if process.returncode:
+        raise MoorageError(explain_exit(process.returncode))
+    result = json.loads(output.splitlines()[-1])
+    if "finding" in result:
+        raise MoorageError(Finding(**result["finding"]))
+    refusal: str | None = result["refusal"]
+    return refusal

@@ -1,4 +1,4 @@
-"""The whole of `batch` but the model, whose place an echo takes."""
+"""All of `batch`, with an engine that echoes the prompt in place of a model."""
 
 import csv
 import json
@@ -26,7 +26,7 @@ from support.running import refusal
 
 
 class Echo:
-    """A character is a token. 'poison' kills it; a 'bystander' dies with it once."""
+    """Each character is a token. 'poison' always crashes it, and 'bystander' only once."""
 
     info = EngineInfo("echo", TASKS["text-generation"], context=200)
 
@@ -115,17 +115,17 @@ def test_a_workbooks_error_is_an_empty_cell(echo):
 
 
 def test_no_row_is_blamed_for_a_death_that_the_supervisor_is_slow_to_see():
-    class Life(Echo):
+    class Process(Echo):
         def __init__(self, dead):
             super().__init__()
-            self.dead, self.refusals, self.buried = dead, 0, threading.Event()
-            self.stop = self.buried.set
+            self.dead, self.refusals, self.reaped = dead, 0, threading.Event()
+            self.stop = self.reaped.set
 
         def wait_until_ready(self):
             return self.info
 
         def wait_until_dead(self):
-            self.buried.wait()
+            self.reaped.wait()
             return WORKER_KILLED.finding()
 
         def submit(self, request, emit):
@@ -133,10 +133,10 @@ def test_no_row_is_blamed_for_a_death_that_the_supervisor_is_slow_to_see():
                 return super().submit(request, emit)
             self.refusals += 1
             if self.refusals == 4:
-                self.buried.set()
+                self.reaped.set()
             raise WORKER_KILLED.error()
 
-    (engine := Supervisor()).start(iter([Life(dead=True), Life(dead=False)]).__next__)
+    (engine := Supervisor()).start(iter([Process(dead=True), Process(dead=False)]).__next__)
     rows = [InputRow(1, {"t": "a"}), InputRow(2, {"t": "b"})]
     found = [result.output for _, result in process_rows(engine, BatchJob("{t}"), rows, 2)]
     engine.stop()
@@ -243,7 +243,7 @@ def test_another_database_is_never_taken_for_a_journal(echo):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "expected"),
     [
         ({"prompt": "{txt}"}, "The columns are: 'id', ' Text'."),
         ({"prompt": '{text} as {"a": 1}'}, "write {{ and }}"),
@@ -257,9 +257,9 @@ def test_another_database_is_never_taken_for_a_journal(echo):
         ({"image_column": "text"}, "cannot look at images"),
     ],
 )
-def test_a_mistake_is_named_before_anything_is_asked(echo, options, said):
+def test_a_mistake_is_named_before_anything_is_asked(echo, options, expected):
     write("a")
-    assert said in str(refusal(run, **options))
+    assert expected in str(refusal(run, **options))
     assert not echo.asked and [path.name for path in Path().iterdir()] == ["in.csv"]
 
 

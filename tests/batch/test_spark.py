@@ -25,9 +25,9 @@ from support.running import refusal
 MASTER = "local-cluster[2,2,1024]"
 PROMPT = "Say: {text}"
 # Sampled, so that a row with another row's seed would show.
-ASKING = {"temperature": 1.0, "max_new_tokens": 6, "seed": 7}
-ASKING |= {"engine": "transformers", "max_batch": 4, "dtype": "float32"}
-FLAGS = [word for name, value in ASKING.items() for word in (f"--{name.replace('_', '-')}", value)]
+OPTIONS = {"temperature": 1.0, "max_new_tokens": 6, "seed": 7}
+OPTIONS |= {"engine": "transformers", "max_batch": 4, "dtype": "float32"}
+FLAGS = [word for name, value in OPTIONS.items() for word in (f"--{name.replace('_', '-')}", value)]
 TABLE = pandas.DataFrame(
     {"id": range(1, 401), "text": [f"word {n % 50}" if n % 37 else "" for n in range(400)]}
 )
@@ -36,7 +36,7 @@ ADDED = ["output", "finish_reason", "error"]
 
 @pytest.fixture(scope="module")
 def variables(tmp_path_factory):
-    """Executors write into Spark's home, so it is one of links, away from the installation."""
+    """Executors write into Spark's home, so the tests use a temporary one that holds links."""
     home = tmp_path_factory.mktemp("spark")
     for name in ("bin", "jars", "python"):
         (home / name).symlink_to(Path(find_spec("pyspark").origin).with_name(name))
@@ -73,7 +73,7 @@ def spark(variables):
 
 @pytest.fixture(scope="module")
 def expected(tiny_llama):
-    rows = cells(moorage.batch(tiny_llama, TABLE, PROMPT, **ASKING).frame)
+    rows = cells(moorage.batch(tiny_llama, TABLE, PROMPT, **OPTIONS).frame)
     assert len({output for output, *_ in rows}) > 300
     return rows
 
@@ -107,7 +107,7 @@ def test_a_dataframe_gets_a_local_runs_rows_from_one_lasting_engine_on_each_exec
 
     def answered(partitions):
         parts = frame.repartition(partitions)
-        lazy = moorage.spark.batch(tiny_llama, parts, PROMPT, id_column="ID", **ASKING)
+        lazy = moorage.spark.batch(tiny_llama, parts, PROMPT, id_column="ID", **OPTIONS)
         return cells(lazy.toPandas().sort_values("id"))
 
     assert answered(8) == expected
@@ -122,7 +122,7 @@ def test_a_dataframe_gets_a_local_runs_rows_from_one_lasting_engine_on_each_exec
 def test_without_an_id_seeds_do_not_depend_on_partitions(spark, tiny_llama):
     frame = spark.createDataFrame(TABLE.head(40))
     first, second = (
-        sorted(moorage.spark.batch(tiny_llama, frame.repartition(n), PROMPT, **ASKING).collect())
+        sorted(moorage.spark.batch(tiny_llama, frame.repartition(n), PROMPT, **OPTIONS).collect())
         for n in (2, 5)
     )
     assert first == second
@@ -140,8 +140,8 @@ def test_a_dataframes_own_columns_stay_and_a_schema_adds_typed_ones(spark, tiny_
         "stars": {"type": "integer", "minimum": 1, "maximum": 5},
         "tags": {"type": "array", "items": {"enum": ["a"]}, "maxItems": 1},
     }
-    asking = ASKING | {"max_new_tokens": 120, "schema": {"properties": properties}}
-    result = moorage.spark.batch(tiny_llama, frame, "{a.b}", **asking)
+    options = OPTIONS | {"max_new_tokens": 120, "schema": {"properties": properties}}
+    result = moorage.spark.batch(tiny_llama, frame, "{a.b}", **options)
     assert result.dtypes[:6] == frame.dtypes
     assert result.columns[6:] == ["output_2", "finish_reason", "error", *properties]
     (row,) = result.collect()
@@ -170,26 +170,27 @@ def test_a_finding_in_an_executor_reaches_the_user(spark, tiny_llama, tmp_path):
     model = shutil.copytree(tiny_llama, tmp_path / "model")
     processor = spark_processor(MASTER, ModelOptions(str(model)), BatchJob(PROMPT), 4)
     shutil.rmtree(model)
-    process_rows = processor(iter([InputRow(1, {"text": "a"})]), 1)
-    assert refusal(list, process_rows).code == "path-not-found"
+    results = processor(iter([InputRow(1, {"text": "a"})]), 1)
+    assert refusal(list, results).code == "path-not-found"
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_killed_executor_takes_its_engine_and_no_row(spark, tiny_llama, expected):
-    doomed = []
+    orphans = []
 
     def kill_one(progress):
         if progress.done == 40:
             executor = eventually(lambda: [e for e in executors() if running(".worker", e)])[0]
-            doomed.extend(
+            orphans.extend(
                 running("moorage.worker", executor) + running("spark.engine_server", executor)
             )
             executor.kill()
 
-    result = moorage.batch(tiny_llama, TABLE, PROMPT, spark=MASTER, on_progress=kill_one, **ASKING)
+    result = moorage.batch(tiny_llama, TABLE, PROMPT, spark=MASTER, on_progress=kill_one, **OPTIONS)
     assert cells(result.frame) == expected
-    assert len(doomed) == 2
-    eventually(lambda: all(map(is_gone, doomed)))
+    assert len(orphans) == 2
+    eventually(lambda: all(map(is_gone, orphans)))
 
 
 @pytest.mark.slow
@@ -198,9 +199,9 @@ def test_an_endless_table_is_read_as_needed_and_closing_leaves_the_session(spark
     options = ModelOptions(str(tiny_gguf), engine="llama.cpp")
     processor = spark_processor(MASTER, options, BatchJob(PROMPT), 2)
     # Empty cells are answered at once.
-    process_rows = processor((InputRow(n, {"text": "" if n < 9 else "a"}) for n in numbers), 10**9)
-    assert next(process_rows)[1].finish_reason != "error"
-    process_rows.close()
+    results = processor((InputRow(n, {"text": "" if n < 9 else "a"}) for n in numbers), 10**9)
+    assert next(results)[1].finish_reason != "error"
+    results.close()
     assert next(numbers) < 100
     eventually(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds())
     assert spark.range(3).count() == 3
@@ -218,6 +219,7 @@ def test_the_jvm_is_not_polled_where_ctrl_c_lands(spark, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_command_goes_on_after_ctrl_c(variables, tiny_llama, expected, tmp_path):
     # Too many rows to end before the signal, however late that comes.
     pandas.concat([TABLE] * 50).to_csv(tmp_path / "in.csv", index=False)
@@ -236,8 +238,10 @@ def test_the_command_goes_on_after_ctrl_c(variables, tiny_llama, expected, tmp_p
         assert any("rows/s" in line for line in first.stderr)
         started = psutil.Process(first.pid).children(recursive=True)
         first.send_signal(signal.SIGINT)
-        said = first.communicate()[1]
-    assert first.returncode == 130 and "Exception" not in said and "Traceback" not in said, said
+        stderr = first.communicate()[1]
+    assert first.returncode == 130 and "Exception" not in stderr and "Traceback" not in stderr, (
+        stderr
+    )
     eventually(lambda: all(map(is_gone, started)))
     second = command(*words, "--limit", len(TABLE), env=variables, cwd=tmp_path)
     assert second.returncode == 0, second.stderr

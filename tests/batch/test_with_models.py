@@ -26,6 +26,20 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
+def test_the_command_reports_a_failed_row_and_resumes_with_its_fix(tiny_gguf, tmp_path):
+    (table := tmp_path / "in.csv").write_text(f"id,text\n1,sea\n2,\n3,{'the cat sat ' * 200}\n")
+    words = "batch", tiny_gguf, table, "-o", tmp_path / "out.csv", "--prompt", "Say: {text}"
+    words += "--max-context", 64, "--max-new-tokens", 2
+
+    done = command(*words)
+    assert done.returncode == 1 and "1 answered, 1 skipped for an empty cell, 1 fail" in done.stdout
+    assert "3 of 3 rows" in done.stderr and "add --truncate" in done.stdout
+    done = command(*words, "--truncate")
+    assert done.returncode == 0 and "2 answered" in done.stdout and "1 truncated" in done.stdout
+    assert [row["error"] for row in rows_of(tmp_path / "out.csv")] == ["", "", ""]
+
+
+@pytest.mark.extended
 def test_a_column_is_summarised_in_a_safe_dtype(tmp_path):
     import torch
     import transformers
@@ -52,6 +66,7 @@ def test_a_column_is_summarised_in_a_safe_dtype(tmp_path):
     assert second["finish_reason"] == "skipped" and "crane" in third["output"]
 
 
+@pytest.mark.extended
 def test_a_run_that_is_killed_at_random_finishes_with_every_row_once(tiny_gguf, tmp_path):
     table, output, log = tmp_path / "in.csv", tmp_path / "out.csv", tmp_path / "log"
     # Too many rows to end before a signal, however late that comes.
@@ -133,25 +148,17 @@ def test_images_are_found_beside_the_input(tmp_path):
     assert codes == ["", "path-not-found", "invalid-image"]
 
 
-def test_a_changed_recording_is_asked_again(tmp_path):
-    (tmp_path / "in.csv").write_text("name\na\nb\nlater\n")
-    for name in "ab":
+def test_only_new_and_changed_recordings_are_processed_again(tmp_path):
+    (tmp_path / "in.csv").write_text("name\nold\nsame\nchanged\nlater\n~no\0file\n")
+    for name in ("old", "same", "changed"):
         (tmp_path / f"{name}.wav").write_bytes(tiny.tone(1))
-    model = tiny.save_audio_classifier(tmp_path / "model")
-    job = model, tmp_path / "in.csv", "{name}.wav"
-    assert moorage.batch(*job, output=tmp_path / "out.csv").failed == 1
-    for name in ("b", "later"):
-        (tmp_path / f"{name}.wav").write_bytes(tiny.tone(2))
-    again = moorage.batch(*job, output=tmp_path / "out.csv")
-    assert (again.answered, again.resumed) == (3, 1)
-
-
-def test_a_journal_that_knows_only_the_names_of_recordings_is_resumed(tmp_path):
-    (tmp_path / "in.csv").write_text("name\na\n~no\0file\n")
-    (tmp_path / "a.wav").write_bytes(tiny.tone(1))
     job = tiny.save_audio_classifier(tmp_path / "model"), tmp_path / "in.csv", "{name}.wav"
-    assert moorage.batch(*job, output=tmp_path / "out.csv").failed == 1
-    digest = hashlib.blake2b(b"['a']", digest_size=12).digest()
+    assert moorage.batch(*job, output=tmp_path / "out.csv").failed == 2
+    for name in ("changed", "later"):
+        (tmp_path / f"{name}.wav").write_bytes(tiny.tone(2))
+    # Early journals hold a digest of the recording's name alone.
+    digest = hashlib.blake2b(b"['old']", digest_size=12).digest()
     with closing(sqlite3.connect(tmp_path / "out.csv.journal")) as journal, journal:
-        journal.execute("UPDATE rows SET digest = ? WHERE NOT failed", [digest])
-    assert moorage.batch(*job, output=tmp_path / "out.csv").resumed == 1
+        journal.execute("UPDATE rows SET digest = ? WHERE number = 1", [digest])
+    again = moorage.batch(*job, output=tmp_path / "out.csv")
+    assert (again.answered, again.resumed, again.failed) == (4, 2, 1)

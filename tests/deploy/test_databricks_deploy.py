@@ -16,7 +16,7 @@ from moorage.catalog.tasks import find_task
 from moorage.core.findings import MoorageError, StatusError
 from moorage.targets.databricks import endpoint
 from moorage.targets.databricks.client import DatabricksClient
-from moorage.targets.databricks.package import signature
+from moorage.targets.databricks.signature import signature
 from moorage.targets.deployment import DRY_RUN_DIGEST, DeploymentSpec, ModelArtifact
 from support import ggufs, real
 from support.fake_databricks import TOKEN, RefusedError, fake_workspace

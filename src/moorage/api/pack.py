@@ -23,9 +23,14 @@ from moorage.core.findings import Finding
 from moorage.core.options import ModelOptions
 from moorage.engines.registry import all_engines
 from moorage.targets.base import asks_for, get_target
-from moorage.targets.packing.contents import is_archive
+from moorage.targets.packing.contents import (
+    Progress,
+    is_archive,
+    require_apart,
+    staging,
+    write_package,
+)
 from moorage.targets.packing.model_files import PackConfig, model_contents
-from moorage.targets.packing.output import Progress, require_apart, staging, write_package
 from moorage.targets.packing.requirements import requirement_findings
 
 

@@ -1,7 +1,7 @@
 """The interface that a target implements, and the targets that are installed.
 
-Every command that takes `--target` imports all the declarations. So a declaration imports its
-packing, rehearsing and deploying code, and any cloud SDK, only inside its methods.
+Every command that takes `--target` imports all the declarations. So a declaration imports
+what is slow to load, such as a cloud SDK, only inside its methods.
 """
 
 from abc import ABC, abstractmethod

@@ -1,1 +1,1 @@
-"""Databricks: an MLflow model that holds Moorage."""
+"""Databricks. Start at `target.py`."""

@@ -1,14 +1,25 @@
-"""The declaration of the Databricks target."""
+"""The Databricks target, whose package is an MLflow model that is written without MLflow."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
 
+from moorage.artifact.package import Manifest
 from moorage.catalog.platforms import DATABRICKS
+from moorage.catalog.problems.databricks import SCRIPT_NOT_PORTABLE
 from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.tasks import Task, find_task
 from moorage.core.options import ModelOptions
 from moorage.engines.vllm.spec import SPEC as VLLM
 from moorage.targets.base import Target, asks_for
-from moorage.targets.packing.contents import PackageContents, is_archive
+from moorage.targets.packing.contents import Files, PackageContents, is_archive, own_code, under
+from moorage.targets.packing.requirements import (
+    PYTHON,
+    as_file,
+    download_wheels,
+    lock,
+    package_requirements,
+)
 
 if TYPE_CHECKING:
     from moorage.targets.deployment import DeploymentClient
@@ -16,6 +27,12 @@ if TYPE_CHECKING:
 
 # Databricks publishes this limit on a request, and none on start-up.
 REQUEST_SECONDS = 597
+OLDEST_MLFLOW = "2.20.1"
+
+# MLflow 2.20 cannot check strings under pandas 3.
+_FOR_MLFLOW = (f"mlflow>={OLDEST_MLFLOW},<4", "pandas==2.3.3")
+# Each MLflow has bounds of its own for these, which no one version meets.
+_LEFT_TO_MLFLOW = ("opentelemetry-api", "packaging", "protobuf")
 
 
 class DatabricksTarget(Target):
@@ -35,9 +52,32 @@ class DatabricksTarget(Target):
     def package(
         self, model: PackageContents, scratch: Path, *, bundle_wheels: bool
     ) -> PackageContents:
-        from moorage.targets.databricks.package import build_package
+        import yaml
 
-        return build_package(model, scratch, bundle_wheels=bundle_wheels)
+        if model.manifest.has_script or not model.manifest.task:
+            raise SCRIPT_NOT_PORTABLE.error()
+        files = under("data", model.files) | under("code", own_code())
+        requirements = _requirements(model.manifest)
+        if bundle_wheels:
+            wheels = _wheels(requirements, scratch)
+            files, requirements = files | wheels, list(wheels)
+        conda = [f"python={PYTHON}", "pip", {"pip": requirements}]
+        descriptions = {
+            "MLmodel": _description(find_task(model.manifest.task)),
+            "conda.yaml": {
+                "name": "mlflow-env",
+                "channels": ["conda-forge"],
+                "dependencies": conda,
+            },
+            "python_env.yaml": {
+                "python": PYTHON,
+                "build_dependencies": ["pip"],
+                "dependencies": ["-r requirements.txt"],
+            },
+        }
+        files |= {name: yaml.safe_dump(content).encode() for name, content in descriptions.items()}
+        files["requirements.txt"] = as_file(requirements)
+        return PackageContents(files, _moved_into_data(model.manifest))
 
     def launch(self, config: "RehearsalConfig") -> "LaunchSpec":
         from moorage.targets.databricks.rehearsal import launch_spec
@@ -48,6 +88,50 @@ class DatabricksTarget(Target):
         from moorage.targets.databricks.client import DatabricksClient
 
         return DatabricksClient(profile)
+
+
+def _description(task: Task) -> dict[str, Any]:
+    # It imports the server's schemas, which no other command should wait for.
+    from moorage.targets.databricks.signature import signature
+
+    flavor = {
+        "loader_module": "moorage.targets.databricks.pyfunc",
+        "code": "code",
+        "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
+        "python_version": PYTHON,
+        "streamable": True,
+    }
+    return {
+        "flavors": {"python_function": flavor},
+        "mlflow_version": OLDEST_MLFLOW,
+        "signature": signature(task),
+        **({"metadata": {"task": "llm/v1/chat"}} if task.generates else {}),
+    }
+
+
+def _requirements(manifest: Manifest) -> list[str]:
+    lines = package_requirements(manifest, with_torch=True)
+    pinned = (line for line in lines if line.partition("==")[0] not in _LEFT_TO_MLFLOW)
+    # What is compiled where the image is built may not run where it is served.
+    return ["--only-binary=:all:", *_FOR_MLFLOW, *pinned]
+
+
+def _wheels(requirements: list[str], scratch: Path) -> Files:
+    """They include all that MLflow needs, and lie in the folder that its own bundles use."""
+    (listed := scratch / "wheels.txt").write_text("\n".join(requirements), "utf-8")
+    return download_wheels(lock(listed, (), (), scratch), scratch, scratch)
+
+
+def _moved_into_data(manifest: Manifest) -> Manifest:
+    def moved(path: str) -> str:
+        return str(PurePosixPath("data", path))
+
+    return replace(
+        manifest,
+        model=moved(manifest.model),
+        adapters={name: moved(path) for name, path in manifest.adapters.items()},
+        mmproj=manifest.mmproj and moved(manifest.mmproj),
+    )
 
 
 TARGET = DatabricksTarget()

@@ -1,1 +1,1 @@
-"""SageMaker: a package that runs in AWS's stock Hugging Face image."""
+"""SageMaker. Start at `target.py`."""

@@ -17,8 +17,7 @@ from moorage.targets.deployment import (
     redacting_errors,
     rollback_on_failure,
 )
-from moorage.targets.packing.contents import PackageContents
-from moorage.targets.packing.output import write_package
+from moorage.targets.packing.contents import PackageContents, write_package
 from moorage.targets.sagemaker import resources
 from moorage.targets.sagemaker.aws import Aws, Json
 from moorage.targets.sagemaker.endpoint import SageMakerEndpoint

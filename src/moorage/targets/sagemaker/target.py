@@ -1,5 +1,6 @@
-"""The declaration of the SageMaker target."""
+"""The SageMaker target, whose package runs in AWS's stock Hugging Face image."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,9 @@ from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.core.options import ModelOptions
 from moorage.engines.vllm.spec import SPEC as VLLM
 from moorage.targets.base import Target, asks_for
-from moorage.targets.packing.contents import PackageContents
+from moorage.targets.packing import requirements
+from moorage.targets.packing.contents import Files, PackageContents, own_code, under
+from moorage.targets.packing.requirements import PYTHON
 
 if TYPE_CHECKING:
     from moorage.targets.deployment import DeploymentClient
@@ -20,6 +23,12 @@ if TYPE_CHECKING:
 CONTAINER = "5.5.3"
 # With this, the image's entry point starts Moorage instead of its own server.
 ENVIRONMENT = {"PYTHONPATH": f"/opt/ml/model/{RUNTIME}/entry"}
+
+_HERE = Path(__file__).parent
+_ENTRY = "entry/sagemaker_huggingface_inference_toolkit"
+_REQUIREMENTS = "code/requirements.txt"
+# The image's own stay: torch matches its CUDA, and its compiled packages match its NumPy.
+_SUPPLIED = ("torch", "numpy")
 
 
 class SageMakerTarget(Target):
@@ -43,9 +52,29 @@ class SageMakerTarget(Target):
     def package(
         self, model: PackageContents, scratch: Path, *, bundle_wheels: bool
     ) -> PackageContents:
-        from moorage.targets.sagemaker.package import build_package
-
-        return build_package(model, scratch, bundle_wheels=bundle_wheels)
+        """The model stays at the top, with two ways for the image to start Moorage beside it."""
+        files, manifest = dict(model.files), model.manifest
+        pins = requirements.package_requirements(manifest)
+        runtime: Files = {
+            f"{_ENTRY}/__init__.py": b"",
+            f"{_ENTRY}/serving.py": _HERE / "bootstrap.py",
+            "requirements.txt": requirements.as_file(pins),
+            **under("site-packages", own_code()),
+        }
+        if not manifest.has_script:
+            files["code/inference.py"] = _HERE / "fallback.py"
+        to_bundle = [(requirements.as_file(pins), scratch)]
+        if isinstance(written := files.get(_REQUIREMENTS), Path):
+            locked = requirements.lock(written, pins, _SUPPLIED, scratch)
+            sourced = requirements.with_sources(locked, written)
+            to_bundle.append((sourced, written.parent))
+            bundled = requirements.from_folder(locked, f"../{RUNTIME}/wheels")
+            files[_REQUIREMENTS] = bundled if bundle_wheels else sourced
+            repair = f"Locked {_REQUIREMENTS} for Python {PYTHON}, but for torch and NumPy."
+            manifest = replace(manifest, repairs=(*manifest.repairs, repair))
+        for content, beside in to_bundle if bundle_wheels else ():
+            runtime |= requirements.download_wheels(content, beside, scratch)
+        return PackageContents(files | under(RUNTIME, runtime), manifest)
 
     def launch(self, config: "RehearsalConfig") -> "LaunchSpec":
         from moorage.targets.sagemaker.rehearsal import launch_spec

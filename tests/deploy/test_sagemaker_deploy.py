@@ -15,7 +15,6 @@ from support.deployed import (
     deploy,
     left,
     scaling,
-    slim,
     stored,
 )
 from support.fake_sagemaker import RefusalError
@@ -38,36 +37,34 @@ def test_a_model_is_deployed_left_alone_and_deleted(aws, package):
     assert refusal(moorage.status, "chat", **ON).code == "endpoint-not-found"
 
 
-def test_unchanged_weights_are_not_sent_again(aws, package, tiny_llama, tmp_path, monkeypatch):
+def test_unchanged_weights_are_not_sent_again(aws, package, scripted_package, monkeypatch):
     before, sent, upload = deploy(package).status.version, [], Aws.upload
     monkeypatch.setattr(
         Aws, "upload", lambda self, path, *rest: (sent.append(path.name), upload(self, path, *rest))
     )
-    scripted = with_script(
-        tmp_path / "source", "def predict_fn(data, model):\n    return 1", tiny_llama
-    )
-    after = deploy(slim(scripted, tmp_path / "out")).status.version
+    after = deploy(scripted_package).status.version
     assert sorted(sent) == ["inference.py", "moorage.json"]
     assert (answer(), list(aws.things["Model"])) == (after, [after]) != (before, [before])
     assert len({key.split("/")[3] for key in stored()}) == 1
 
 
-@pytest.mark.parametrize("updating", [False, True])
+STEPS = (
+    *("s3:upload", "CreateModel", "CreateEndpointConfig", "Switch", "Start", "Invoke"),
+    *("PutScalingPolicy", "AddTags"),
+)
+# One early and one late fault, for a new endpoint and for an update.
+QUICK = {("s3:upload", False), ("Start", False), ("CreateEndpointConfig", True), ("AddTags", True)}
+
+
 @pytest.mark.parametrize(
-    "step",
+    ("step", "updating"),
     [
-        "s3:upload",
-        "CreateModel",
-        "CreateEndpointConfig",
-        "Switch",
-        "Start",
-        "Invoke",
-        "PutScalingPolicy",
-        "AddTags",
+        pytest.param(*case, marks=() if case in QUICK else pytest.mark.extended)
+        for case in itertools.product(STEPS, [False, True])
     ],
 )
 def test_a_fault_at_any_step_leaves_the_old_endpoint_or_nothing(
-    aws, package, tiny_llama, tmp_path, monkeypatch, step, updating
+    aws, package, scripted_package, monkeypatch, step, updating
 ):
     old = updating and deploy(package, max_instances=2).status.version
     before, once = left(aws), itertools.count()
@@ -92,12 +89,8 @@ def test_a_fault_at_any_step_leaves_the_old_endpoint_or_nothing(
     aws.before = fail_once
     monkeypatch.setattr(Aws, "call", scale)
     monkeypatch.setattr(Aws, "upload", send)
-    new = slim(
-        with_script(tmp_path / "source", "def output_fn(a, b):\n    return a", tiny_llama),
-        tmp_path / "out",
-    )
     env = {"FAKE_START": OUT_OF_MEMORY} if step == "Start" else {}
-    finding = refusal(deploy, new, env=env, max_instances=3)
+    finding = refusal(deploy, scripted_package, env=env, max_instances=3)
     assert finding.code == "out-of-memory" if env else finding.category == "access"
     assert left(aws) == before
     assert not updating or answer() == old

@@ -29,10 +29,11 @@ def uploaded():
     return {key.split("/", 4)[4]: key for key in stored()}
 
 
-@pytest.fixture
-def adapter(tiny_llama, tmp_path):
-    tiny.save_adapter(tmp_path / "tuned", tiny.decoder(), tiny_llama)
-    return tmp_path / "tuned"
+@pytest.fixture(scope="module")
+def adapter(tiny_llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm") / "tuned"
+    tiny.save_adapter(folder, tiny.decoder(), tiny_llama)
+    return folder
 
 
 def test_a_dry_run_shows_the_image_its_variables_and_its_bodies(aws, tiny_llama):
@@ -66,6 +67,7 @@ def test_only_what_vllm_reads_is_uploaded(aws, tiny_llama, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_lone_adapter_is_merged(aws, adapter):
     deploy(adapter, **GPU)
     assert not any("adapter" in name for name in uploaded())
@@ -101,6 +103,7 @@ def test_a_script_is_refused_since_the_image_would_not_run_it(aws, tiny_llama, t
 
 @pytest.mark.slow
 @pytest.mark.vllm
+@pytest.mark.extended
 def test_vllm_serves_what_was_uploaded_with_the_variables_as_flags(aws, tmp_path):
     base = tiny.save_decoder(tmp_path / "base", template=None, **vllm.SHAPE)
     for seed in 1, 2:

@@ -40,7 +40,9 @@ def package(tmp_path_factory):
     return package
 
 
-@pytest.fixture(scope="module", params=["mlflow>=3", "mlflow==2.20.1"])
+@pytest.fixture(
+    scope="module", params=["mlflow>=3", pytest.param("mlflow==2.20.1", marks=pytest.mark.extended)]
+)
 def environment(request, package, tmp_path_factory):
     """The variables of a clean one."""
     folder = tmp_path_factory.mktemp("environment")
@@ -114,6 +116,7 @@ def content(response):
     return answer.get("predictions", answer)["choices"][0]["message"]["content"]
 
 
+@pytest.mark.extended
 def test_four_workers_share_one_model_and_outlive_its_owner(package, environment, tmp_path):
     idle = """
         import psutil, mlflow.pyfunc.scoring_server, fastapi
@@ -226,6 +229,7 @@ def test_a_notebook_logs_and_registers_a_model(environment, tiny_gguf):
 
 
 @pytest.mark.parametrize("environment", ["mlflow>=3"], indirect=True)
+@pytest.mark.extended
 def test_other_tasks_keep_their_inputs_and_parameters(environment, tmp_path):
     """These take torch from the tests' own environment, since it is a large download."""
     code = """

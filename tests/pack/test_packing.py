@@ -38,6 +38,14 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.fixture(scope="module")
+def merged(tiny_llama, tmp_path_factory):
+    """An adapter and one output for it. Packing there again reuses the merged weights."""
+    folder = tmp_path_factory.mktemp("merged")
+    tiny.save_adapter(folder / "adapter", tiny.decoder(), tiny_llama)
+    return folder / "adapter", folder / "out"
+
+
 def test_an_untidy_source_is_repaired_in_the_package_alone(tiny_llama, tmp_path):
     inner = shutil.copytree(tiny_llama, tmp_path / "source" / "run-7")
     torch.save(load_file(inner / "model.safetensors"), inner / "pytorch_model.bin")
@@ -67,7 +75,11 @@ def test_an_untidy_source_is_repaired_in_the_package_alone(tiny_llama, tmp_path)
             "llama",
             {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 3}},
         ),
-        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+        pytest.param(
+            "gpt2",
+            {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True},
+            marks=pytest.mark.extended,
+        ),
     ],
 )
 def test_a_merged_adapter_answers_as_it_did_apart(tmp_path, model_type, settings):
@@ -129,9 +141,8 @@ def test_options_travel_with_the_package_and_choose_its_requirements(
         ({"engine": "openvino"}, "openvino", {"openvino-genai"}),
     ],
 )
-def test_the_engine_is_chosen_for_the_target(tiny_llama, tmp_path, options, engine, installed):
-    tiny.save_adapter(adapter := tmp_path / "adapter", tiny.decoder(), tiny_llama)
-    package = moorage.pack(adapter, target="sagemaker", output=tmp_path / "out", **options)
+def test_the_engine_is_chosen_for_the_target(merged, options, engine, installed):
+    package = pack(*merged, **options)
     listed = (package.path / "moorage-runtime/requirements.txt").read_text()
     assert package.engine == engine
     assert {name for name in ("peft", "openvino-genai") if f"{name}==" in listed} == installed
@@ -198,7 +209,7 @@ def test_it_never_replaces_a_users_archive_or_an_adapters_base(tiny_llama, tmp_p
     assert refusal(pack, tiny_llama, ".").code == "output-taken"
 
 
-@pytest.mark.parametrize("name", ["out", "out.tar.gz"])
+@pytest.mark.parametrize("name", ["out", pytest.param("out.tar.gz", marks=pytest.mark.extended)])
 def test_a_kill_or_a_full_disk_leaves_the_earlier_package(tiny_llama, tmp_path, name):
     other = tiny.save_decoder(tmp_path / "other", seed=5)
     out = pack(tiny_llama, tmp_path / "packages" / name).path
@@ -269,6 +280,7 @@ def test_a_script_that_loads_the_model_keeps_its_files_as_they_are(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_scripts_requirements_are_locked_and_every_wheel_is_bundled(tiny_llama, tmp_path):
     source = with_script(tmp_path / "source", f"import dateutil\n{HOOK}", tiny_llama)
     (source / "code/requirements.txt").write_text("python-dateutil\r\ntorch\r\n", "utf-8-sig")

@@ -60,6 +60,7 @@ def test_a_healthy_package_passes_and_the_next_reuses_its_environment(tiny_llama
     assert environments() == built
 
 
+@pytest.mark.extended
 def test_only_an_adapter_without_effect_is_named(tiny_llama, tmp_path):
     adapters = {name: tmp_path / name for name in ("tuned", "idle")}
     for folder in adapters.values():
@@ -71,6 +72,7 @@ def test_only_an_adapter_without_effect_is_named(tiny_llama, tmp_path):
     assert (finding.code, "With idle," in finding.message) == ("adapter-without-effect", True)
 
 
+@pytest.mark.extended
 def test_missing_shards_beside_an_adapter(tmp_path):
     folder = tiny.save(tmp_path / "model", tiny.decoder(), max_shard_size="100KB")
     tiny.save(folder, tiny.tokenizer())
@@ -80,6 +82,7 @@ def test_missing_shards_beside_an_adapter(tmp_path):
     assert errors(moorage.rehearse(archived(folder)))[0] == "missing-shard"
 
 
+@pytest.mark.extended
 def test_a_stray_self(tiny_llama, tmp_path):
     script = "def predict_fn(self, data):\n    return self.model(data.pop('text1'))\n"
     folder = with_script(tmp_path / "model", script, tiny_llama)
@@ -100,11 +103,13 @@ def test_a_script_gets_its_own_requirements_and_no_others(tmp_path):
     assert rehearsal.answer == ["/opt/ml/model", "ahoy", "1.15.0", False], rehearsal.log
 
 
+@pytest.mark.extended
 def test_a_quantisation_that_is_no_method(tiny_llama):
     rehearsal = moorage.rehearse(tiny_llama, env={"HF_MODEL_QUANTIZE": "true"})
     assert errors(rehearsal) == ["invalid-variable"]
 
 
+@pytest.mark.extended
 def test_an_mlflow_model_that_opens_a_path_outside_itself(tiny_gguf, tmp_path):
     flavor = {"loader_module": "loader", "code": "code", "python_version": "3.12.1"}
     outside = shutil.copy(tiny_gguf, tmp_path / "model.gguf")
@@ -118,6 +123,7 @@ def test_an_mlflow_model_that_opens_a_path_outside_itself(tiny_gguf, tmp_path):
 
 
 @on_x86
+@pytest.mark.extended
 def test_an_older_cpu_kills_the_engine(tiny_gguf, tmp_path):
     rehearsal = moorage.rehearse(pack(tiny_gguf, tmp_path / "package"), cpu="Nehalem")
     assert errors(rehearsal) == ["illegal-instruction"]

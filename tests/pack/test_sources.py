@@ -53,6 +53,10 @@ def installs(package, target, *options):
     return (target / "inhouse.py").exists()
 
 
+def extended(*cases):
+    return [pytest.param(case, marks=pytest.mark.extended) for case in cases]
+
+
 def warnings(package):
     return [finding.code for finding in package.findings if finding.severity == "warning"]
 
@@ -69,7 +73,7 @@ BY_URL = {"requirements.txt": f"inhouse @ {{url}}/{WHEEL}?download=1\n"}
 BELOW = {"requirements.txt": "-r in/base.txt\n", "in/base.txt": "--no-index\n-f ../wheels\ninhouse"}
 
 
-@pytest.mark.parametrize("requirements", [PRIVATE_INDEX, BESIDE, INCLUDED, BELOW])
+@pytest.mark.parametrize("requirements", [INCLUDED, BELOW, *extended(PRIVATE_INDEX, BESIDE)])
 def test_the_lock_keeps_where_packages_come_from(tmp_path, requirements):
     with web_server(index) as url:
         package = packed(tmp_path, requirements, url)
@@ -90,7 +94,7 @@ def test_wheels_that_stay_behind_are_warned_of(tmp_path):
     assert warnings(package) == ["local-requirement"]
 
 
-@pytest.mark.parametrize("requirements", [PRIVATE_INDEX, BESIDE, BY_URL, BELOW])
+@pytest.mark.parametrize("requirements", [BY_URL, *extended(PRIVATE_INDEX, BESIDE, BELOW)])
 def test_a_bundle_needs_no_server(tmp_path, monkeypatch, requirements):
     # Moorage's own wheels, which are many, have a slow test.
     monkeypatch.setattr("moorage.targets.packing.requirements.pins", lambda *_: [])

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from moorage.catalog.tasks import infer_task
 from moorage.engines.transformers.hardware import check_copies, device_arguments
 from moorage.planning.machine import free_memory, usable_cores
 from moorage.planning.placement import Gpu, Hardware, cache_tokens, choose_dtype, choose_gpus
-from moorage.planning.task import infer_task
 from support.running import refusal
 
 GB = 10**9

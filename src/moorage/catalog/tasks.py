@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from moorage.catalog.problems.loading import UNKNOWN_TASK
+from moorage.catalog.problems.loading import TASK_NOT_INFERRED, UNKNOWN_TASK
 from moorage.core.wording import choices
 
 Family = Literal["decoder", "seq2seq", "vision", "embedding", "pipeline", "script"]
@@ -452,6 +452,27 @@ def find_task(name: str) -> Task:
     if task := get_task(name):
         return task
     raise UNKNOWN_TASK.error(task=name, hint=choices(name, [*TASKS, "translation_xx_to_yy"]))
+
+
+def infer_task(config: dict[str, Any], is_sentence_transformer: bool = False) -> str:
+    names, auto_map = config.get("architectures"), config.get("auto_map")
+    architecture = str(names[0]) if names and isinstance(names, list) else ""
+    keys = {*config, *(auto_map if isinstance(auto_map, dict) else ())}
+    if not config.get("is_encoder_decoder"):
+        keys.discard("is_encoder_decoder")
+    if is_sentence_transformer:
+        keys.add("modules.json")
+    matches = [
+        (match.priority, task.name)
+        for task in TASKS.values()
+        for match in task.inferred_from
+        if re.search(match.architecture, architecture) and (not match.keys or keys & {*match.keys})
+    ]
+    if not matches:
+        raise TASK_NOT_INFERRED.error(
+            architecture=architecture or "(config.json names none)", hint=choices("", TASKS)
+        )
+    return max(matches, key=lambda match: match[0])[1]
 
 
 def language_pair(name: str) -> tuple[str, str] | None:

@@ -18,6 +18,7 @@ from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.catalog.problems.packages import DAMAGED_PACKAGE
+from moorage.catalog.tasks import infer_task
 from moorage.checks.context import CheckContext, Deployment
 from moorage.checks.programs import (
     deployment_of,
@@ -30,7 +31,6 @@ from moorage.checks.requirements import read_requirements
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import cause
-from moorage.planning.task import infer_task
 
 _PROGRAMS = (".py", ".ipynb")
 _REQUIREMENTS = (".txt", ".in")

@@ -1,13 +1,12 @@
-"""Infer a model's task from its config, by what each task declares."""
+"""Choose a model's task: the one requested, else its adapter's, else the one in its config."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
 from moorage.artifact.model import Model
-from moorage.catalog.problems.loading import TASK_NOT_INFERRED
-from moorage.catalog.tasks import TASKS, Task, find_task
-from moorage.core.wording import choices
+from moorage.catalog.tasks import TASKS, Task, find_task, infer_task
+
+__all__ = ["choose_task", "infer_task"]  # The supplied toolkit imports the second from here.
 
 
 def choose_task(model: Model, requested: str | None) -> Task:
@@ -30,24 +29,3 @@ def _for_model(task: Task, config: dict[str, Any]) -> Task:
             vision_chat, name=task.name, input_keys=task.input_keys, answer_key=task.answer_key
         )
     return vision_chat if task.family == "decoder" else task
-
-
-def infer_task(config: dict[str, Any], is_sentence_transformer: bool = False) -> str:
-    names, auto_map = config.get("architectures"), config.get("auto_map")
-    architecture = str(names[0]) if names and isinstance(names, list) else ""
-    keys = {*config, *(auto_map if isinstance(auto_map, dict) else ())}
-    if not config.get("is_encoder_decoder"):
-        keys.discard("is_encoder_decoder")
-    if is_sentence_transformer:
-        keys.add("modules.json")
-    matches = [
-        (match.priority, task.name)
-        for task in TASKS.values()
-        for match in task.inferred_from
-        if re.search(match.architecture, architecture) and (not match.keys or keys & {*match.keys})
-    ]
-    if not matches:
-        raise TASK_NOT_INFERRED.error(
-            architecture=architecture or "(config.json names none)", hint=choices("", TASKS)
-        )
-    return max(matches, key=lambda match: match[0])[1]

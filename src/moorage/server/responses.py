@@ -14,6 +14,7 @@ from starlette.types import Send
 from moorage.core.findings import MoorageError
 from moorage.core.wording import shorten
 from moorage.server.errors import WireFormat, error_body, failure_response, finding_of
+from moorage.tasks.media_types import JSON
 from moorage.tasks.request import RequestContext
 
 NOTICE_HEADER = "X-Moorage-Notice"
@@ -56,9 +57,7 @@ async def respond(
 
 async def _response(ctx: RequestContext, reply: Reply, wire_format: WireFormat) -> Response:
     if isinstance(reply, JsonReply):
-        return Response(
-            to_json(reply.value), headers=_report_notices(ctx), media_type="application/json"
-        )
+        return Response(to_json(reply.value), headers=_report_notices(ctx), media_type=JSON)
     if isinstance(reply, BytesReply):
         headers = {**reply.headers, **_report_notices(ctx), "content-type": reply.content_type}
         if reply.more:

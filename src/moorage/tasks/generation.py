@@ -70,9 +70,7 @@ async def answer(ctx: RequestContext, body: Mapping[str, Any]) -> Any:
                     text = _SPACE_BEFORE_PUNCTUATION.sub("", text)
                 entries.append({task.answer_key: _full_text(item, text) if echo else text})
                 if item.request.logprobs is not None:
-                    entries[-1]["details"] = _details(finished) | _token_details(
-                        finished, parameters
-                    )
+                    entries[-1]["details"] = _details_with_tokens(finished, parameters)
         return entries
 
     answers = await each(answer_one, inputs)
@@ -89,10 +87,9 @@ async def stream(ctx: RequestContext, body: Mapping[str, Any]) -> AsyncGenerator
     # A beam search has no logprobs to give.
     beams = parameters.num_beams or (1 if request.grammar else ctx.engine.info.default_beams)
     logprobs = request.logprobs if beams > 1 else request.logprobs or 0
+    request = replace(request, stream=True, logprobs=logprobs)
     index, last = 0, {}
-    async with aclosing(
-        events(ctx.engine, replace(request, stream=True, logprobs=logprobs))
-    ) as source:
+    async with aclosing(events(ctx.engine, request)) as source:
         async for event in source:
             if isinstance(event, Delta):
                 index += 1
@@ -118,9 +115,8 @@ async def _read_inputs(
     family = ctx.task.family
     vision = family == "vision"
     image_keys = (*QUESTION_KEYS, *IMAGE_KEYS) if vision else ()
-    payload = read_toolkit_body(
-        ctx, body, TextParameters, (*TextParameters.model_fields, *image_keys)
-    )
+    known = (*TextParameters.model_fields, *image_keys)
+    payload = read_toolkit_body(ctx, body, TextParameters, known)
     given = dict(payload.parameters)
     for nested in ("generate_kwargs", "generate_parameters", "generation_parameters"):
         if isinstance(given.get(nested), dict):
@@ -142,9 +138,8 @@ async def _read_inputs(
             raise invalid("'prefix' goes only with a plain text.", "Put it into the first message.")
         prompt: str | Chat
         if is_chat(item):
-            messages = await read_messages(
-                ctx, parse(_Conversation, {"inputs": item}).inputs, sources
-            )
+            conversation = parse(_Conversation, {"inputs": item})
+            messages = await read_messages(ctx, conversation.inputs, sources)
             continues = parameters.continue_final_message
             continues = messages[-1].role == "assistant" if continues is None else continues
             prompt = Chat(messages, continue_final_message=continues)
@@ -191,13 +186,9 @@ def _details(finished: Finished) -> dict[str, Any]:
     return {"finish_reason": reason, "generated_tokens": finished.new_tokens, "seed": finished.seed}
 
 
-def _token_details(finished: Finished, parameters: TextParameters) -> dict[str, Any]:
-    details: dict[str, Any] = {
-        "prefill": [],
-        "tokens": [_token(token) for token in finished.tokens],
-    }
+def _details_with_tokens(finished: Finished, parameters: TextParameters) -> dict[str, Any]:
+    tokens = finished.tokens
+    details = _details(finished) | {"prefill": [], "tokens": list(map(_token, tokens))}
     if parameters.top_n_tokens:
-        details["top_tokens"] = [
-            [_token(t) for t in token.alternatives] for token in finished.tokens
-        ]
+        details["top_tokens"] = [list(map(_token, token.alternatives)) for token in tokens]
     return details

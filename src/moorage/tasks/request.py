@@ -16,6 +16,7 @@ from moorage.engines.protocol import Engine
 from moorage.tasks.media import MediaLoader
 from moorage.tasks.validation import StrictModel, invalid, preview
 
+MAX_INPUTS = 100_000
 # TGI's documentation has clients send this as the model's name.
 _PLACEHOLDERS = ("", "tgi")
 
@@ -63,9 +64,6 @@ class RequestContext:
     def require_generation(self) -> None:
         hint = "Post the body that it takes to /invocations."
         self.require(self.task.generates, "generate text", hint)
-
-
-MAX_INPUTS = 100_000
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problem import Problem
 from moorage.catalog.servers import STOCK_TASKS, TASK_BY_ENDING
-from moorage.catalog.tasks import TASKS, Task, find_task
+from moorage.catalog.tasks import TASKS, Task, find_task, infer_task
 from moorage.checks.context import CheckContext
 from moorage.checks.hosting import asked_task, hooks_of, place_of, server_of, task_of
 from moorage.checks.rules import rule
@@ -15,7 +15,6 @@ from moorage.checks.rules.body_prompt import image_token
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import choices, shorten
 from moorage.planning.gguf import gguf_task
-from moorage.planning.task import infer_task
 
 _HEADS = ("text-classification", "token-classification", "question-answering")
 

@@ -48,6 +48,7 @@ def test_a_model_comes_from_an_s3_archive_or_prefix(s3, tiny_llama, tmp_path):
         assert refusal(fetch, uri).code == "path-not-found"
 
 
+@pytest.mark.slow
 def test_the_hub_gets_the_token_and_the_revision_and_is_not_needed_twice(tiny_llama, tmp_path):
     files = {path.name: path.read_bytes() for path in tiny_llama.iterdir()}
     files["pytorch_model.bin"] = b"a second copy"
@@ -66,6 +67,7 @@ def test_the_hub_gets_the_token_and_the_revision_and_is_not_needed_twice(tiny_ll
     assert (offline.returncode, offline.stdout) == (0, first.stdout)
 
 
+@pytest.mark.slow
 def test_one_quantisation_comes_from_the_hub_and_then_from_the_cache(tiny_gguf, tmp_path):
     files, fetched = {"tiny-Q8_0.gguf": tiny_gguf.read_bytes(), "tiny-Q4_K_M.gguf": b"other"}, set()
     ask = ("run", "acme/tiny:q8_0", "Hi", "--max-new-tokens", 2, "--revision", "v2")

@@ -17,8 +17,8 @@ from moorage.checks.run import run_rules
 from moorage.core.wording import choices
 from moorage.targets.base import get_target
 
-# Only its size is judged beyond this, which is past every platform's limit but the asynchronous.
-_LARGEST_READ = 30_000_000
+# Of a larger payload only the size is checked. Only an asynchronous endpoint accepts one.
+_MAX_PAYLOAD_READ = 30_000_000
 
 
 def check(
@@ -75,10 +75,10 @@ def _payload(given: PathLike | Mapping[str, Any]) -> Payload:
     if isinstance(given, Mapping):
         return Payload(dict(given), "payload", len(json.dumps(given)), "application/json")
     path = Path(given).expanduser()
-    if not os.path.isfile(path):  # noqa: PTH113 - This one takes any string for no file.
+    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a long string.
         raise PATH_NOT_FOUND.error(what=f"The file '{given}'", hint="--payload names a file.")
     size, kind = path.stat().st_size, mimetypes.guess_type(path)[0]
-    if size > _LARGEST_READ:
+    if size > _MAX_PAYLOAD_READ:
         return Payload(b"", str(path), size, "application/octet-stream")
     content = path.read_bytes()
     try:

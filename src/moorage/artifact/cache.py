@@ -40,7 +40,7 @@ def cached_folder(kind: str, identity: object, fill: Callable[[Path], None]) -> 
 
 
 def _clear_abandoned(parent: Path) -> None:
-    """What a killed process had begun. One that still lives holds the lock."""
+    """Delete what a killed process had begun. A living process still holds its lock."""
     for partial in parent.glob("*.partial"):
         with suppress(Timeout), FileLock(partial.with_suffix(".lock"), timeout=0):
             shutil.rmtree(partial, ignore_errors=True)

@@ -16,6 +16,7 @@ from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import some
 
+# For each role of a GGUF file: what to call it, and how to use such a file.
 _ROLES = {
     "model": ("a model", "Give it as MODEL."),
     "adapter": ("a LoRA adapter", "Name its base model, and add --adapter {}"),
@@ -50,12 +51,12 @@ def resolve_gguf(path: Path, options: ModelOptions, reader: ModelReader) -> Gguf
         swapped = replace(options, base=None, adapter=(str(path), *options.adapter))
         return resolve_gguf(_fetch_gguf(options.base, reader), swapped, reader)
     model = _read_model(path, model_name(options.model), reader)
-    model = replace(model, projector=_projector(model, options.mmproj, reader))
+    model = replace(model, projector=_find_projector(model, options.mmproj, reader))
     for option in options.adapter:
         name, source, is_default = named_adapter(
             option, model.name, model.adapters, model.default_adapter
         )
-        adapters = model.adapters | {name: _adapter(name, source, model.header, reader)}
+        adapters = model.adapters | {name: _read_adapter(name, source, model.header, reader)}
         model = replace(
             model, adapters=adapters, default_adapter=name if is_default else model.default_adapter
         )
@@ -100,7 +101,7 @@ def _fetch_gguf(name: str, reader: ModelReader) -> Path:
     )
 
 
-def _adapter(name: str, source: str, base: Header, reader: ModelReader) -> Path:
+def _read_adapter(name: str, source: str, base: Header, reader: ModelReader) -> Path:
     header = reader.gguf_header(path := _fetch_gguf(source, reader))
     require_role(header, "adapter", path)
     if header.architecture != base.architecture:
@@ -109,8 +110,8 @@ def _adapter(name: str, source: str, base: Header, reader: ModelReader) -> Path:
     return path
 
 
-def _projector(model: GgufModel, named: str | None, reader: ModelReader) -> Path | None:
-    """One that merely lies beside the model may be another model's, and is then passed over."""
+def _find_projector(model: GgufModel, named: str | None, reader: ModelReader) -> Path | None:
+    """A projector that only lies beside the model may be another model's, and is then skipped."""
     folder, wanted = model.parts[0].parent, model.header.number("{}.embedding_length")
     beside = [folder / name for name in projectors(path.name for path in folder.iterdir())]
     for path in [_fetch_gguf(named, reader)] if named else beside:

@@ -59,7 +59,10 @@ class Header:
         return self.is_encoder or bool(self.number("{}.pooling_type"))
 
     def number(self, key: str) -> int:
-        """`{}` stands for the architecture. The largest, if each layer has its own; else 0."""
+        """The value of a key, in which `{}` stands for the architecture; 0 if there is none.
+
+        If each layer has its own value, this is the largest.
+        """
         value = self.keys.get(key.replace("{}", self.architecture))
         value = max(value, default=0) if isinstance(value, tuple) else value
         return max(value, 0) if isinstance(value, int) else 0
@@ -82,9 +85,9 @@ def join_parts(headers: Sequence[Header], count: int) -> Header:
 
 
 def whole_keys(path: Path) -> dict[str, Any]:
-    """With the long arrays, which hold the vocabulary."""
+    """The header's keys including the long arrays, which hold the vocabulary."""
     with path.open("rb") as file:
-        return _HeaderParser(file, path.stat().st_size, path, whole=True).header().keys
+        return _HeaderParser(file, path.stat().st_size, path, keep_arrays=True).header().keys
 
 
 def read_header(file: IO[bytes], length: int, where: object) -> Header:
@@ -92,8 +95,10 @@ def read_header(file: IO[bytes], length: int, where: object) -> Header:
 
 
 class _HeaderParser:
-    def __init__(self, file: IO[bytes], length: int, where: object, *, whole: bool = False) -> None:
-        self._file, self._length, self._where, self._whole = file, length, where, whole
+    def __init__(
+        self, file: IO[bytes], length: int, where: object, *, keep_arrays: bool = False
+    ) -> None:
+        self._file, self._length, self._where, self._keep_arrays = file, length, where, keep_arrays
         self._name = str(where).rpartition("/")[2]
         self._buffer, self._offset, self._passed = b"", 0, 0
         self._strings = 0
@@ -146,11 +151,11 @@ class _HeaderParser:
         if kind != ggml.ARRAY:
             return self._unpack(self._code(kind))[0]
         kind, count = self._unpack("IQ")
-        if kind == ggml.STRING and self._whole:
+        if kind == ggml.STRING and self._keep_arrays:
             return [self._string() for _ in range(count)]
         if kind == ggml.STRING:
             self._skip_strings(count)
-        elif count <= _KEPT_NUMBERS or self._whole:
+        elif count <= _KEPT_NUMBERS or self._keep_arrays:
             return self._unpack(f"{count}{self._code(kind)}")
         else:
             self._take(count * struct.calcsize(self._code(kind)))
@@ -161,7 +166,7 @@ class _HeaderParser:
         if self._strings > _MAX_STRINGS:
             raise self._damaged(f"it claims more than {_MAX_STRINGS:,} strings")
         while count:
-            # A vocabulary is 400,000 strings, so most are passed without a call.
+            # A vocabulary is 400,000 strings, so most are skipped without a function call.
             buffer, offset, length_at = self._buffer, self._offset, _LENGTH.unpack_from
             last = len(buffer) - 8
             while (

@@ -6,7 +6,6 @@ A name is a repository. For GGUF it may have a quantisation or a file after a co
 import glob
 import io
 import logging
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import IO
@@ -37,16 +36,13 @@ from moorage.artifact.layout import (
 from moorage.artifact.snapshot import (
     HEADER_BLOCK,
     REQUEST_TIMEOUT,
+    NamedOpener,
     RemoteFile,
     Snapshot,
     only_gguf,
     remote_entries,
 )
-from moorage.catalog.problems.files import (
-    HUB_ACCESS_DENIED,
-    HUB_UNREACHABLE,
-    PATH_NOT_FOUND,
-)
+from moorage.catalog.problems.files import HUB_ACCESS_DENIED, HUB_UNREACHABLE, PATH_NOT_FOUND
 from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause
@@ -94,7 +90,6 @@ def _warn_of_script(repo: str) -> None:
 
 
 def hub_snapshot(name: str, revision: str | None) -> Snapshot:
-
     repo = name.partition(":")[0]
     try:
         return _snapshot(name, *_list_files(repo, revision))
@@ -110,26 +105,22 @@ def hub_snapshot(name: str, revision: str | None) -> Snapshot:
     return _snapshot(name, sizes, lambda file: (folder / file).open("rb"))
 
 
-def _list_files(
-    repo: str, revision: str | None
-) -> tuple[dict[str, int], Callable[[str], IO[bytes]]]:
-
+def _list_files(repo: str, revision: str | None) -> tuple[dict[str, int], NamedOpener]:
     api = HfApi()
     commit = api.model_info(repo, revision=revision, timeout=REQUEST_TIMEOUT).sha
     tree = api.list_repo_tree(repo, revision=commit, recursive=True)
     sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
 
-    def opened(name: str) -> IO[bytes]:
+    def open_file(name: str) -> IO[bytes]:
         if isinstance(cached := try_to_load_from_cache(repo, name, revision=commit), str):
             return Path(cached).open("rb")
         fetch = partial(_get_range, hf_hub_url(repo, name, revision=commit))
         return io.BufferedReader(RemoteFile(sizes[name], fetch), HEADER_BLOCK)
 
-    return sizes, opened
+    return sizes, open_file
 
 
 def _get_range(url: str, start: int, end: int) -> bytes:
-
     headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
     headers["Accept-Encoding"] = "identity"
     content = bytearray()
@@ -146,14 +137,13 @@ def _get_range(url: str, start: int, end: int) -> bytes:
     return bytes(content[: end - start])
 
 
-def _snapshot(source: str, sizes: dict[str, int], opener: Callable[[str], IO[bytes]]) -> Snapshot:
+def _snapshot(source: str, sizes: dict[str, int], opener: NamedOpener) -> Snapshot:
     if tag := source.partition(":")[2]:
         sizes = only_gguf(sizes, tag, source.partition(":")[0])
     names = {*needed_files(sizes, code=False), *filter(is_gguf, sizes)}
     names |= {name for name in sizes if name.startswith("code/") or name.endswith(".safetensors")}
-    return Snapshot(
-        source, "hub", remote_entries(source, sizes, names - unused_weights(sizes), opener)
-    )
+    files = remote_entries(source, sizes, names - unused_weights(sizes), opener)
+    return Snapshot(source, "hub", files)
 
 
 def _cached_or_raise(repo: str, revision: str | None, error: Exception) -> Path:
@@ -176,8 +166,8 @@ def _cached_or_raise(repo: str, revision: str | None, error: Exception) -> Path:
 
 
 def _cached_folder(repo: str, revision: str) -> Path | None:
-    home = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
-    reference = home / "refs" / revision
-    folder = home / "snapshots" / (reference.read_text() if reference.is_file() else revision)
+    cached = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    reference = cached / "refs" / revision
+    folder = cached / "snapshots" / (reference.read_text() if reference.is_file() else revision)
     found = (any(folder.glob(name)) for name in (*CONFIG_NAMES, "**/*.gguf"))
     return folder if any(found) else None

@@ -44,7 +44,9 @@ class ModelReader:
             path = self._fetched[*key, code] = fetch(name, revision, code=code, on_unpack=keep)
         if snapshot := self._snapshots.get(key):
             folder = path if path.is_dir() else path.parent
-            self._entries |= {folder / file: entry for file, entry in snapshot.files.items()}
+            # A damaged file is read again, so that the error names its path on this machine.
+            read = {n: e for n, e in snapshot.files.items() if e.content or e.tensors or e.gguf}
+            self._entries |= {folder / file: entry for file, entry in read.items()}
         return path
 
     def model(self, name: str, revision: str | None = None, *, code: bool = False) -> ModelFiles:
@@ -64,10 +66,9 @@ class ModelReader:
         return entry.gguf
 
     def entry(self, path: Path, *, gguf: bool = False) -> Entry:
-        """Loading opens only JSON files and weights."""
+        """The text of a JSON file, or the header of any other, which is taken for weights."""
         size, entry = path.stat().st_size, self._entries.get(path)
         is_json = path.suffix == ".json" and not gguf
-        # A check skips some files. A damaged one is read again, for an error with its local path.
         was_read = entry and (entry.gguf if gguf else entry.content or entry.tensors)
         if entry and was_read and entry.size == size:
             return entry

@@ -29,7 +29,7 @@ def module_path(program: str) -> str:
 
 
 def find_script(top: Path, program: str) -> Script | None:
-    """In `code/`, at the top of the model or of the one folder that wraps it."""
+    """Look in `code/`, at the top of the model or in the one folder that wraps it."""
     module, stem = module_name(program), module_path(program)
     wrapped = [] if (top / "config.json").is_file() else sorted(top.glob("*/code"))
     for code in (top / "code", *(wrapped if len(wrapped) == 1 else ())):

@@ -18,6 +18,7 @@ from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause
 
 Opener = Callable[[], IO[bytes]]
+NamedOpener = Callable[[str], IO[bytes]]
 
 MAX_FILES = 100_000
 REQUEST_TIMEOUT = 5
@@ -44,16 +45,16 @@ class Entry:
     gguf: Header | None = None
     # What a link in an archive points to.
     link: str | None = None
-    # Why this file cannot be used: cut off, an LFS pointer.
+    # Why this file cannot be used, for example that it is cut off or is an LFS pointer.
     fault: Finding | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    # As the user named it.
+    # The name that the user typed.
     source: str
     kind: Literal["folder", "archive", "file", "hub", "s3"]
-    # By path from the top, with forward slashes.
+    # The keys are paths from the top, with forward slashes.
     files: Mapping[str, Entry]
     # Faults of the whole, such as an archive that is cut off.
     faults: list[Finding] = field(default_factory=list)
@@ -139,7 +140,7 @@ class RemoteFile(io.RawIOBase):
 
 
 def remote_entries(
-    source: str, sizes: dict[str, int], wanted: Collection[str], opener: Callable[[str], IO[bytes]]
+    source: str, sizes: dict[str, int], wanted: Collection[str], opener: NamedOpener
 ) -> dict[str, Entry]:
     """An entry for each of `sizes`. Only those that are `wanted` are opened."""
     reader = EntryReader(source)

@@ -18,7 +18,7 @@ _FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    # As safetensors spells it: BF16, F32, U8.
+    # The dtype is in safetensors' spelling, such as BF16 or U8.
     dtype: str
     shape: tuple[int, ...]
 
@@ -33,7 +33,7 @@ def measure(tensors: Iterable[Tensor]) -> tuple[int | None, str | None]:
 
 
 def read_tensors(file: IO[bytes], length: int, where: object) -> dict[str, Tensor] | None:
-    """None for a pickle, of which only the two ends are looked at. Reads forwards only."""
+    """None for a pickle, of which only both ends are checked. The file is read forwards only."""
     name = str(where).rpartition("/")[2]
 
     def damaged(detail: str) -> Exception:

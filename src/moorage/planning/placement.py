@@ -34,7 +34,7 @@ class Hardware:
 
 
 def saved_dtype(model: Model) -> str:
-    """The tensors are the better witness: configs often keep a base model's dtype."""
+    """The tensors are asked first, since a config often keeps a base model's dtype."""
     return model.weights.dtype or declared_dtype(model.config) or "float32"
 
 
@@ -58,7 +58,7 @@ def weight_bytes(model: Model, dtype: str, quantize: Quantization | None) -> int
 
 
 def choose_gpus(needed: int, gpus: Sequence[Gpu]) -> list[Gpu]:
-    """As few GPUs as hold the weights, so one wherever it can be."""
+    """The fewest GPUs that hold the weights."""
     chosen: list[Gpu] = []
     for gpu in sorted(gpus, key=lambda gpu: -gpu.free_bytes):
         chosen.append(gpu)

@@ -7,6 +7,8 @@ the wheels, in `releases`.
 
 from typing import NamedTuple
 
+from moorage.catalog.tasks import TASKS
+
 # The least version of each package; empty where any will do.
 Least = dict[str, str]
 
@@ -107,7 +109,9 @@ KEYWORDS_REMOVED_IN_5 = {
     "use_flash_attention_2": "Pass attn_implementation='flash_attention_2' instead.",
     "from_tf": "Load the model once with transformers 4, and save it as safetensors.",
 }
-METHODS_REMOVED_IN_5 = ("encode_plus", "batch_encode_plus")
+METHODS_REMOVED_IN_5 = dict.fromkeys(
+    ("encode_plus", "batch_encode_plus"), "Call the tokenizer itself, with the same arguments."
+)
 REPLACEMENTS = {
     "AdamW": "torch.optim.AdamW",
     "AutoModelForVision2Seq": "AutoModelForImageTextToText",
@@ -116,9 +120,8 @@ REPLACEMENTS = {
 }
 # Moorage puts these back for a script.
 RESTORED_NAMES = (
-    *("AutoModelForVision2Seq", "SummarizationPipeline", "TranslationPipeline"),
-    *("Text2TextGenerationPipeline", "QuestionAnsweringPipeline", "ImageToTextPipeline"),
-    "VisualQuestionAnsweringPipeline",
+    "AutoModelForVision2Seq",
+    *(task.removed_pipeline for task in TASKS.values() if task.removed_pipeline),
 )
 
 # From each version of a package on, the least Python.

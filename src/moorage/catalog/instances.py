@@ -8,9 +8,6 @@ Compute capabilities and bandwidths are general knowledge.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
-
-Platform = Literal["sagemaker", "databricks"]
 
 _MIB, _GIB = 2**20, 2**30
 
@@ -29,7 +26,8 @@ class Accelerator:
 @dataclass(frozen=True, slots=True)
 class Instance:
     name: str
-    platform: Platform
+    # A key of `PLATFORMS`.
+    platform: str
     # None where the platform does not publish it.
     vcpus: int | None
     ram: int

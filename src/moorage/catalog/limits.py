@@ -24,6 +24,5 @@ SETTING_RANGES = {
     "model_data_download_timeout": range(60, 3601),
 }
 
-MOST_VARIABLES = {"sagemaker": 100, "databricks": 30}
 VARIABLE_BYTES = 1024
 ALL_VARIABLES_BYTES = 32 * 1024

@@ -8,10 +8,10 @@ from typing import Any
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.hooks import HOOKS
 from moorage.catalog.instances import Instance, find_instance, serverless
-from moorage.catalog.tasks import Task, find_task
+from moorage.catalog.tasks import Task, get_task
 from moorage.checks.context import Call, CheckContext, Payload, Program
 from moorage.checks.environment import container_of
-from moorage.core.findings import MoorageError
+from moorage.checks.programs.values import named
 
 
 def server_of(context: CheckContext) -> str | None:
@@ -71,12 +71,18 @@ def asked_task(context: CheckContext) -> str | None:
     return context.options.task or text_of(context, "HF_TASK")
 
 
+def architecture_of(model: ModelFiles) -> str:
+    names = model.config.get("architectures")
+    return str(names[0]) if names and isinstance(names, list) else ""
+
+
+def is_causal_lm(model: ModelFiles) -> bool:
+    return bool((task := get_task(model.task)) and task.family == "decoder")
+
+
 def task_of(context: CheckContext) -> Task | None:
     name = asked_task(context) or (context.model.whole.task if context.model else None)
-    try:
-        return find_task(name) if name else None
-    except MoorageError:
-        return None
+    return get_task(name and name.strip())
 
 
 def model_names(context: CheckContext) -> list[str]:
@@ -94,11 +100,13 @@ def written_strings(programs: Iterable[Program]) -> Iterator[str]:
             yield node.value
 
 
+def mlflow_flavors(context: CheckContext) -> dict[str, Any]:
+    return named(context.mlflow.description.get("flavors") if context.mlflow else None)
+
+
 def _is_handmade(context: CheckContext) -> bool:
     if context.mlflow:
-        flavors = context.mlflow.description.get("flavors")
-        pyfunc = flavors.get("python_function") if isinstance(flavors, dict) else None
-        loader = pyfunc.get("loader_module") if isinstance(pyfunc, dict) else None
+        loader = named(mlflow_flavors(context).get("python_function")).get("loader_module")
         return not str(loader).startswith("moorage")
     modules = (each.module for program in context.programs for each in program.imports)
     return context.is_stock or any(module.startswith("mlflow") for module in modules)
@@ -117,10 +125,10 @@ _CUT_SHORT = ("broken-archive", "lfs-pointer", "unsafe-archive")
 
 def whole_snapshots(context: CheckContext) -> list[ModelFiles]:
     """Models, bases and adapters. Of an archive that breaks off, nothing can be called missing."""
-    named = (*context.models, *(model.base for model in context.models), *context.adapters)
+    models = (*context.models, *(model.base for model in context.models), *context.adapters)
     return [
         model
-        for model in named
+        for model in models
         if model and not any(fault.code in _CUT_SHORT for fault in model.snapshot.faults)
     ]
 
@@ -187,9 +195,12 @@ def _is_given(call: ast.Call, names: set[str]) -> bool:
     return any(isinstance(v, ast.Name) and v.id in names for v in (*call.args, *keywords.values()))
 
 
+def all_calls(context: CheckContext) -> list[Call]:
+    return [call for program in context.programs for call in program.calls]
+
+
 def calls_named(context: CheckContext, *names: str) -> Iterator[Call]:
-    calls = (call for program in context.programs for call in program.calls)
-    return (call for call in calls if call.last_name in names)
+    return (call for call in all_calls(context) if call.last_name in names)
 
 
 def trusts_code(context: CheckContext) -> bool:

@@ -11,8 +11,9 @@ from moorage.catalog.variables import DTYPES, QUANTIZE, TRUTHS
 from moorage.checks.context import Call, CheckContext, Symbol
 from moorage.checks.environment import container_of, version_of
 from moorage.checks.footprint import footprint_of
-from moorage.checks.hosting import count_of, hooks_of, server_of, text_of
+from moorage.checks.hosting import all_calls, count_of, hooks_of, server_of, text_of
 from moorage.checks.programs.mlflow import served_calls
+from moorage.engines.registry import named_engine
 from moorage.planning.fit import Load
 
 _SPELLINGS = DTYPES | {"auto": "saved", "half": "float16", "float": "float32"}
@@ -52,7 +53,7 @@ def running_calls(context: CheckContext) -> list[Call]:
     if context.handler:
         served = context.served_programs if "model_fn" in hooks_of(context) else []
         return [call for program in served for call in program.calls]
-    calls = [call for program in context.programs for call in program.calls]
+    calls = all_calls(context)
     if server == "mlflow":
         # A notebook also tries the model out, which the endpoint does not repeat.
         return [call for program in context.programs for call in served_calls(program)]
@@ -74,7 +75,7 @@ def load_keywords(call: Call) -> dict[str, Any]:
     return call.keywords | inner if isinstance(inner, dict) else call.keywords
 
 
-def dtype_named(value: Any) -> str | None:
+def _dtype_named(value: Any) -> str | None:
     name = value.name.removeprefix("torch.") if isinstance(value, Symbol) else value
     return _SPELLINGS.get(name.lower()) if isinstance(name, str) else None
 
@@ -84,12 +85,16 @@ def engine_quantize(context: CheckContext) -> str:
     return (text_of(context, *names) or "").lower()
 
 
+def names_cpu_engine(context: CheckContext) -> bool:
+    return bool((engine := named_engine(context.options)) and engine.cpu_only)
+
+
 def stays_on_cpu(context: CheckContext) -> bool:
     """Neither OpenVINO nor the llama.cpp that a package installs uses a GPU."""
     if server_of(context) != "moorage" or context.handler or context.options.llama_server:
         return False
     sized = footprint_of(context)
-    return context.options.engine == "openvino" or bool(sized and sized[0].is_gguf)
+    return names_cpu_engine(context) or bool(sized and sized[0].is_gguf)
 
 
 def _workers(context: CheckContext) -> int | None:
@@ -131,7 +136,7 @@ def _by_transformers(context: CheckContext, call: Call) -> Loading | None:
     if call.open_ended or (config is not None and (not readable or config.open_ended)):
         return None
     written = keywords.get("dtype", keywords.get("torch_dtype"))
-    dtype = _default_dtype(context, call.last_name) if written is None else dtype_named(written)
+    dtype = _default_dtype(context, call.last_name) if written is None else _dtype_named(written)
     flags = keywords | config.keywords if config else keywords
     quantize = "nf4" if flags.get("load_in_4bit") else "int8" if flags.get("load_in_8bit") else None
     remark, version = "", version_of(context, "transformers")
@@ -161,7 +166,7 @@ def _by_engine(context: CheckContext, server: str | None) -> Load:
         gpus: int | None = count_of(context, "SM_VLLM_TENSOR_PARALLEL_SIZE") or 1
     else:
         gpus = count_of(context, *shards) or None
-    dtype = dtype_named(text_of(context, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE"))
+    dtype = _dtype_named(text_of(context, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE"))
     tokens = count_of(context, "MAX_TOTAL_TOKENS", "OPTION_MAX_MODEL_LEN", "SM_VLLM_MAX_MODEL_LEN")
     quantize = TGI_QUANTIZE.get(engine_quantize(context))
     return Load(dtype if dtype and dtype != "saved" else "float16", quantize, gpus, 1, tokens)

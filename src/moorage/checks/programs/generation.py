@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from moorage.artifact.model_files import ModelFiles
 from moorage.checks.context import Call, Program
 from moorage.checks.programs import values
 from moorage.checks.programs.values import argument, is_call, label, sources
@@ -26,14 +25,6 @@ def prompt_of(generation: Call) -> list[Call]:
 
 def ids_of(generation: Call) -> Any:
     return values.unmoved(argument(generation, 0, "input_ids", "inputs"))
-
-
-def is_decoder(generation: Call, model: ModelFiles | None) -> bool:
-    names = [label(each) for each in sources(generation.receiver)]
-    if any("Seq2Seq" in name or "ConditionalGeneration" in name for name in names):
-        return False
-    causal = any("CausalLM" in name or "LMHead" in name for name in names)
-    return causal or bool(model and model.whole.task == "text-generation")
 
 
 def settings_of(program: Program, name: str) -> list[Any]:

@@ -40,7 +40,7 @@ def read_program(content: bytes, where: str, role: str | None) -> Program:
     if not is_notebook:
         text = "\n".join(cells[0].lines)
         try:
-            return _program(where, role, cells, _parse(text).body)
+            return _program(where, role, cells, parse(text).body)
         except _UNPARSABLE as error:
             # Cells are often pasted into a file with their magics, which no endpoint would run.
             is_served = role or PurePath(where).name == "inference.py"
@@ -55,17 +55,18 @@ def with_written(programs: Iterable[Program]) -> list[Source]:
     return list({id(each): each for one in read for each in (one, *one.written)}.values())
 
 
-def _parse(text: str) -> ast.Module:
+def parse(source: str | bytes) -> ast.Module:
+    """Parse the user's code without printing Python's warnings about it."""
     with warnings.catch_warnings(action="ignore"):
-        return ast.parse(text)
+        return ast.parse(source)
 
 
 def _parse_cell(cell: Cell) -> ast.Module:
     # As it is first, since a line of a long string may look like a magic.
     try:
-        return _parse("\n".join(cell.lines))
+        return parse("\n".join(cell.lines))
     except SyntaxError:
-        return _parse(textwrap.dedent(cell.python()))
+        return parse(textwrap.dedent(cell.python()))
 
 
 def _syntax_fault(report: Any, cell: Cell, error: Exception) -> Any:
@@ -116,7 +117,7 @@ def _add_written(notebook: Source, cell: Cell) -> None:
     # What is appended is only a part of its file.
     elif path.suffix == ".py" and not options:
         try:
-            body = _parse("\n".join(content.lines)).body
+            body = parse("\n".join(content.lines)).body
         except _UNPARSABLE as error:
             notebook.faults.append(_syntax_fault(SCRIPT_SYNTAX.finding, content, error))
         else:

@@ -4,11 +4,13 @@ A rule is a function marked `@rule` that reads a `CheckContext` and yields findi
 that words a finding stands directly above it. Every module here is imported, so nothing lists them.
 """
 
+import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from moorage.catalog.platforms import Platform
 from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext
 from moorage.core.findings import Finding
@@ -16,6 +18,31 @@ from moorage.core.findings import Finding
 Rule = Callable[[CheckContext], Iterable[Finding]]
 
 _RULES: list[Rule] = []
+
+
+def rule(function: Rule) -> Rule:
+    _RULES.append(function)
+    return function
+
+
+def platform_rule(platform: Platform) -> Callable[[Rule], Rule]:
+    """Mark a rule that runs only when the model is to be deployed on this platform."""
+
+    def register(function: Rule) -> Rule:
+        @functools.wraps(function)
+        def on_platform(context: CheckContext) -> Iterable[Finding]:
+            return function(context) if context.deployment.target == platform.name else ()
+
+        return rule(on_platform)
+
+    return register
+
+
+def all_rules() -> list[Rule]:
+    """By their module's name, and within a module in the order in which they are written."""
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
+    return sorted(_RULES, key=lambda each: each.__module__)
 
 
 NOT_CHECKED = Problem(
@@ -27,18 +54,6 @@ NOT_CHECKED = Problem(
     about="Something could not be checked, so the absence of a finding says nothing about it.",
     remedy="Give `check` what the note asks for, and run it again.",
 )
-
-
-def rule(function: Rule) -> Rule:
-    _RULES.append(function)
-    return function
-
-
-def all_rules() -> list[Rule]:
-    """By their module's name, and within a module in the order in which they are written."""
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
-    return sorted(_RULES, key=lambda each: each.__module__)
 
 
 def as_warning(finding: Finding, *, when: object = True) -> Finding:

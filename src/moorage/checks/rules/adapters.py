@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from packaging.version import Version
 
@@ -17,13 +16,14 @@ from moorage.checks.environment import environment_of
 from moorage.checks.hosting import (
     calls_named,
     hooks_of,
+    is_causal_lm,
     loads_as_saved,
     model_fn,
     served_models,
     server_kind,
     whole_snapshots,
 )
-from moorage.checks.rules import rule
+from moorage.checks.rules import as_warning, rule
 from moorage.checks.rules.tensors import EMPTY_TENSORS
 from moorage.checks.vocabulary import adapter_rows, tokenizer_home, vocabulary_of
 from moorage.core.findings import Finding
@@ -33,7 +33,7 @@ from moorage.core.wording import size, some
 # torch.save writes about this much for an empty dict.
 _EMPTY_PICKLE = 1400
 _FIRST_TO_LOAD_ADAPTERS = Version("4.33")
-_THROUGH_THE_PROMPT = ("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING")
+_PROMPT_LEARNING = ("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING")
 _LORA = re.compile(r".*?\.(\d+\..+)\.lora_([AB])\.weight")
 _IN_LAYER = re.compile(r".*?\.(\d+\..+)\.q?weight")
 
@@ -57,6 +57,10 @@ EMPTY_ADAPTER = Problem(
     about="The adapter's weights file is empty. Training scripts that override the model's "
     "state_dict write such a file.",
 )
+PROMPT_ADAPTER = UNSUPPORTED_ADAPTER.variant(
+    message="The adapter '{name}' works through the prompt, not the weights.",
+    fix="Use a LoRA adapter.",
+)
 
 
 @rule
@@ -66,9 +70,7 @@ def adapter_is_whole(context: CheckContext) -> Iterator[Finding]:
         entry = adapter.file(name) if name else None
         if adapter.adapter_config is None:
             finding = MISSING_ADAPTER_FILES.finding(adapter.where(), name="adapter_config.json")
-            yield (
-                replace(finding, severity="warning") if adapter.has_own_base and name else finding
-            )
+            yield as_warning(finding, when=adapter.has_own_base and name)
         elif not name or not entry:
             yield MISSING_ADAPTER_FILES.finding(adapter.where(), name="weights")
         elif entry.fault:
@@ -80,29 +82,28 @@ def adapter_is_whole(context: CheckContext) -> Iterator[Finding]:
         elif (
             server_kind(context) == "moorage"
             and not model_fn(context)
-            and (adapter.adapter_config.get("peft_type") in _THROUGH_THE_PROMPT)
+            and (adapter.adapter_config.get("peft_type") in _PROMPT_LEARNING)
         ):
-            facts = {"reason": "works through the prompt, not the weights", "name": _name(adapter)}
-            yield UNSUPPORTED_ADAPTER.finding(adapter.where(), hint="Use a LoRA adapter.", **facts)
+            yield PROMPT_ADAPTER.finding(adapter.where(), name=_name(adapter))
 
 
 def _name(adapter: ModelFiles) -> str:
     return model_name(adapter.snapshot.source)
 
 
+BASE_OF_WHOLE_MODEL = INVALID_OPTION.variant(
+    message="--base: {source} is a whole model, not an adapter.",
+    fix="Leave --base out. To put an adapter on this model, use --adapter.",
+)
+
+
 @rule
 def base_can_be_found(context: CheckContext) -> Iterator[Finding]:
     for model in served_models(context):
         if model.adapter_config is None and context.options.base and model.config:
-            yield INVALID_OPTION.finding(
-                option="--base",
-                reason=f"{model.snapshot.source} is a whole model, not an adapter.",
-                hint="Leave --base out. To put an adapter on this model, use --adapter.",
-            )
+            yield BASE_OF_WHOLE_MODEL.finding(source=model.snapshot.source)
         # A script that loads the base itself needs no record of it.
-        explicit = any(
-            re.search(r"\.PeftModel", c.name) for c in calls_named(context, "from_pretrained")
-        )
+        explicit = any(".PeftModel" in c.name for c in calls_named(context, "from_pretrained"))
         if not model.adapter_config or explicit or not loads_as_saved(context):
             continue
         if not (context.options.base or model.has_own_base or model.named_base):
@@ -170,7 +171,7 @@ def stock_server_applies_the_adapter(context: CheckContext) -> Iterator[Finding]
         elif loads_as_saved(context):
             finding = ADAPTER_WITHOUT_MODEL.finding(at, reason=reason)
             # Some versions of TGI merge an adapter at start, if they can write beside it.
-            yield finding if kind != "tgi" else replace(finding, severity="warning")
+            yield as_warning(finding, when=kind == "tgi")
 
 
 def _why_not_applied(context: CheckContext, kind: str) -> str | None:
@@ -187,18 +188,22 @@ def _why_not_applied(context: CheckContext, kind: str) -> str | None:
     return None
 
 
+ADAPTER_NOT_GGUF = UNSUPPORTED_ADAPTER.variant(
+    message="The adapter '{name}' is not a GGUF file, and llama.cpp reads no other.",
+    fix="Convert it with llama.cpp's convert_lora_to_gguf.py.",
+)
+
+
 @rule
 def adapter_fits_its_base(context: CheckContext) -> Iterator[Finding]:
     for adapter, base in _adapters(context):
         config = adapter.adapter_config or {}
-        detail = _rank_misfit(adapter)
+        detail = _rank_mismatch(adapter)
         if base and base.gguf:
-            reason = "is not a GGUF file, and llama.cpp reads no other"
-            hint = "Convert it with llama.cpp's convert_lora_to_gguf.py."
-            yield UNSUPPORTED_ADAPTER.finding(
-                adapter.where(), name=_name(adapter), reason=reason, hint=hint
-            )
-        elif detail := detail or (base and base.has_all_tensors and _misfit(adapter, base)) or None:
+            yield ADAPTER_NOT_GGUF.finding(adapter.where(), name=_name(adapter))
+        elif (
+            detail := detail or (base and base.has_all_tensors and _mismatch(adapter, base)) or None
+        ):
             recorded = config.get("base_model_name_or_path") or "it does not say which"
             yield ADAPTER_MISMATCH.finding(
                 adapter.where(), name=_name(adapter), detail=detail, base=recorded
@@ -212,7 +217,7 @@ def _lora_matrices(adapter: ModelFiles) -> Iterator[tuple[str, str, Tensor]]:
             yield found[1], found[2], tensor
 
 
-def _rank_misfit(adapter: ModelFiles) -> str | None:
+def _rank_mismatch(adapter: ModelFiles) -> str | None:
     config = adapter.adapter_config or {}
     if config.get("peft_type") != "LORA" or config.get("rank_pattern") or "r" not in config:
         return None
@@ -222,26 +227,20 @@ def _rank_misfit(adapter: ModelFiles) -> str | None:
     return None
 
 
-def _misfit(adapter: ModelFiles, base: ModelFiles) -> str | None:
+def _mismatch(adapter: ModelFiles, base: ModelFiles) -> str | None:
     config = adapter.adapter_config or {}
     widths: dict[str, set[int]] = {}
     for name, tensor in base.tensors.items():
         if found := _IN_LAYER.fullmatch(name):
             widths.setdefault(found[1], set()).update(tensor.shape)
     # Other models' tensors may be renamed as they are loaded.
-    named_as_saved = base.task == "text-generation" and not any("expert" in n for n in widths)
+    named_as_saved = is_causal_lm(base) and not any("expert" in n for n in widths)
     if named_as_saved and widths and not config.get("layer_replication"):
         targets = config.get("target_modules")
-        if (
-            targets
-            and isinstance(targets, list)
-            and not any(
-                f".{target}." in f".{name}"
-                for target in targets
-                for name in (*base.tensors, "lm_head.")
-            )
-        ):
-            return f"the base has none of its target modules, {some(targets)}."
+        modules = [f".{name}" for name in (*base.tensors, "lm_head.")]
+        listed = targets if isinstance(targets, list) else []
+        if listed and not any(f".{target}." in name for target in listed for name in modules):
+            return f"the base has none of its target modules, {some(listed)}."
         if absent := sorted({name for name, _, _ in _lora_matrices(adapter)} - {*widths}):
             return f"it has weights for layers that are not there: {some(absent)}."
     for name, side, tensor in _lora_matrices(adapter):
@@ -266,9 +265,8 @@ EMBEDDINGS_SHRUNK = Problem(
 @rule
 def resizing_keeps_the_adapters_rows(context: CheckContext) -> Iterator[Finding]:
     for call in calls_named(context, "resize_token_embeddings"):
-        if [getattr(argument, "name", None) for argument in call.arguments] != [
-            "len"
-        ] or call.keywords:
+        given = [getattr(argument, "name", None) for argument in call.arguments]
+        if given != ["len"] or call.keywords:
             continue
         for adapter, _ in _adapters(context):
             vocabulary = vocabulary_of(tokenizer_home(adapter))

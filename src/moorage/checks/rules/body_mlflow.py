@@ -16,6 +16,12 @@ _BARE = {"messages", "prompt", "input"}
 _WRAPPED = ("dataframe_records", "dataframe_split", "inputs", "instances")
 
 
+UNWRAPPED_BODY = INVALID_PAYLOAD.variant(
+    message=f"MLflow needs an object with exactly one of {', '.join(_WRAPPED)}.",
+    fix='Send {{"dataframe_records": [{{"column": value}}]}}.',
+)
+
+
 @rule
 def mlflow_reads_body(context: CheckContext) -> Iterator[Finding]:
     for payload in json_payloads(context) if server_of(context) == "mlflow" else ():
@@ -25,9 +31,7 @@ def mlflow_reads_body(context: CheckContext) -> Iterator[Finding]:
             params = {each.get("name") for each in _schema(context, "params") or ()}
             yield from _against_columns(context, body.keys() - params, at)
         elif len(wrapped) != 1:
-            reason = f"MLflow needs an object with exactly one of {', '.join(_WRAPPED)}."
-            hint = 'Send {"dataframe_records": [{"column": value}]}.'
-            yield INVALID_PAYLOAD.finding(at, reason=reason, hint=hint)
+            yield UNWRAPPED_BODY.finding(at)
         else:
             yield from _lost_keys(context, body, wrapped[0], at)
             if (columns := _columns(wrapped[0], body[wrapped[0]])) is not None:
@@ -56,10 +60,9 @@ def _columns(form: str, data: Any) -> set[str] | None:
     return None
 
 
-def _dropped(names: list[str], at: str, hint: str) -> Iterator[Finding]:
-    if names:
-        listed = some(map(repr, names), 6)
-        yield DROPPED_KEYS.finding(at, who="MLflow", names=listed, detail="", hint=hint)
+DROPPED_OPTIONS = DROPPED_KEYS.variant(
+    fix="Send options under 'params', and declare them in the signature."
+)
 
 
 def _lost_keys(
@@ -70,15 +73,21 @@ def _lost_keys(
     if declared is not None and isinstance(given, dict):
         names = {each.get("name") for each in declared}
         lost += [f"params.{name}" for name in given if name not in names]
-    return _dropped(lost, at, "Send options under 'params', and declare them in the signature.")
+    if lost:
+        yield DROPPED_OPTIONS.finding(at, who="MLflow", names=some(map(repr, lost), 6))
+
+
+MISSING_COLUMNS = INVALID_PAYLOAD.variant(
+    message="The signature requires {names}, which the body lacks.", fix="Send {columns}."
+)
+DROPPED_COLUMNS = DROPPED_KEYS.variant(fix="Declare it in the signature, or leave it out.")
 
 
 def _against_columns(context: CheckContext, given: set[str], at: str) -> Iterator[Finding]:
     columns = {each["name"]: each for each in _schema(context, "inputs") or () if each.get("name")}
     required = (name for name, each in columns.items() if each.get("required", True))
     if missing := [name for name in required if name not in given]:
-        reason = f"The signature requires {some(map(repr, missing), 6)}, which the body lacks."
-        yield INVALID_PAYLOAD.finding(at, reason=reason, hint=f"Send {some(columns, 10)}.")
-    elif columns:
-        extra = sorted(given - columns.keys())
-        yield from _dropped(extra, at, "Declare it in the signature, or leave it out.")
+        names = some(map(repr, missing), 6)
+        yield MISSING_COLUMNS.finding(at, names=names, columns=some(columns, 10))
+    elif columns and (extra := sorted(given - columns.keys())):
+        yield DROPPED_COLUMNS.finding(at, who="MLflow", names=some(map(repr, extra), 6))

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.limits import REQUEST_SECONDS
+from moorage.catalog.platforms import SAGEMAKER
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.payload import CONTEXT_EXCEEDED, INVALID_PAYLOAD
 from moorage.catalog.servers import IMAGE_TOKENS, PROMPT_MARKERS
@@ -24,7 +24,7 @@ from moorage.checks.hosting import (
     task_of,
 )
 from moorage.checks.loads import loading_of
-from moorage.checks.rules import rule
+from moorage.checks.rules import as_warning, rule
 from moorage.core.findings import Finding
 from moorage.planning.fit import memory_needed
 
@@ -37,7 +37,7 @@ MISSING_IMAGE_TOKEN = Problem(
     "missing-image-token",
     "prompt",
     "The prompt has no {token}, so the model has nowhere to put the picture.",
-    "{hint}",
+    "Put {token} in the prompt, or use Moorage, which applies the model's template.",
     about="The prompt lacks the token that stands for the picture.",
     remedy="Build the prompt with the processor's chat template, from a message with an image.",
 )
@@ -48,20 +48,24 @@ def prompt_places_image(context: CheckContext) -> Iterator[Finding]:
     token = image_token(context) if server_of(context) == "toolkit" else None
     for body, at in objects(context):
         if token and body.get("inputs") and any(token not in text for text in _questions(body)):
-            hint = f"Put {token} in the prompt, or use Moorage, which applies the model's template."
-            yield MISSING_IMAGE_TOKEN.finding(at, token=token, hint=hint)
+            yield MISSING_IMAGE_TOKEN.finding(at, token=token)
+
+
+MISSING_MASK = INVALID_PAYLOAD.variant(
+    message="The input lacks {token}, which marks what this model is to fill in.",
+    fix="Put {token} in the text.",
+)
 
 
 @rule
 def prompt_has_mask(context: CheckContext) -> Iterator[Finding]:
     task, model = task_of(context), context.model
     token = _mask_token(model) if model else None
-    if not (task and task.name == "fill-mask" and isinstance(token, str)) or hooks_of(context):
+    if not (task and task.needs_mask and isinstance(token, str)) or hooks_of(context):
         return
     for body, at in objects(context):
         if any(token not in text for text in _texts(body.get("inputs"))):
-            reason = f"The input lacks {token}, which marks what this model is to fill in."
-            yield INVALID_PAYLOAD.finding(at, reason=reason, hint=f"Put {token} in the text.")
+            yield MISSING_MASK.finding(at, token=token)
 
 
 FOREIGN_PROMPT = Problem(
@@ -78,7 +82,7 @@ FOREIGN_PROMPT = Problem(
 @rule
 def prompt_is_in_own_format(context: CheckContext) -> Iterator[Finding]:
     # Moorage takes a question about a picture out of any family's markup.
-    own = [] if not context.is_stock and image_token(context) else own_markers(context)
+    own = [] if not context.is_stock and image_token(context) else _own_markers(context)
     for body, at in objects(context) if own else ():
         text = " ".join([*_questions(body), *_texts(body.get("inputs"))])
         used = [marker for marker in PROMPT_MARKERS if marker in text]
@@ -88,29 +92,32 @@ def prompt_is_in_own_format(context: CheckContext) -> Iterator[Finding]:
             )
 
 
+ANSWER_TOO_LONG = CONTEXT_EXCEEDED.variant(fix="Ask for fewer new tokens.")
+PROMPT_TOO_LONG = CONTEXT_EXCEEDED.variant(fix="Shorten or truncate it.")
+
+
 @rule
 def request_fits_context(context: CheckContext) -> Iterator[Finding]:
     server, task = server_of(context), task_of(context)
     set_here = count_of(context, "MAX_TOTAL_TOKENS") if server in ("tgi", "moorage") else None
     limit = context.options.max_context or set_here or context_length(context)
     generates = server == "tgi" or bool(task and task.family == "decoder")
-    # Moorage cuts an encoder's long input where it can.
-    encodes = server == "toolkit" and task and task.name == "text-classification"
-    for body, at in objects(context) if limit and (generates or encodes) else ():
+    # Moorage truncates an encoder's long input where it can.
+    encodes = server == "toolkit" and task and task.trained_head and task.long_input == "refuse"
+    for body, at in objects(context) if generates or encodes else ():
         given, new = parameters_of(body), _new_tokens(body) if generates else 0
-        # Each word is a token at the least.
+        # Each word is at least one token.
         words = max((len(text.split()) for text in _texts(body.get("inputs"))), default=0)
         words = 0 if given.get("truncation") or given.get("truncate") else words
         if limit and max(words, 1) + new > limit:
-            finding = CONTEXT_EXCEEDED.finding(
+            finding = (ANSWER_TOO_LONG if words < limit else PROMPT_TOO_LONG).finding(
                 at,
                 tokens=f"at least {max(words, 1):,}",
                 answer=f", the answer may take {new:,} more" if new else "",
                 context=f"{limit:,}",
-                hint="Ask for fewer new tokens." if words < limit else "Shorten or truncate it.",
             )
             certain = server == "tgi" or encodes or (server == "moorage" and words > limit)
-            yield finding if certain else replace(finding, severity="warning")
+            yield as_warning(finding, when=not certain)
 
 
 ANSWER_TOO_SLOW = Problem(
@@ -129,7 +136,10 @@ ANSWER_TOO_SLOW = Problem(
 def answer_comes_in_time(context: CheckContext) -> Iterator[Finding]:
     instance, mode = instance_of(context), context.deployment.settings.get("mode")
     asked = [(_new_tokens(body), at) for body, at in objects(context) if not body.get("stream")]
-    if not (asked and instance and instance.platform == "sagemaker") or mode in ("async", "batch"):
+    if not (asked and instance and instance.platform == SAGEMAKER.name) or mode in (
+        "async",
+        "batch",
+    ):
         return
     sized, loading = footprint_of(context), loading_of(context)
     bandwidth = _BANDWIDTH.get(instance.gpu.name if instance.gpu else "CPU")
@@ -187,7 +197,7 @@ def image_token(context: CheckContext) -> str | None:
     return next((token for key, token in IMAGE_TOKENS.items() if re.search(key, identity)), None)
 
 
-def own_markers(context: CheckContext) -> list[str]:
+def _own_markers(context: CheckContext) -> list[str]:
     model = context.model
     if template := model and (model.chat_template or model.whole.chat_template):
         return [marker for marker in PROMPT_MARKERS if marker in template]

@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from typing import Any
 
 from moorage.catalog import servers
@@ -20,16 +19,10 @@ from moorage.checks.hosting import (
     server_of,
     task_of,
 )
-from moorage.checks.rules import rule
+from moorage.checks.rules import as_warning, rule
 from moorage.core.findings import Finding
 from moorage.core.wording import some
 
-# What each task reads from an input that is an object.
-_INPUT_KEYS = {
-    "question-answering": ("question", "context"),
-    "sentence-similarity": ("source_sentence", "sentences"),
-    "text-classification": ("text",),
-}
 _OPENAI_KEYS = {"messages", "prompt", "input"}
 # Moorage also answers MLflow's bodies.
 _MLFLOW_KEYS = {"dataframe_records", "dataframe_split", "instances"}
@@ -37,11 +30,14 @@ _NESTED = {"generate_kwargs", "generate_parameters", "generation_parameters"}
 _INSTEAD = {"max_tokens": "max_new_tokens", "repeat_penalty": "repetition_penalty"}
 # Taken by transformers alone, and close in spelling to what every server takes.
 _ALSO_IN_TRANSFORMERS = {"num_beam_groups", "bos_token_id", "return_type", "top_h"}
-# Both ends are left out.
+# Both bounds are exclusive.
 _TGI_RANGES = {"top_p": (0, 1), "typical_p": (0, 1)} | dict.fromkeys(
     ("temperature", "top_k", "repetition_penalty", "max_new_tokens"), (0, float("inf"))
 )
 _TGI_STOPS = 4
+
+
+WRONG_SHAPE = INVALID_PAYLOAD.variant(fix="Send {example}.")
 
 
 @rule
@@ -58,18 +54,20 @@ def body_has_inputs(context: CheckContext) -> Iterator[Finding]:
         elif task and "model_fn" not in hooks_of(context):
             fault = _input_fault(body, task, server == "toolkit")
         if fault:
-            hint = f"Send {_example(task)}."
-            yield INVALID_PAYLOAD.finding(payload.location, reason=fault, hint=hint)
+            yield WRONG_SHAPE.finding(payload.location, reason=fault, example=_example(task))
 
 
 DROPPED_KEYS = Problem(
     "dropped-keys",
     "payload",
-    "{who} drops {names} from the top of the body, without an error.{detail}",
-    "{hint}",
+    "{who} drops {names} from the top of the body, without an error.",
+    "Put what the model needs under 'parameters', or serve it with Moorage.",
     "warning",
     about="Keys beside `inputs` never reach the model, and nothing says so.",
     remedy="Put them under `parameters` or, for MLflow, under `params` and in the signature.",
+)
+DROPPED_QUESTION = DROPPED_KEYS.variant(
+    message=f"{DROPPED_KEYS.message} So no text reaches the model.", severity="error"
 )
 
 
@@ -80,20 +78,19 @@ def keys_reach_model(context: CheckContext) -> Iterator[Finding]:
         kept = ("inputs", "parameters", "stream") if server == "tgi" else ("inputs", "parameters")
         dropped = [key for key in body if key not in kept]
         if "inputs" in body and dropped:
-            mute = task and task.family == "vision" and set(dropped) & set(QUESTION_KEYS)
-            finding = DROPPED_KEYS.finding(
-                at,
-                who=servers.SERVER_NAMES[str(server)],
-                names=some(map(repr, dropped), 6),
-                detail=" So no text reaches the model." if mute else "",
-                hint="Put what the model needs under 'parameters', or serve it with Moorage.",
+            is_question = task and task.family == "vision" and set(dropped) & set(QUESTION_KEYS)
+            yield (DROPPED_QUESTION if is_question else DROPPED_KEYS).finding(
+                at, who=servers.SERVER_NAMES[str(server)], names=some(map(repr, dropped), 6)
             )
-            yield replace(finding, severity="error") if mute else finding
 
 
 REFUSED_PARAMETER = Problem(
-    "unknown-parameter", "payload", "{who} does not know the parameter {names}.{detail}", "{hint}"
+    "unknown-parameter",
+    "payload",
+    "{who} does not know the parameter {names}.{detail}",
+    "Leave it out.",
 )
+MISSPELT_PARAMETER = REFUSED_PARAMETER.variant(fix="Write '{meant}' for '{name}'.")
 
 
 @rule
@@ -107,14 +104,26 @@ def parameters_are_known(context: CheckContext) -> Iterator[Finding]:
         if not (unknown := [name for name in parameters_of(body) if _is_unknown(name, server)]):
             continue
         meant = _INSTEAD.get(unknown[0]) or _close(unknown[0], known)
-        finding = REFUSED_PARAMETER.finding(
+        finding = (MISSPELT_PARAMETER if meant else REFUSED_PARAMETER).finding(
             at,
             who=servers.SERVER_NAMES[str(server)],
             names=some(map(repr, unknown), 6),
             detail=" It is ignored without an error." if server == "tgi" else "",
-            hint=f"Write '{meant}' for '{unknown[0]}'." if meant else "Leave it out.",
+            meant=meant,
+            name=unknown[0],
         )
-        yield replace(finding, severity="warning") if server == "tgi" else finding
+        yield as_warning(finding, when=server == "tgi")
+
+
+SAMPLING_AT_ZERO = INVALID_PAYLOAD.variant(
+    message="transformers cannot sample at temperature 0.", fix="Set do_sample to false."
+)
+OUT_OF_TGI_RANGE = INVALID_PAYLOAD.variant(
+    message="TGI refuses {name}={value}.", fix="Leave it out, or keep it above {low}{upper}."
+)
+TOO_MANY_STOPS = INVALID_PAYLOAD.variant(
+    message="TGI takes {most} stop strings, and there are {count}.", fix="Raise MAX_STOP_SEQUENCES."
+)
 
 
 @rule
@@ -123,18 +132,16 @@ def parameters_are_in_range(context: CheckContext) -> Iterator[Finding]:
     for body, at in objects(context):
         given = parameters_of(body)
         if server == "toolkit" and given.get("do_sample") is True and given.get("temperature") == 0:
-            reason, hint = "transformers cannot sample at temperature 0.", "Set do_sample to false."
-            yield INVALID_PAYLOAD.finding(at, reason=reason, hint=hint)
+            yield SAMPLING_AT_ZERO.finding(at)
         if server != "tgi":
             continue
         for name, (low, high) in _TGI_RANGES.items():
             if isinstance(value := given.get(name), int | float) and not low < value < high:
-                hint = f"Leave it out, or keep it above {low}{' and below 1' * (high == 1)}."
-                yield INVALID_PAYLOAD.finding(at, reason=f"TGI refuses {name}={value}.", hint=hint)
+                upper = " and below 1" if high == 1 else ""
+                yield OUT_OF_TGI_RANGE.finding(at, name=name, value=value, low=low, upper=upper)
         most = count_of(context, "MAX_STOP_SEQUENCES") or _TGI_STOPS
         if isinstance(stops := given.get("stop"), list) and len(stops) > most:
-            reason = f"TGI takes {most} stop strings, and there are {len(stops)}."
-            yield INVALID_PAYLOAD.finding(at, reason=reason, hint="Raise MAX_STOP_SEQUENCES.")
+            yield TOO_MANY_STOPS.finding(at, most=most, count=len(stops))
 
 
 def _is_plain(value: Any) -> bool:
@@ -157,10 +164,14 @@ def _is_unknown(name: str, server: str | None) -> bool:
     return server == "toolkit" and bool(name in servers.FOREIGN_PARAMETERS or misspelt)
 
 
+def _input_keys(task: Task) -> tuple[str, ...]:
+    return task.input_keys if task.medium == "text" else ()
+
+
 def _example(task: Task | None) -> str:
-    if task and task.name == "zero-shot-classification":
+    if task and task.zero_shot and task.medium == "text":
         return '{"inputs": "...", "parameters": {"candidate_labels": ["..."]}}'
-    keys = _INPUT_KEYS.get(task.name, ()) if task else ()
+    keys = _input_keys(task) if task else ()
     inner = ", ".join(f'"{key}": ...' for key in keys)
     return f'{{"inputs": {{{inner}}}}}' if len(keys) > 1 else '{"inputs": ..., "parameters": {...}}'
 
@@ -174,7 +185,7 @@ def _tgi_fault(body: dict[str, Any]) -> str | None:
 
 
 def _input_fault(body: dict[str, Any], task: Task, stock: bool) -> str | None:
-    wanted = _INPUT_KEYS.get(task.name, ())
+    wanted = _input_keys(task)
     if "inputs" not in body:
         if stock and "messages" in body:
             return "The stock toolkit does not read OpenAI's 'messages'."
@@ -183,7 +194,7 @@ def _input_fault(body: dict[str, Any], task: Task, stock: bool) -> str | None:
             return None
         return f"The body has no 'inputs', only {some(map(repr, body), 6) or 'braces'}."
     inputs = body["inputs"]
-    if task.name.startswith("zero-shot") and isinstance(body.get("parameters", {}), dict):
+    if task.zero_shot and isinstance(body.get("parameters", {}), dict):
         places = [parameters_of(body), inputs if isinstance(inputs, dict) else {}]
         if not any("candidate_labels" in place for place in places + ([] if stock else [body])):
             return f"{task.name} needs 'candidate_labels' among the parameters."

@@ -2,38 +2,86 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 
 from moorage.catalog import limits
+from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.payload import INVALID_PAYLOAD, UNSUPPORTED_CONTENT_TYPE
 from moorage.catalog.servers import TOOLKIT_CONTENT_TYPES
 from moorage.checks.context import CheckContext
 from moorage.checks.hosting import count_of, hooks_of, is_serverless, server_of
 from moorage.checks.rules import rule
-from moorage.core.findings import Finding, Severity
+from moorage.core.findings import Finding
 from moorage.core.wording import choices, shorten, size
 
-_SEND_LESS = "Send less at a time, or use an asynchronous endpoint, which takes 1 GB from S3."
 _CSV_HEADERS = (b"question", b"context", b"inputs")
 _MOORAGE_TYPES = ("json", "csv", "text/plain", "x-text", "npy", "image", "audio", "octet", "form")
 
 
 BODY_OVER_LIMIT = Problem(
-    "body-too-large", "limits", "The body has {size}, and {who} takes {limit}.", "{hint}"
+    "body-too-large",
+    "limits",
+    "The body has {size}, and {who} takes {limit}.",
+    "Send less at a time.",
 )
+OVER_ENDPOINT_LIMIT = BODY_OVER_LIMIT.variant(
+    fix="Send less at a time, or use an asynchronous endpoint, which takes 1 GB from S3."
+)
+OVER_DECLARED_LIMIT = OVER_ENDPOINT_LIMIT.variant(severity="warning")
+OVER_TOOLKIT_LIMIT = BODY_OVER_LIMIT.variant(fix="Raise MMS_MAX_REQUEST_SIZE, or send less.")
+OVER_TGI_LIMIT = BODY_OVER_LIMIT.variant(fix="Raise PAYLOAD_LIMIT, or send less.")
 
 
 @rule
 def body_is_small_enough(context: CheckContext) -> Iterator[Finding]:
     for payload in context.deployment.payloads:
-        for who, limit, severity, hint in _size_limits(context):
+        for problem, who, limit in _size_limits(context):
             if payload.size and payload.size > limit:
-                finding = BODY_OVER_LIMIT.finding(
-                    payload.location, size=size(payload.size), who=who, limit=size(limit), hint=hint
+                yield problem.finding(
+                    payload.location, size=size(payload.size), who=who, limit=size(limit)
                 )
-                yield replace(finding, severity=severity)
                 break
+
+
+def _size_limits(context: CheckContext) -> Iterator[tuple[Problem, str, int]]:
+    """The limits that are sure to refuse a body come first."""
+    deployment, server = context.deployment, server_of(context)
+    mode = deployment.settings.get("mode")
+    if deployment.target == DATABRICKS.name:
+        yield BODY_OVER_LIMIT, DATABRICKS.title, limits.DATABRICKS_BODY
+    if deployment.target != SAGEMAKER.name:
+        return
+    if is_serverless(context):
+        yield OVER_ENDPOINT_LIMIT, "a serverless endpoint", limits.SERVERLESS_BODY
+    elif mode == "async":
+        yield BODY_OVER_LIMIT, "an asynchronous endpoint", limits.ASYNC_BODY
+    elif mode == "batch":
+        return
+    else:
+        yield OVER_ENDPOINT_LIMIT, "a real-time endpoint", limits.REALTIME_BODY
+    if server == "toolkit":
+        megabytes = count_of(context, "SAGEMAKER_MAX_PAYLOAD_IN_MB") or 0
+        own = count_of(context, "MMS_MAX_REQUEST_SIZE") or megabytes * 2**20 or limits.TOOLKIT_BODY
+        yield OVER_TOOLKIT_LIMIT, "the stock toolkit", own
+    if server == "tgi":
+        yield OVER_TGI_LIMIT, "TGI", count_of(context, "PAYLOAD_LIMIT") or limits.TGI_BODY
+    if mode != "async":
+        yield OVER_DECLARED_LIMIT, "SageMaker's API, as botocore declares it,", limits.DECLARED_BODY
+
+
+TOOLKIT_REFUSES_TYPE = UNSUPPORTED_CONTENT_TYPE.variant(
+    fix="{toolkit_types} An input_fn may take any other."
+)
+TGI_REFUSES_TYPE = UNSUPPORTED_CONTENT_TYPE.variant(fix="TGI takes only application/json.")
+MOORAGE_REFUSES_TYPE = UNSUPPORTED_CONTENT_TYPE.variant(
+    fix="Send JSON, JSON Lines, CSV, text, NumPy, an image or audio, or write an input_fn."
+)
+INVALID_JSON = INVALID_PAYLOAD.variant(
+    message="The body is not valid JSON: {error}.", fix="Write it with json.dumps."
+)
+CSV_WITHOUT_HEADER = INVALID_PAYLOAD.variant(
+    message="The CSV has no header that the stock toolkit knows.", fix="Start it with `inputs`."
+)
 
 
 @rule
@@ -46,67 +94,30 @@ def body_can_be_decoded(context: CheckContext) -> Iterator[Finding]:
         # A body that was too large to be read is empty, and its type is not known.
         if not kind or (body == b"" and payload.size):
             continue
-        if hint := _refusal(server, kind):
-            yield UNSUPPORTED_CONTENT_TYPE.finding(
-                at, header="Content-Type", value=shorten(kind, 100), hint=hint
+        if problem := _refusal(server, kind):
+            types = choices(kind, TOOLKIT_CONTENT_TYPES)
+            yield problem.finding(
+                at, header="Content-Type", value=shorten(kind, 100), toolkit_types=types
             )
         elif isinstance(body, bytes) and kind == "application/json":
-            yield from _json_faults(body, at)
+            try:
+                json.loads(body)
+            except (ValueError, RecursionError) as error:
+                yield INVALID_JSON.finding(at, error=error)
         elif kind == "text/csv" and server == "toolkit" and _lacks_header(body):
-            reason = "The CSV has no header that the stock toolkit knows."
-            yield INVALID_PAYLOAD.finding(at, reason=reason, hint="Start it with `inputs`.")
+            yield CSV_WITHOUT_HEADER.finding(at)
+
+
+def _refusal(server: str | None, kind: str) -> Problem | None:
+    if server == "toolkit" and kind not in TOOLKIT_CONTENT_TYPES:
+        return TOOLKIT_REFUSES_TYPE
+    if server == "tgi" and not kind.startswith("application/json"):
+        return TGI_REFUSES_TYPE
+    if server == "moorage" and not any(word in kind.lower() for word in _MOORAGE_TYPES):
+        return MOORAGE_REFUSES_TYPE
+    return None
 
 
 def _lacks_header(body: object) -> bool:
     first = body.partition(b"\n")[0].lower() if isinstance(body, bytes) else None
     return first is not None and not any(word in first for word in _CSV_HEADERS)
-
-
-def _json_faults(body: bytes, at: str) -> Iterator[Finding]:
-    try:
-        json.loads(body)
-    except (ValueError, RecursionError) as error:
-        reason = f"The body is not valid JSON: {error}."
-        yield INVALID_PAYLOAD.finding(at, reason=reason, hint="Write it with json.dumps.")
-
-
-def _refusal(server: str | None, kind: str) -> str | None:
-    if server == "toolkit" and kind not in TOOLKIT_CONTENT_TYPES:
-        return f"{choices(kind, TOOLKIT_CONTENT_TYPES)} An input_fn may take any other."
-    if server == "tgi" and not kind.startswith("application/json"):
-        return "TGI takes only application/json."
-    if server == "moorage" and not any(word in kind.lower() for word in _MOORAGE_TYPES):
-        return "Send JSON, JSON Lines, CSV, text, NumPy, an image or audio, or write an input_fn."
-    return None
-
-
-def _size_limits(context: CheckContext) -> Iterator[tuple[str, int, Severity, str]]:
-    """Those that are sure to refuse come first."""
-    deployment, server = context.deployment, server_of(context)
-    mode = deployment.settings.get("mode")
-    if deployment.target == "databricks":
-        yield "Databricks", limits.DATABRICKS_BODY, "error", "Send less at a time."
-    if deployment.target != "sagemaker":
-        return
-    if is_serverless(context):
-        yield "a serverless endpoint", limits.SERVERLESS_BODY, "error", _SEND_LESS
-    elif mode == "async":
-        yield "an asynchronous endpoint", limits.ASYNC_BODY, "error", "Send less at a time."
-    elif mode == "batch":
-        return
-    else:
-        yield "a real-time endpoint", limits.REALTIME_BODY, "error", _SEND_LESS
-    if server == "toolkit":
-        megabytes = count_of(context, "SAGEMAKER_MAX_PAYLOAD_IN_MB") or 0
-        own = count_of(context, "MMS_MAX_REQUEST_SIZE") or megabytes * 2**20 or limits.TOOLKIT_BODY
-        yield "the stock toolkit", own, "error", "Raise MMS_MAX_REQUEST_SIZE, or send less."
-    if server == "tgi":
-        own = count_of(context, "PAYLOAD_LIMIT") or limits.TGI_BODY
-        yield "TGI", own, "error", "Raise PAYLOAD_LIMIT, or send less."
-    if mode != "async":
-        yield (
-            "SageMaker's API, as botocore declares it,",
-            limits.DECLARED_BODY,
-            "warning",
-            _SEND_LESS,
-        )

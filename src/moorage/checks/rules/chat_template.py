@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext
 from moorage.checks.environment import container_of
-from moorage.checks.hosting import calls_named, served_models, server_kind
-from moorage.checks.rules import rule
+from moorage.checks.hosting import all_calls, calls_named, is_causal_lm, served_models, server_kind
+from moorage.checks.rules import as_warning, rule
 from moorage.checks.vocabulary import tokenizer_home, vocabulary_of
 from moorage.core.findings import Finding
 
@@ -58,10 +57,9 @@ def template_parses(context: CheckContext) -> Iterator[Finding]:
 NO_CHAT_TEMPLATE = Problem(
     "missing-chat-template",
     "prompt",
-    "The request is a chat, and {reason}.",
-    "{hint}",
+    "The request is a chat, and the model has no chat template, as base models have none.",
+    "Use the model's instruction-tuned version, add a template, or send plain text.",
     about="Chat messages were sent to a model without a chat template. Base models have none.",
-    remedy="Use the model's instruction-tuned version, add a template, or send plain text.",
 )
 
 
@@ -73,20 +71,20 @@ def chats_have_a_template(context: CheckContext) -> Iterator[Finding]:
         return
     for model in served_models(context):
         home = tokenizer_home(model)
-        if model.whole.task != "text-generation" or not (home.tokenizer_config or home.gguf):
+        if not is_causal_lm(model.whole) or not (home.tokenizer_config or home.gguf):
             continue
         if not home.chat_template and not model.whole.chat_template:
-            finding = NO_CHAT_TEMPLATE.finding(
-                home.where(),
-                reason="the model has no chat template, as base models have none",
-                hint=NO_CHAT_TEMPLATE.remedy,
-            )
             # These two fall back on a plain form, which the model may or may not follow.
-            yield (
-                replace(finding, severity="warning")
-                if kind in ("moorage", "llama.cpp")
-                else finding
-            )
+            tolerated = kind in ("moorage", "llama.cpp")
+            yield as_warning(NO_CHAT_TEMPLATE.finding(home.where()), when=tolerated)
+
+
+TEMPLATE_IN_OWN_FILE = NO_CHAT_TEMPLATE.variant(
+    message="The chat template is only in chat_template.jinja, and {image} may look only in "
+    "tokenizer_config.json: chat requests would fail.",
+    fix='Copy it into tokenizer_config.json, as "chat_template".',
+    severity="warning",
+)
 
 
 @rule
@@ -94,30 +92,7 @@ def tgi_finds_the_template(context: CheckContext) -> Iterator[Finding]:
     plain = context.deployment.payloads and not _sends_chat(context)
     for model in served_models(context) if server_kind(context) == "tgi" and not plain else ():
         if [name for name, _ in model.chat_templates()] == ["chat_template.jinja"]:
-            finding = NO_CHAT_TEMPLATE.finding(
-                _template_at(model),
-                reason="",
-                hint='Copy it into tokenizer_config.json, as "chat_template".',
-            )
-            message = (
-                f"The chat template is only in chat_template.jinja, and {container_of(context)} "
-                "may look only in tokenizer_config.json: chat requests would fail."
-            )
-            yield replace(finding, message=message, severity="warning")
-
-
-@rule
-def turns_end_in_a_stop_token(context: CheckContext) -> Iterator[Finding]:
-    """Moorage stops at the template's own token, and so does a script that names its stops."""
-    kind = server_kind(context)
-    calls = (call for program in context.programs for call in program.calls)
-    if kind == "moorage" or any({"eos_token_id", "stop_strings"} & {*c.keywords} for c in calls):
-        return
-    chats = _sends_chat(context) or any(calls_named(context, "apply_chat_template"))
-    for model in served_models(context):
-        # Some base models are published with the template of their tuned sibling.
-        if chats or (model.snapshot.kind != "hub" and kind != "script"):
-            yield from _unstopped(model, by_tokenizer=kind in ("tgi", "lmi", "vllm"))
+            yield TEMPLATE_IN_OWN_FILE.finding(_template_at(model), image=container_of(context))
 
 
 EOS_MISMATCH = Problem(
@@ -132,7 +107,21 @@ EOS_MISMATCH = Problem(
 )
 
 
-def _unstopped(model: ModelFiles, *, by_tokenizer: bool) -> Iterator[Finding]:
+@rule
+def turns_end_in_a_stop_token(context: CheckContext) -> Iterator[Finding]:
+    """Moorage stops at the template's own token, and so does a script that names its stops."""
+    kind = server_kind(context)
+    calls = all_calls(context)
+    if kind == "moorage" or any({"eos_token_id", "stop_strings"} & {*c.keywords} for c in calls):
+        return
+    chats = _sends_chat(context) or any(calls_named(context, "apply_chat_template"))
+    for model in served_models(context):
+        # Some base models are published with the template of their tuned sibling.
+        if chats or (model.snapshot.kind != "hub" and kind != "script"):
+            yield from _eos_mismatch(model, by_tokenizer=kind in ("tgi", "lmi", "vllm"))
+
+
+def _eos_mismatch(model: ModelFiles, *, by_tokenizer: bool) -> Iterator[Finding]:
     home, whole = tokenizer_home(model), model.whole
     template = home.chat_template or ""
     vocabulary = vocabulary_of(home)

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 
 from moorage.catalog import features
+from moorage.catalog.platforms import DATABRICKS
 from moorage.catalog.problem import Problem
 from moorage.catalog.releases import members, releases, span_of
 from moorage.catalog.tasks import get_task
 from moorage.checks.context import Call, CheckContext, Program
 from moorage.checks.environment import Environment, environment_of, has_loader, placed_programs
+from moorage.checks.loads import load_keywords
 from moorage.checks.programs.mlflow import served_calls
 from moorage.checks.rules import as_warning, rule
 from moorage.checks.versions import FIVE, outlived, require, unmet, way_up
@@ -26,7 +28,7 @@ UNKNOWN_NAME = Problem(
     "unknown-import",
     "dependencies",
     "No release of transformers up to {newest} has the name {name}.",
-    "{hint}",
+    "Did you mean {close}?",
     "warning",
     about="The code imports a name that transformers does not have.",
     remedy="Correct the spelling, or import it from the package that defines it.",
@@ -40,8 +42,7 @@ def transformers_has_the_names(context: CheckContext) -> Iterator[Finding]:
             if (span := span_of("names", name)) is None:
                 # A name that is close to none may be newer than the table.
                 for close in get_close_matches(name, members("names"), 1, 0.9):
-                    hint = f"Did you mean {close}?"
-                    yield UNKNOWN_NAME.finding(at, newest=releases()[-1], name=name, hint=hint)
+                    yield UNKNOWN_NAME.finding(at, newest=releases()[-1], name=name, close=close)
                 continue
             yield from unmet(environment, name, {"transformers": str(span.added)}, at)
             restored = environment.is_moorage and name in features.RESTORED_NAMES
@@ -69,14 +70,13 @@ def libraries_take_the_calls(context: CheckContext) -> Iterator[Finding]:
     endpoint = environment_of(context)
     for program, home in placed_programs(context):
         # A notebook's model class runs with the logged requirements, not with the notebook's.
-        served = served_calls(program) if context.deployment.target == "databricks" else []
+        served = served_calls(program) if context.deployment.target == DATABRICKS.name else []
         for call in program.calls:
             environment = endpoint if call in served else home
             least = features.METHODS.get(call.name) or features.METHODS.get(call.last_name, {})
             yield from unmet(environment, call.last_name, least, call.location)
             restored = environment.is_moorage
-            if call.last_name in features.METHODS_REMOVED_IN_5 and not restored:
-                instead = "Call the tokenizer itself, with the same arguments."
+            if not restored and (instead := features.METHODS_REMOVED_IN_5.get(call.last_name)):
                 found = outlived(environment, call.last_name, FIVE, call.location, instead)
                 yield from map(as_warning, found)
             if call.name.startswith(("transformers.", "peft.")) and not _is_preprocessor(call):
@@ -100,9 +100,7 @@ def _is_conditional(call: Call, program: Program) -> bool:
 
 
 def _loading(call: Call, environment: Environment) -> Iterator[Finding]:
-    nested = call.keywords.get("model_kwargs")
-    given = call.keywords | (nested if isinstance(nested, dict) else {})
-    given, at = {key: value for key, value in given.items() if value}, call.location
+    given, at = {key: value for key, value in load_keywords(call).items() if value}, call.location
     if given.get("load_in_4bit") is True:
         yield from unmet(environment, "Loading in 4-bit", features.FOUR_BIT, at)
     elif given.get("load_in_8bit") is True:
@@ -119,6 +117,20 @@ def _loading(call: Call, environment: Environment) -> Iterator[Finding]:
     if "dtype" in given:
         what = "dtype=, in place of torch_dtype=,"
         yield from unmet(environment, what, features.DTYPE_KEYWORD, at)
+
+
+TASK_NOT_IN_VERSION = Problem(
+    "task-not-in-version",
+    "task",
+    "The pipeline '{task}' is in transformers {span}, and {origin} {version}.",
+    "{hint}",
+    about="This version of transformers has no pipeline for the task. Version 5 removed "
+    "summarization, translation, question answering and others.",
+    remedy="Use a version that has it, or serve the model with Moorage, which has them all.",
+)
+TASK_REMOVED = TASK_NOT_IN_VERSION.variant(
+    fix="{pin}, or serve the model with Moorage, which has the removed pipelines."
+)
 
 
 @rule
@@ -138,31 +150,17 @@ def transformers_has_the_pipeline(context: CheckContext) -> Iterator[Finding]:
         yield from map(as_warning, _pipeline(context.model.task, environment, at))
 
 
-TASK_NOT_IN_VERSION = Problem(
-    "task-not-in-version",
-    "task",
-    "{what} is in transformers {span}, and {origin} {version}.",
-    "{hint}",
-    about="This version of transformers has no pipeline for the task. Version 5 removed "
-    "summarization, translation, question answering and others.",
-    remedy="Use a version that has it, or serve the model with Moorage, which has them all.",
-)
-
-
 def _pipeline(task: object, environment: Environment, at: str | None) -> Iterator[Finding]:
     name = re.sub(r"^translation_.*", "translation", str(task))
     span, version = span_of("tasks", name), environment.version("transformers")
     if not span or not version:
         return
+    facts = {"task": task, "origin": environment.origin("transformers"), "version": version}
     if version < span.added:
-        within, hint = f"from {span.added} on", way_up(environment, "transformers", span.added)
-    elif span.removed and version >= span.removed:
-        if environment.is_moorage and get_task(name):
-            return
-        within = f"before {span.removed}"
+        hint = way_up(environment, "transformers", span.added)
+        yield TASK_NOT_IN_VERSION.finding(at, span=f"from {span.added} on", hint=hint, **facts)
+    elif (
+        span.removed and version >= span.removed and not (environment.is_moorage and get_task(name))
+    ):
         pin = require(environment, "transformers", f"transformers<{span.removed}")
-        hint = f"{pin}, or serve the model with Moorage, which has the removed pipelines."
-    else:
-        return
-    facts = {"origin": environment.origin("transformers"), "version": version, "hint": hint}
-    yield TASK_NOT_IN_VERSION.finding(at, what=f"The pipeline '{task}'", span=within, **facts)
+        yield TASK_REMOVED.finding(at, span=f"before {span.removed}", pin=pin, **facts)

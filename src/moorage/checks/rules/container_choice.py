@@ -9,16 +9,20 @@ from moorage.catalog import containers
 from moorage.catalog.containers import TOOLKIT_IMAGES, Container, is_spelling
 from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext, Deployment
-from moorage.checks.rules import NOT_CHECKED, as_warning, rule
+from moorage.checks.rules import NOT_CHECKED, rule
 from moorage.core.findings import Finding
 
 UNKNOWN_CONTAINER = Problem(
     "unknown-container",
     "dependencies",
     "AWS has no inference image with {what}.",
-    "{hint}",
+    "Choose one of {versions}. requirements.txt can then change transformers.",
     about="AWS builds images only for certain versions of transformers, torch and Python together.",
     remedy="Choose a listed combination; requirements.txt can then change transformers.",
+)
+UNKNOWN_CUDA_TAG = UNKNOWN_CONTAINER.variant(fix="Use the tag {tag}.", severity="warning")
+UNLISTED_CONTAINER = NOT_CHECKED.variant(
+    fix="For one of AWS's Hugging Face images, give its version with --container."
 )
 
 
@@ -34,16 +38,18 @@ def container_exists(context: CheckContext) -> Iterator[Finding]:
         yield from _combination(deployment, text, at)
     elif text and numbered and Version(text) < Version(TOOLKIT_IMAGES[-1].version):
         listed = ", ".join(dict.fromkeys(each.version for each in TOOLKIT_IMAGES))
-        hint = f"Choose one of {listed}. requirements.txt can then change transformers."
-        yield UNKNOWN_CONTAINER.finding(at, what=f"transformers {text}", hint=hint)
+        yield UNKNOWN_CONTAINER.finding(at, what=f"transformers {text}", versions=listed)
     elif image is None or image.kind != "toolkit":
         reason = f"what '{text}' contains is not all known." if text else "none was named."
-        hint = "For one of AWS's Hugging Face images, give its version with --container."
-        yield NOT_CHECKED.finding(at, what="The container's libraries", reason=reason, hint=hint)
+        yield UNLISTED_CONTAINER.finding(at, what="The container's libraries", reason=reason)
     elif (cuda := re.search(r"-cu(\d+)", text or "")) and cuda[1] != image.cuda.replace(".", ""):
-        hint = f"Use the tag {containers.image_tag(image, 'gpu')}."
         what = f"transformers {image.version} and cu{cuda[1]}"
-        yield as_warning(UNKNOWN_CONTAINER.finding(at, what=what, hint=hint))
+        yield UNKNOWN_CUDA_TAG.finding(at, what=what, tag=containers.image_tag(image, "gpu"))
+
+
+UNKNOWN_COMBINATION = UNKNOWN_CONTAINER.variant(
+    fix='Write transformers_version="{version}", pytorch_version="{torch}", py_version="{python}".'
+)
 
 
 def _combination(deployment: Deployment, version: str, at: str | None) -> Iterator[Finding]:
@@ -62,11 +68,13 @@ def _combination(deployment: Deployment, version: str, at: str | None) -> Iterat
         image = images[-1]
         what = f"transformers {version} and torch {torch}"
         what += f" for {python}" if isinstance(python, str) else ""
-        hint = (
-            f'Write transformers_version="{image.version}", '
-            f'pytorch_version="{image.packages["torch"]}", py_version="{_python(image)}".'
+        yield UNKNOWN_COMBINATION.finding(
+            at,
+            what=what,
+            version=image.version,
+            torch=image.packages["torch"],
+            python=_python(image),
         )
-        yield UNKNOWN_CONTAINER.finding(at, what=what, hint=hint)
 
 
 def _python(image: Container) -> str:

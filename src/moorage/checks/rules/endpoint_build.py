@@ -5,19 +5,17 @@ import sys
 from collections.abc import Iterator
 
 from moorage.catalog import packages
+from moorage.catalog.platforms import DATABRICKS
 from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext
 from moorage.checks.environment import Wanted, environment_of, installed_files, supplies, wanted_in
-from moorage.checks.rules import rule
+from moorage.checks.hosting import all_calls
+from moorage.checks.rules import platform_rule, rule
 from moorage.core.findings import Finding
 from moorage.core.wording import some
 
 _PORTABLE = re.compile(r"GGML_NATIVE=(OFF|0|FALSE)", re.IGNORECASE)
 _PREBUILT = re.compile(r"--only-binary|(-[fi]|--\S*index-url|--find-links).*(whl|wheels)")
-
-
-def _built(context: CheckContext) -> list[Wanted]:
-    return environment_of(context).wanted if context.deployment.target == "databricks" else []
 
 
 def _named(lines: list[Wanted]) -> str:
@@ -37,10 +35,8 @@ NATIVE_BUILD = Problem(
 )
 
 
-@rule
+@platform_rule(DATABRICKS)
 def nothing_is_compiled_natively(context: CheckContext) -> Iterator[Finding]:
-    if context.deployment.target != "databricks":
-        return
     # With no list of its own, MLflow takes the notebook's packages.
     for file in installed_files(context) or context.requirements:
         if any(_PREBUILT.match(line.text) for line in file.lines):
@@ -52,12 +48,12 @@ def nothing_is_compiled_natively(context: CheckContext) -> Iterator[Finding]:
                 yield NATIVE_BUILD.finding(wanted.line.location, package=wanted.name)
 
 
-def _is_loose(wanted: Wanted) -> bool:
+def _is_unpinned(wanted: Wanted) -> bool:
     bounded = any(bound.operator[0] in "=<~" for bound in wanted.requirement.specifier)
     return not bounded and not wanted.requirement.url
 
 
-UNPINNED = Problem(
+UNPINNED_REQUIREMENT = Problem(
     "unpinned-requirement",
     "dependencies",
     "No version is fixed for {names}, so each build of the endpoint may get another.",
@@ -67,12 +63,12 @@ UNPINNED = Problem(
 )
 
 
-@rule
+@platform_rule(DATABRICKS)
 def requirements_are_pinned(context: CheckContext) -> Iterator[Finding]:
-    wanted = _built(context)
-    held = {each.name for each in wanted if not _is_loose(each)}
+    wanted = environment_of(context).wanted
+    held = {each.name for each in wanted if not _is_unpinned(each)}
     if loose := [each for each in wanted if each.name not in held]:
-        yield UNPINNED.finding(loose[0].line.location, names=_named(loose))
+        yield UNPINNED_REQUIREMENT.finding(loose[0].line.location, names=_named(loose))
 
 
 DESKTOP_REQUIREMENT = Problem(
@@ -93,7 +89,7 @@ def requirements_suit_a_server(context: CheckContext) -> Iterator[Finding]:
         yield DESKTOP_REQUIREMENT.finding(at, names=_named(desktop))
 
 
-UNUSED = Problem(
+UNUSED_REQUIREMENT = Problem(
     "unused-requirement",
     "dependencies",
     "The code never imports {names}. Each is installed all the same, and can fail the build.",
@@ -103,20 +99,20 @@ UNUSED = Problem(
 )
 
 
-@rule
+@platform_rule(DATABRICKS)
 def requirements_are_used(context: CheckContext) -> Iterator[Finding]:
-    wanted = _built(context)
+    wanted = environment_of(context).wanted
     modules = {each.module.partition(".")[0] for p in context.programs for each in p.imports}
     modules -= sys.stdlib_module_names
     used = {each.name for each in wanted if any(supplies(each.name, name) for name in modules)}
     # Without code, or beside a package whose needs are not known, anything may be in use.
     if not modules or not used <= {*packages.BRINGS, *packages.DESKTOP}:
         return
-    flavors = (c.name.split(".") for p in context.programs for c in p.calls)
+    flavors = (c.name.split(".") for c in all_calls(context))
     used |= {parts[1].replace("_", "-") for parts in flavors if parts[0] == "mlflow" and parts[2:]}
     used = packages.with_brought({*used, "mlflow", *packages.ALWAYS})
     if "transformers" in used:
         used = packages.with_brought({*used, "moorage", *packages.USED_INDIRECTLY})
     # MLflow pins what it has seen imported, so a pinned line is taken at its word.
-    if unused := [each for each in wanted if each.name not in used and _is_loose(each)]:
-        yield UNUSED.finding(unused[0].line.location, names=_named(unused))
+    if unused := [each for each in wanted if each.name not in used and _is_unpinned(each)]:
+        yield UNUSED_REQUIREMENT.finding(unused[0].line.location, names=_named(unused))

@@ -9,12 +9,13 @@ from moorage.catalog.instances import find_instance
 from moorage.catalog.problem import Problem
 from moorage.checks.context import Call, CheckContext, Program
 from moorage.checks.environment import environment_of
+from moorage.checks.hosting import is_causal_lm
+from moorage.checks.loads import load_keywords
 from moorage.checks.programs import values, with_written
 from moorage.checks.programs.deployment import model_name
 from moorage.checks.programs.generation import (
     generations,
     ids_of,
-    is_decoder,
     is_tokenizing,
     pads,
     prompt_of,
@@ -38,6 +39,14 @@ def _model(context: CheckContext) -> ModelFiles | None:
 def _generations(context: CheckContext) -> Iterator[tuple[Program, Call]]:
     for program in with_written(context.programs):
         yield from ((program, call) for call in generations(program))
+
+
+def _is_decoder(generation: Call, model: ModelFiles | None) -> bool:
+    names = [label(each) for each in sources(generation.receiver)]
+    if any("Seq2Seq" in name or "ConditionalGeneration" in name for name in names):
+        return False
+    causal = any("CausalLM" in name or "LMHead" in name for name in names)
+    return causal or bool(model and is_causal_lm(model.whole))
 
 
 NO_PAD_TOKEN = Problem(
@@ -88,7 +97,7 @@ def right_padding(context: CheckContext) -> Iterator[Finding]:
     saved = model and model.tokenizer_config and model.tokenizer_config.get("padding_side", "right")
     for program, generation in _generations(context):
         sides = settings_of(program, "padding_side") or [saved or "right"]
-        if is_decoder(generation, model) and all(side == "right" for side in sides):
+        if _is_decoder(generation, model) and all(side == "right" for side in sides):
             for call in filter(pads, prompt_of(generation)):
                 text = argument(call, 0, "text")
                 alone = isinstance(text, str) or is_call(text, values.JOINED, _TEMPLATE)
@@ -146,7 +155,7 @@ def forced_float16(context: CheckContext) -> Iterator[Finding]:
         if call.name == "half" and is_call(values.unmoved(call), "from_pretrained"):
             yield FORCED_FLOAT16.finding(call.location, model=name, how="half()")
         elif is_call(call, "from_pretrained", "pipeline"):
-            keywords = call.keywords | values.named(call.keywords.get("model_kwargs"))
+            keywords = load_keywords(call)
             for key in ("torch_dtype", "dtype"):
                 if _is_float16(keywords.get(key)):
                     yield FORCED_FLOAT16.finding(call.location, model=name, how=key)
@@ -253,7 +262,7 @@ def echoed_prompt(context: CheckContext) -> Iterator[Finding]:
     for program, generation in _generations(context):
         # The continuation of plain text is often meant to be shown whole.
         is_chat = any(call.name == _TEMPLATE for call in prompt_of(generation))
-        if not is_chat or not is_decoder(generation, _model(context)):
+        if not is_chat or not _is_decoder(generation, _model(context)):
             continue
         for call in program.calls:
             whole = is_call(call, "decode", "batch_decode") and _whole(argument(call, 0))

@@ -59,23 +59,27 @@ def gguf_adapters_fit(context: CheckContext) -> Iterator[Finding]:
                 yield ADAPTER_MISMATCH.finding(source, name=source, detail=detail, base=kind)
 
 
+GGUF_ON_STOCK_SERVER = WRONG_WEIGHT_FORMAT.variant(
+    message="{source} is in GGUF format, which {server} does not load.",
+    fix="Use --runtime moorage, which serves it with llama.cpp, or the original weights.",
+)
+GGUF_FILE_NOT_NAMED = GGUF_ON_STOCK_SERVER.variant(
+    fix="Pass gguf_file=, which expands the weights, or: moorage serve {source}"
+)
+
+
 @rule
 def server_reads_gguf(context: CheckContext) -> Iterator[Finding]:
     kind = server_kind(context)
     for model in _gguf_models(context):
         source = model.snapshot.source
-        facts = {"name": source, "form": "in GGUF format"}
         loads = calls_named(context, "from_pretrained", "pipeline")
         named = any(call.open_ended or "gguf_file" in call.keywords for call in loads)
         if kind in _SERVERS and loads_as_saved(context):
-            hint = "Use --runtime moorage, which serves it with llama.cpp, or the original weights."
-            yield WRONG_WEIGHT_FORMAT.finding(source, server=_SERVERS[kind], hint=hint, **facts)
+            yield GGUF_ON_STOCK_SERVER.finding(source, source=source, server=_SERVERS[kind])
         elif loads_as_saved(context, "Model|pipeline") and (kind == "script" or model_fn(context)):
             if not named:
-                hint = f"Pass gguf_file=, which expands the weights, or: moorage serve {source}"
-                yield WRONG_WEIGHT_FORMAT.finding(
-                    source, server="from_pretrained", hint=hint, **facts
-                )
+                yield GGUF_FILE_NOT_NAMED.finding(source, source=source, server="from_pretrained")
         elif (
             kind == "moorage"
             and context.handler

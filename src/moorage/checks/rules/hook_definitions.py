@@ -5,7 +5,6 @@
 
 import ast
 import difflib
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,17 +13,16 @@ from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext
 from moorage.checks.programs import with_written
 from moorage.checks.programs.cells import SCRIPT_SYNTAX
-from moorage.checks.programs.reading import Source
+from moorage.checks.programs.flow import Function
+from moorage.checks.programs.reading import Source, parse
 from moorage.checks.rules import rule
 from moorage.core.findings import Finding
 
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
 _OTHER_NAMES = {"load_model": "model_fn", "load_fn": "model_fn", "inference_fn": "predict_fn"}
 
 
 def parse_script(path: Path) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):
-        return ast.parse(path.read_bytes(), str(path))
+    return parse(path.read_bytes())
 
 
 def check_script(path: Path) -> list[Finding]:
@@ -37,7 +35,7 @@ def check_script(path: Path) -> list[Finding]:
 
 
 def check_hooks(tree: ast.Module, locate: Callable[[int], str]) -> list[Finding]:
-    functions = {node.name: node for node in tree.body if isinstance(node, _Function)}
+    functions = {node.name: node for node in tree.body if isinstance(node, Function)}
     findings = list(_missed_hooks(locate, tree, functions))
     for name, node in functions.items():
         # A decorator may change the signature, which is then judged once the script has loaded.
@@ -102,7 +100,7 @@ HOOK_IN_CLASS = Problem(
 
 
 def _missed_hooks(
-    locate: Callable[[int], str], tree: ast.Module, functions: dict[str, _Function]
+    locate: Callable[[int], str], tree: ast.Module, functions: dict[str, Function]
 ) -> Iterator[Finding]:
     nodes = list(ast.walk(tree))
     mentioned = {node.id for node in nodes if isinstance(node, ast.Name)}
@@ -112,9 +110,9 @@ def _missed_hooks(
         for owner in nodes
         if isinstance(owner, ast.ClassDef)
         for method in owner.body
-        if isinstance(method, _Function)
+        if isinstance(method, Function)
     }
-    defined = {n.name for n in nodes if isinstance(n, _Function) and n not in methods}
+    defined = {n.name for n in nodes if isinstance(n, Function) and n not in methods}
     absent = HOOKS.keys() - defined - mentioned - imported
     if "transform_fn" not in absent:
         absent -= set(REPLACED_BY_TRANSFORM)

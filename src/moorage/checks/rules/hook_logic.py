@@ -1,8 +1,7 @@
-"""The hooks of an inference script, and names that no program defines."""
+"""What the hooks of an inference script do, and names that no program defines."""
 
 import ast
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from moorage.catalog.problem import Problem
@@ -11,12 +10,15 @@ from moorage.checks.programs import values, with_written
 from moorage.checks.programs.generation import is_tokenizing
 from moorage.checks.programs.reading import Source
 from moorage.checks.programs.values import argument, is_call
-from moorage.checks.rules import rule
+from moorage.checks.rules import as_warning, rule
 from moorage.checks.rules.hook_definitions import handlers_of
 from moorage.core.findings import Finding
 
-_NOTEBOOK_NAMES = ("spark", "sc", "sqlContext", "sql", "table", "udf", "dbutils", "display")
-_NOTEBOOK_NAMES_TOO = ("displayHTML", "getArgument", "get_ipython", "In", "Out", "_")
+# Databricks and IPython define these in every notebook.
+_NOTEBOOK_NAMES = (
+    *("spark", "sc", "sqlContext", "sql", "table", "udf", "dbutils", "display"),
+    *("displayHTML", "getArgument", "get_ipython", "In", "Out", "_"),
+)
 _IMPORTS = {
     **{name: f"import {name}" for name in ("torch", "transformers", "json", "os", "mlflow", "re")},
     "np": "import numpy as np",
@@ -103,9 +105,10 @@ def _written_path(call: Call) -> Any:
 def _is_model_folder(value: Any) -> bool:
     if isinstance(value, str):
         return f"{value}/".startswith("/opt/ml/model/")
-    return is_call(value, values.PARAMETER) and (value.function, value.arguments[0]) == (
-        "model_fn",
-        0,
+    return (
+        is_call(value, values.PARAMETER)
+        and value.function == "model_fn"
+        and value.arguments[0] == 0
     )
 
 
@@ -144,21 +147,21 @@ def _is_body(value: Any, is_decoded: bool, is_object: bool) -> bool:
     return "decoder_encoder" in value.name or (is_object and value.last_name == "loads")
 
 
+UNDEFINED_NAME = Problem(
+    "undefined-name",
+    "handler",
+    "`{name}` is used, but neither imported nor defined.",
+    "Import or define it.",
+    about="The code uses a name that it never imports or defines, and raises NameError there.",
+)
+MISSING_IMPORT = UNDEFINED_NAME.variant(fix="Add `{statement}`.")
+
+
 @rule
 def undefined_names(context: CheckContext) -> Iterator[Finding]:
     for program in with_written(context.programs):
         if not program.is_partial:
             yield from _undefined(program)
-
-
-UNDEFINED_NAME = Problem(
-    "undefined-name",
-    "handler",
-    "`{name}` is used, but neither imported nor defined.",
-    "{hint}",
-    about="The code uses a name that it never imports or defines, and raises NameError there.",
-    remedy="Import or define it.",
-)
 
 
 def _undefined(program: Source) -> Iterator[Finding]:
@@ -167,14 +170,14 @@ def _undefined(program: Source) -> Iterator[Finding]:
     from pyflakes.messages import UndefinedName
 
     is_script = program.role == "script"
-    given = (*_NOTEBOOK_NAMES, *_NOTEBOOK_NAMES_TOO) if is_script else ()
+    given = _NOTEBOOK_NAMES if is_script else ()
     messages = Checker(program.tree, builtins=given, withDoctest=False).messages
     undefined = sorted((m.lineno, m.message_args[0]) for m in messages if type(m) is UndefinedName)
     for name, line in reversed({name: line for line, name in reversed(undefined)}.items()):
         statement = _IMPORTS.get(name)
         if name.startswith(("AutoModel", "AutoTokenizer", "AutoProcessor", "AutoConfig")):
             statement = f"from transformers import {name}"
-        hint = f"Add `{statement}`." if statement else UNDEFINED_NAME.remedy
-        found = UNDEFINED_NAME.finding(program.locate(line), name=name, hint=hint)
+        problem = MISSING_IMPORT if statement else UNDEFINED_NAME
+        found = problem.finding(program.locate(line), name=name, statement=statement)
         # Cells run in any order, and a script is often an extract of a notebook.
-        yield replace(found, severity="warning") if is_script else found
+        yield as_warning(found, when=is_script)

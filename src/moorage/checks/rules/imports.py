@@ -19,6 +19,26 @@ from moorage.checks.environment import (
 from moorage.checks.rules import NOT_CHECKED, as_warning, rule
 from moorage.core.findings import Finding
 
+IMPORT_UNSUPPLIED = Problem(
+    "script-import",
+    "dependencies",
+    "The code imports {module}, which neither {base} nor the requirements supply.",
+    "Add {package} to {file}.",
+)
+UNKNOWN_MODULE = IMPORT_UNSUPPLIED.variant(
+    fix="Add its package to {file}, or ship {module}.py with the script.", severity="warning"
+)
+REQUIREMENTS_NOT_NAMED = NOT_CHECKED.variant(
+    message="The import of {module} could not be checked: the requirements.txt beside the script "
+    "was not among the paths.",
+    fix="Name the whole folder.",
+)
+IMPORT_PERHAPS_INDIRECT = NOT_CHECKED.variant(
+    message="The import of {module} could not be checked: no requirement has its name, but one of "
+    "them may bring it.",
+    fix="Name its package in {file}.",
+)
+
 
 @rule
 def imports_are_supplied(context: CheckContext) -> Iterator[Finding]:
@@ -37,6 +57,30 @@ def imports_are_supplied(context: CheckContext) -> Iterator[Finding]:
             supplies(name, module) for name in asked
         ):
             yield _unsupplied(context, environment, program, module, imported.location)
+
+
+def _unsupplied(
+    context: CheckContext, environment: Environment, program: Program, module: str, at: str
+) -> Finding:
+    package = packages.providers(module)[0]
+    known = package in (*packages.BRINGS, *packages.SELDOM_BROUGHT) or module in packages.PROVIDERS
+    facts = {
+        "module": module,
+        "package": package,
+        "base": environment.name,
+        "file": environment.file,
+    }
+    if not installed_files(context) and _lies_beside(program, "requirements.txt"):
+        return REQUIREMENTS_NOT_NAMED.finding(at, **facts)
+    if environment.open_ended and (not known or package in packages.OFTEN_BROUGHT):
+        return IMPORT_PERHAPS_INDIRECT.finding(at, **facts)
+    if not known:
+        return UNKNOWN_MODULE.finding(at, **facts)
+    # Moorage may be installed over one of AWS's images.
+    beneath = environment.is_moorage and package in packages.in_any_image()
+    return as_warning(
+        IMPORT_UNSUPPLIED.finding(at, **facts), when=environment.open_ended or beneath
+    )
 
 
 @rule
@@ -79,33 +123,3 @@ def _parts(location: str) -> list[str]:
 def _lies_beside(program: Program, module: str) -> bool:
     folder = Path(program.where).parent
     return any((folder / name).exists() for name in (module, f"{module}.py"))
-
-
-IMPORT_UNSUPPLIED = Problem(
-    "script-import",
-    "dependencies",
-    "The code imports {module}, which neither {base} nor the requirements supply.",
-    "{hint}",
-)
-
-
-def _unsupplied(
-    context: CheckContext, environment: Environment, program: Program, module: str, at: str
-) -> Finding:
-    package = packages.providers(module)[0]
-    known = package in (*packages.BRINGS, *packages.SELDOM_BROUGHT) or module in packages.PROVIDERS
-    what = f"The import of {module}"
-    if not installed_files(context) and _lies_beside(program, "requirements.txt"):
-        reason = "the requirements.txt beside the script was not among the paths."
-        return NOT_CHECKED.finding(at, what=what, reason=reason, hint="Name the whole folder.")
-    if environment.open_ended and (not known or package in packages.OFTEN_BROUGHT):
-        reason = "no requirement has its name, but one of them may bring it."
-        hint = f"Name its package in {environment.file}."
-        return NOT_CHECKED.finding(at, what=what, reason=reason, hint=hint)
-    hint = f"Add {package} to {environment.file}."
-    if not known:
-        hint = f"Add its package to {environment.file}, or ship {module}.py with the script."
-    found = IMPORT_UNSUPPLIED.finding(at, module=module, base=environment.name, hint=hint)
-    # Moorage may be installed over one of AWS's images.
-    beneath = environment.is_moorage and package in packages.in_any_image()
-    return found if known and not environment.open_ended and not beneath else as_warning(found)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from moorage.catalog.instances import AMI_CUDA, DEFAULT_CUDA, INSTANCES, ami_for, find_instance
+from moorage.catalog.platforms import PLATFORMS, Platform
 from moorage.catalog.problem import Problem
 from moorage.catalog.servers import QUANTIZE_CAPABILITY, SERVER_NAMES, TGI_NEEDS_AMPERE
 from moorage.checks.context import Call, CheckContext
@@ -19,7 +20,7 @@ from moorage.checks.loads import (
     running_calls,
     stays_on_cpu,
 )
-from moorage.checks.rules import NOT_CHECKED, rule
+from moorage.checks.rules import NOT_CHECKED, as_warning, rule
 from moorage.core.findings import Finding, Severity
 from moorage.planning.fit import cheapest_that_fits
 
@@ -31,42 +32,46 @@ _COMPLETE_FAMILIES = ("g4dn", "g5", "p2", "p3", "p4d")
 _ENGINES = ("tgi", "vllm", "lmi")
 _BLACKWELL, _BLACKWELL_CUDA = 10, 12.8
 
-# What asks for a generation, the capability that it needs, how surely it fails, and where it is.
-Demand = tuple[str, float, Severity, str | None]
+# A feature, the compute capability that it needs, the severity without it, and its location.
+_GpuRequirement = tuple[str, float, Severity, str | None]
 
 
 UNKNOWN_INSTANCE = Problem(
     "unknown-instance",
     "settings",
     "'{name}' is not {kind}.",
-    "{hint}",
+    "Did you mean {nearest}?",
     about="The platform has no instance type or workload type of that name.",
     remedy="Write it as the platform does: ml.g5.xlarge on SageMaker, GPU_SMALL on Databricks.",
+)
+UNLISTED_INSTANCE = NOT_CHECKED.variant(
+    message="The instance {name} could not be checked: Moorage has no figures for it.",
+    fix="Compare its memory with the model's.",
 )
 
 
 @rule
 def instance_exists(context: CheckContext) -> Iterator[Finding]:
-    name, target = context.deployment.instance, context.deployment.target
+    name, target = context.deployment.instance, context.deployment.target or ""
     known = find_instance(name or "")
-    if not name or (known and known.platform == target):
+    if not name or target not in PLATFORMS or (known and known.platform == target):
         return
     at, formed = place_of(context, "instance"), _WELL_FORMED.fullmatch(name)
     if not known and formed and formed[1] not in (*_COMPLETE_FAMILIES, "g4"):
-        reason, hint = "Moorage has no figures for it.", "Compare its memory with the model's."
-        yield NOT_CHECKED.finding(at, what=f"The instance {name}", reason=reason, hint=hint)
+        yield UNLISTED_INSTANCE.finding(at, name=name)
         return
     names = [each.name for each in INSTANCES.values() if each.platform == target]
     nearest = difflib.get_close_matches(name[:100], names, n=1, cutoff=0)[0]
-    kind = "a Databricks workload type" if target == "databricks" else "a SageMaker instance type"
-    yield UNKNOWN_INSTANCE.finding(at, name=name, kind=kind, hint=f"Did you mean {nearest}?")
+    yield UNKNOWN_INSTANCE.finding(
+        at, name=name, kind=PLATFORMS[target].instance_noun, nearest=nearest
+    )
 
 
 GPU_UNUSED = Problem(
     "gpu-unused",
     "hardware",
     "{what} is built for CPUs, so the {gpu} of {instance} is paid for and never used.",
-    "{hint}",
+    "Use the image's gpu tag, or a CPU instance.",
     "warning",
     about="An image or engine for CPUs runs on an instance with a GPU, and leaves it idle.",
     remedy="Use a CPU instance, or an image and engine for GPUs.",
@@ -96,24 +101,25 @@ def image_suits_processor(context: CheckContext) -> Iterator[Finding]:
             at, instance=name, actual=actual, wanted=wanted, example=example
         )
         # The user may yet name an image of their own.
-        yield replace(found, severity="warning") if by_default else found
+        yield as_warning(found, when=by_default)
     if instance and instance.gpu and "-cpu" in image:
-        hint = "Use the image's gpu tag, or a CPU instance."
-        yield GPU_UNUSED.finding(
-            at, what="The image", gpu=instance.gpu.name, instance=name, hint=hint
-        )
+        yield GPU_UNUSED.finding(at, what="The image", gpu=instance.gpu.name, instance=name)
+
+
+CPU_ENGINE_ON_GPU = GPU_UNUSED.variant(
+    fix="Use a CPU instance. For the GPU, use safetensors, without --engine openvino."
+)
 
 
 @rule
 def engine_uses_the_gpu(context: CheckContext) -> Iterator[Finding]:
     instance = instance_of(context)
     if instance and instance.gpu and stays_on_cpu(context):
-        yield GPU_UNUSED.finding(
+        yield CPU_ENGINE_ON_GPU.finding(
             place_of(context, "instance"),
             what="The engine that a package has for this model",
             gpu=instance.gpu.name,
             instance=instance.name,
-            hint="Use a CPU instance. For the GPU, use safetensors, without --engine openvino.",
         )
 
 
@@ -121,9 +127,12 @@ NO_GPU = Problem(
     "no-gpu",
     "hardware",
     "{what} needs a GPU, and {where} has none.",
-    "{hint}",
+    "Use {smallest} or larger.",
     about="The code, the container or the quantisation needs a GPU, and there is none.",
     remedy="Use an instance and an image with a GPU, or load the model on the CPU.",
+)
+CODE_NAMES_GPU = NO_GPU.variant(
+    fix=f"{NO_GPU.fix} Or choose the device by torch.cuda.is_available()."
 )
 
 
@@ -132,21 +141,17 @@ def gpu_is_present(context: CheckContext) -> Iterator[Finding]:
     instance, server = instance_of(context), server_of(context)
     if not instance or instance.gpu:
         return
-    hint = f"Use {'GPU_SMALL' if instance.platform == 'databricks' else 'ml.g5.xlarge'} or larger."
+    facts = {"where": instance.name, "smallest": PLATFORMS[instance.platform].smallest_gpu}
     if server in ("tgi", "vllm") and "cpu" not in (context.deployment.container or ""):
-        at = place_of(context, "instance")
-        yield NO_GPU.finding(at, what=SERVER_NAMES[server], where=instance.name, hint=hint)
+        yield NO_GPU.finding(place_of(context, "instance"), what=SERVER_NAMES[server], **facts)
     calls = running_calls(context)
     if any(call.last_name in ("is_available", "device_count") for call in calls):
         return
     if call := next(filter(_names_gpu, calls), None):
-        hint += " Or choose the device by torch.cuda.is_available()."
-        what = f"This call of {call.last_name}"
-        yield NO_GPU.finding(call.location, what=what, where=instance.name, hint=hint)
+        yield CODE_NAMES_GPU.finding(call.location, what=f"This call of {call.last_name}", **facts)
     elif (loading := loading_of(context)) and loading.call and loading.load.quantize:
         what = "Before version 0.48, bitsandbytes"
-        found = NO_GPU.finding(loading.call.location, what=what, where=instance.name, hint=hint)
-        yield replace(found, severity="warning")
+        yield as_warning(NO_GPU.finding(loading.call.location, what=what, **facts))
 
 
 GPU_TOO_OLD = Problem(
@@ -154,7 +159,7 @@ GPU_TOO_OLD = Problem(
     "hardware",
     "{what} needs a GPU of compute capability {needed} or later, and the {gpu} of {instance} has "
     "{found}.{detail}",
-    "{hint}",
+    "Use {newer}.",
     about="The GPU is of an older generation than the CUDA build, the dtype, the quantisation or "
     "the attention kernel needs.",
     remedy="Use an A10G (ml.g5), an L4 (ml.g6) or a later GPU.",
@@ -166,7 +171,7 @@ def gpu_is_recent_enough(context: CheckContext) -> Iterator[Finding]:
     instance = instance_of(context)
     if not (instance and (gpu := instance.gpu)):
         return
-    for what, needed, severity, at in _demands(context):
+    for what, needed, severity, at in _gpu_requirements(context):
         if gpu.capability < needed:
             finding = GPU_TOO_OLD.finding(
                 at or place_of(context, "instance"),
@@ -176,7 +181,7 @@ def gpu_is_recent_enough(context: CheckContext) -> Iterator[Finding]:
                 instance=instance.name,
                 found=gpu.capability,
                 detail="" if severity == "error" else " It may fail, or be slow.",
-                hint=f"Use {_newer(context, instance.platform == 'databricks')}.",
+                newer=_newer(context, PLATFORMS[instance.platform]),
             )
             yield replace(finding, severity=severity)
             return
@@ -233,7 +238,7 @@ def _names_gpu(call: Call) -> bool:
     return any(isinstance(place, str) and place.startswith("cuda") for place in places)
 
 
-def _demands(context: CheckContext) -> Iterator[Demand]:
+def _gpu_requirements(context: CheckContext) -> Iterator[_GpuRequirement]:
     """Those that are sure to fail come first."""
     server, cuda, loading = server_of(context), _cuda(context), loading_of(context)
     if not cuda or cuda >= 12:
@@ -244,7 +249,7 @@ def _demands(context: CheckContext) -> Iterator[Demand]:
         if flash or keywords.get("use_flash_attention_2") is True:
             yield "Flash Attention 2", 8.0, "error", call.location
     if server in _ENGINES:
-        yield from _engine_demands(context, server)
+        yield from _engine_requirements(context, server)
     yield "Every current CUDA build", 5.0, "warning", None
     if loading and loading.call and loading.load.quantize == "int8":
         yield "bitsandbytes' int8", 7.5, "warning", loading.call.location
@@ -252,7 +257,7 @@ def _demands(context: CheckContext) -> Iterator[Demand]:
         yield "Native bfloat16", 8.0, "warning", loading.call.location if loading.call else None
 
 
-def _engine_demands(context: CheckContext, server: str) -> Iterator[Demand]:
+def _engine_requirements(context: CheckContext, server: str) -> Iterator[_GpuRequirement]:
     config = context.model.whole.config if context.model else {}
     saved = config.get("quantization_config")
     method = engine_quantize(context) or (isinstance(saved, dict) and saved.get("quant_method"))
@@ -267,18 +272,18 @@ def _engine_demands(context: CheckContext, server: str) -> Iterator[Demand]:
         yield "TGI's attention", 7.5, "warning", None
 
 
-def _newer(context: CheckContext, on_databricks: bool) -> str:
+def _newer(context: CheckContext, platform: Platform) -> str:
     sized, loading = footprint_of(context), loading_of(context)
     if sized and loading:
         whole, half = (
             cheapest_that_fits(
                 sized[0],
                 load,
-                "databricks" if on_databricks else "sagemaker",
+                platform.name,
                 lambda each: bool(each.gpu and each.gpu.has_bfloat16),
             )
             for load in (loading.load, replace(loading.load, dtype="bfloat16"))
         )
         if half:
             return half.offer + ("" if half == whole else " with the weights in 16 bits")
-    return "GPU_MEDIUM or larger" if on_databricks else "an ml.g5, ml.g6 or ml.g6e instance"
+    return platform.bfloat16_gpus

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from moorage.catalog import limits
 from moorage.catalog.instances import INSTANCES, Instance
+from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
 from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of
 from moorage.checks.hosting import hooks_of, instance_of, is_serverless, place_of, server_of
-from moorage.checks.loads import Loading, loading_of, toolkit_loading
-from moorage.checks.rules import NOT_CHECKED, rule
+from moorage.checks.loads import Loading, loading_of, names_cpu_engine, toolkit_loading
+from moorage.checks.rules import NOT_CHECKED, as_warning, rule
 from moorage.core.findings import Finding
 from moorage.core.wording import size
 from moorage.planning.fit import Footprint, Load, MemoryEstimate, cheapest_that_fits, memory_needed
@@ -21,9 +22,42 @@ _GUESS_MARGIN = 1.25
 _SERVERLESS_WEIGHTS = 512_000_000
 # Databricks does not publish its count of cores. It is taken to be no more than this.
 _MOST_WORKLOAD_CORES = 8
-_ONE_WORKER = "Set SAGEMAKER_MODEL_SERVER_WORKERS=1 and MMS_DEFAULT_WORKERS_PER_MODEL=1."
-_ONE_COPY = "Use `moorage pack MODEL --target databricks`, which loads it once for all workers."
 _HOW_TO_QUANTIZE = {"moorage": "--quantize nf4", "tgi": "HF_MODEL_QUANTIZE=bitsandbytes-nf4"}
+
+
+DOES_NOT_FIT = Problem(
+    "out-of-memory", "capacity", "The model does not fit {instance}: {account}", "{hint}"
+)
+MAY_NOT_FIT = DOES_NOT_FIT.variant(
+    message="The model may not fit {instance}: {account}", severity="warning"
+)
+TOO_MANY_WORKERS = Problem(
+    "too-many-workers",
+    "capacity",
+    "Every worker loads its own copy of the model, which is too many for {instance}: {account}",
+    "Set SAGEMAKER_MODEL_SERVER_WORKERS=1 and MMS_DEFAULT_WORKERS_PER_MODEL=1.",
+    "warning",
+    about="Every worker process loads its own copy of the model, and together they need more "
+    "memory than there is.",
+    remedy="Run one worker, or pack the model with Moorage, which loads it once.",
+)
+TOO_MANY_MLFLOW_WORKERS = TOO_MANY_WORKERS.variant(
+    fix="Use `moorage pack MODEL --target databricks`, which loads it once for all workers."
+)
+FITS = Problem(
+    "memory-estimate",
+    "capacity",
+    "The model fits {instance}: {account}",
+    "Nothing to change.",
+    "note",
+    about="The memory that the model is expected to need, against what the instance has.",
+    remedy="Nothing needs to change. Leave room for longer requests, and for several at once.",
+)
+FITS_CHEAPER = FITS.variant(fix="{offer} would hold it too.")
+FIT_UNKNOWN = NOT_CHECKED.variant(
+    message="Whether the model fits {instance} could not be checked: {reason}",
+    fix="Name the model and the script that loads it, or try `moorage rehearse`.",
+)
 
 
 @rule
@@ -32,16 +66,92 @@ def model_fits(context: CheckContext) -> Iterator[Finding]:
     if not instance and server_of(context) == "mlflow" and loading and loading.load.gpus == 0:
         instance = None if context.deployment.instance else INSTANCES["CPU"]
     if instance and sized and loading:
-        yield _verdict(context, instance, *sized, loading)
+        yield _fit_finding(context, instance, *sized, loading)
     elif instance:
         reason = (
             "the code that loads it could not be followed." if sized else "its size is unknown."
         )
-        yield NOT_CHECKED.finding(
-            what=f"Whether the model fits {instance.name}",
-            reason=reason,
-            hint="Name the model and the script that loads it, or try `moorage rehearse`.",
-        )
+        yield FIT_UNKNOWN.finding(instance=instance.name, reason=reason)
+
+
+def _fit_finding(
+    context: CheckContext, instance: Instance, model: Footprint, name: str | None, loading: Loading
+) -> Finding:
+    load, need = loading.load, memory_needed(model, loading.load, instance)
+    at = place_of(context, "instance", "memory_size_in_mb") or (
+        loading.call and loading.call.location
+    )
+    facts = {"instance": instance.name, "account": _account(need, name) + loading.remark}
+    if need.each > need.available:
+        # With a device map the layers that do not fit go to RAM, and run slowly.
+        spills = loading.call and instance.gpu and load.gpus is None and not load.quantize
+        room = need.available + (instance.ram if spills else 0)
+        certain = need.weights > room * (_GUESS_MARGIN if name else 1)
+        problem = DOES_NOT_FIT if certain else MAY_NOT_FIT
+        return problem.finding(at, **facts, hint=_alternatives(context, model, loading, instance))
+    if is_serverless(context) and load.workers is None and need.weights > _SERVERLESS_WEIGHTS:
+        facts["account"] += " The toolkit starts a worker for each core."
+        return TOO_MANY_WORKERS.finding(at, **facts)
+    if not need.fits:
+        on_databricks = instance.platform == DATABRICKS.name
+        return (TOO_MANY_MLFLOW_WORKERS if on_databricks else TOO_MANY_WORKERS).finding(at, **facts)
+    cheapest = _cheapest(model, load, instance)
+    if cheapest and instance.price and (cheapest.price or 0) < instance.price:
+        return FITS_CHEAPER.finding(at, **facts, offer=cheapest.offer)
+    return FITS.finding(at, **facts)
+
+
+def _account(need: MemoryEstimate, name: str | None) -> str:
+    guess = f" The size is estimated from the name {name}." if name else ""
+    return f"{need}, against {need.room}.{guess}"
+
+
+def _cheapest(model: Footprint, load: Load, like: Instance) -> Instance | None:
+    """A GPU is never given up for a CPU, nor taken for a load that would not use it."""
+
+    def suits(other: Instance) -> bool:
+        if not other.gpu:
+            return not like.gpu or load.gpus == 0
+        wants_bfloat16 = "bfloat16" in (load.dtype, model.saved_dtype) and not model.is_gguf
+        return load.gpus != 0 and other.gpu.capability >= (8 if wants_bfloat16 else 7.5)
+
+    alone = replace(load, workers=1) if like.platform == SAGEMAKER.name else load
+    return cheapest_that_fits(model, alone, like.platform, suits)
+
+
+def _alternatives(
+    context: CheckContext, model: Footprint, loading: Loading, instance: Instance
+) -> str:
+    load, server, ways = loading.load, server_of(context), []
+    if cheapest := _cheapest(model, load, instance):
+        crowded = not memory_needed(model, load, cheapest).fits
+        ways.append(f"use {cheapest.offer}{' with one worker' if crowded else ''}")
+    if model.fixed_bytes is None and not load.quantize and not names_cpu_engine(context):
+        in_code = "{} in the code that loads it"
+        half = "bfloat16" if model.saved_dtype == "bfloat16" else "float16"
+        how = _HOW_TO_QUANTIZE.get("" if loading.call else server or "")
+        smaller = {
+            in_code.format(f"torch_dtype=torch.{half}"): replace(load, dtype=half),
+            how or in_code.format("BitsAndBytesConfig(load_in_4bit=True)"): replace(
+                load, quantize="nf4", dtype=half
+            ),
+        }
+        changes = list(smaller.items())[1 if how else 0 :]
+        for change, other in changes:
+            stays = instance.gpu and instance.gpu.capability >= 7.5
+            if stays and memory_needed(model, other, instance).fits:
+                ways.append(f"stay on {instance.name} with {change}")
+                break
+        else:
+            offered = [cheapest]
+            for change, other in changes:
+                if (small := _cheapest(model, other, instance)) and small not in offered:
+                    offered.append(small)
+                    ways.append(f"use {small.offer} with {change}")
+    if server == "mlflow":
+        ways.append("use `moorage pack`, which loads it once for all workers")
+    text = ", or ".join(ways) or "use a smaller or a quantised model, or a shorter context"
+    return f"{text[0].upper()}{text[1:]}."
 
 
 DEFAULT_LOAD_TOO_LARGE = Problem(
@@ -101,134 +211,35 @@ def threads_fit(context: CheckContext) -> Iterator[Finding]:
 
 
 DISK_TOO_SMALL = Problem(
-    "disk-full", "capacity", "The weights take {needed}, and {disk} holds {free}.", "{hint}"
+    "disk-full",
+    "capacity",
+    "The weights take {needed}, and {disk} holds {free}.",
+    "Deploy with volume_size={enough}.",
+)
+SERVERLESS_DISK_TOO_SMALL = DISK_TOO_SMALL.variant(
+    fix="Use a real-time endpoint, or a smaller model."
 )
 
 
 @rule
 def weights_fit_disk(context: CheckContext) -> Iterator[Finding]:
     instance, stored = instance_of(context), context.model and context.model.stored_bytes
-    if not (instance and stored) or instance.platform != "sagemaker" or instance.has_local_disk:
+    if not (instance and stored) or instance.platform != SAGEMAKER.name or instance.has_local_disk:
         return
     volume = context.deployment.settings.get("volume_size", limits.DEFAULT_VOLUME_GB)
     if is_serverless(context):
-        free, hint = limits.SERVERLESS_DISK, "Use a real-time endpoint, or a smaller model."
+        free, problem = limits.SERVERLESS_DISK, SERVERLESS_DISK_TOO_SMALL
     elif isinstance(volume, int):
-        free, hint = volume * 2**30, f"Deploy with volume_size={min(512, 2 * stored // 10**9 + 1)}."
+        free, problem = volume * 2**30, DISK_TOO_SMALL
     else:
         return
     if stored > free:
-        finding = DISK_TOO_SMALL.finding(
+        finding = problem.finding(
             place_of(context, "volume_size", "instance"),
             needed=size(stored),
             disk=f"the disk of {instance.name}",
             free=size(free),
-            hint=hint,
+            enough=min(512, 2 * stored // 10**9 + 1),
         )
         certain = is_serverless(context) or "volume_size" in context.deployment.settings
-        yield finding if certain else replace(finding, severity="warning")
-
-
-DOES_NOT_FIT = Problem(
-    "out-of-memory", "capacity", "The model does not fit {instance}: {account}", "{hint}"
-)
-MAY_NOT_FIT = Problem(
-    "out-of-memory", "capacity", "The model may not fit {instance}: {account}", "{hint}", "warning"
-)
-FITS = Problem(
-    "memory-estimate",
-    "capacity",
-    "The model fits {instance}: {account}",
-    "{hint}",
-    "note",
-    about="The memory that the model is expected to need, against what the instance has.",
-    remedy="Nothing needs to change. Leave room for longer requests, and for several at once.",
-)
-TOO_MANY_WORKERS = Problem(
-    "too-many-workers",
-    "capacity",
-    "Every worker loads its own copy of the model, which is too many for {instance}: {account}",
-    "{hint}",
-    "warning",
-    about="Every worker process loads its own copy of the model, and together they need more "
-    "memory than there is.",
-    remedy="Run one worker, or pack the model with Moorage, which loads it once.",
-)
-
-
-def _verdict(
-    context: CheckContext, instance: Instance, model: Footprint, name: str | None, loading: Loading
-) -> Finding:
-    load, need = loading.load, memory_needed(model, loading.load, instance)
-    at = place_of(context, "instance", "memory_size_in_mb") or (
-        loading.call and loading.call.location
-    )
-    facts = {"instance": instance.name, "account": _account(need, name) + loading.remark}
-    if need.each > need.available:
-        # With a device map the layers that do not fit go to RAM, and run slowly.
-        spills = loading.call and instance.gpu and load.gpus is None and not load.quantize
-        room = need.available + (instance.ram if spills else 0)
-        certain = need.weights > room * (_GUESS_MARGIN if name else 1)
-        problem = DOES_NOT_FIT if certain else MAY_NOT_FIT
-        return problem.finding(at, **facts, hint=_ways_out(context, model, loading, instance))
-    if is_serverless(context) and load.workers is None and need.weights > _SERVERLESS_WEIGHTS:
-        facts["account"] += " The toolkit starts a worker for each core."
-        return TOO_MANY_WORKERS.finding(at, **facts, hint=_ONE_WORKER)
-    if not need.fits:
-        hint = _ONE_COPY if instance.platform == "databricks" else _ONE_WORKER
-        return TOO_MANY_WORKERS.finding(at, **facts, hint=hint)
-    cheapest = _cheapest(model, load, instance)
-    cheaper = cheapest and instance.price and (cheapest.price or 0) < instance.price
-    hint = f"{cheapest.offer} would hold it too." if cheapest and cheaper else "Nothing to change."
-    return FITS.finding(at, **facts, hint=hint)
-
-
-def _account(need: MemoryEstimate, name: str | None) -> str:
-    guess = f" The size is estimated from the name {name}." if name else ""
-    return f"{need}, against {need.room}.{guess}"
-
-
-def _cheapest(model: Footprint, load: Load, like: Instance) -> Instance | None:
-    """A GPU is never given up for a CPU, nor taken for a load that would not use it."""
-
-    def suits(other: Instance) -> bool:
-        if not other.gpu:
-            return not like.gpu or load.gpus == 0
-        wants_bfloat16 = "bfloat16" in (load.dtype, model.saved_dtype) and not model.is_gguf
-        return load.gpus != 0 and other.gpu.capability >= (8 if wants_bfloat16 else 7.5)
-
-    alone = replace(load, workers=1) if like.platform == "sagemaker" else load
-    return cheapest_that_fits(model, alone, like.platform, suits)
-
-
-def _ways_out(context: CheckContext, model: Footprint, loading: Loading, instance: Instance) -> str:
-    load, server, ways = loading.load, server_of(context), []
-    if cheapest := _cheapest(model, load, instance):
-        crowded = not memory_needed(model, load, cheapest).fits
-        ways.append(f"use {cheapest.offer}{' with one worker' if crowded else ''}")
-    if model.fixed_bytes is None and not load.quantize and context.options.engine != "openvino":
-        in_code = "{} in the code that loads it"
-        half = "bfloat16" if model.saved_dtype == "bfloat16" else "float16"
-        how = _HOW_TO_QUANTIZE.get("" if loading.call else server or "")
-        smaller = {
-            in_code.format(f"torch_dtype=torch.{half}"): replace(load, dtype=half),
-            how or in_code.format("BitsAndBytesConfig(load_in_4bit=True)"): replace(
-                load, quantize="nf4", dtype=half
-            ),
-        }
-        changes = list(smaller.items())[1 if how else 0 :]
-        for change, other in changes:
-            stays = instance.gpu and instance.gpu.capability >= 7.5
-            if stays and memory_needed(model, other, instance).fits:
-                ways.append(f"stay on {instance.name} with {change}")
-                break
-        else:
-            offered = [cheapest]
-            for change, other in changes:
-                if (small := _cheapest(model, other, instance)) and small not in offered:
-                    offered.append(small)
-                    ways.append(f"use {small.offer} with {change}")
-    if server == "mlflow":
-        ways.append("use `moorage pack`, which loads it once for all workers")
-    text = ", or ".join(ways) or "use a smaller or a quantised model, or a shorter context"
-    return f"{text[0].upper()}{text[1:]}."
+        yield as_warning(finding, when=not certain)

@@ -8,6 +8,7 @@ from typing import Any
 
 from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext, Program
+from moorage.checks.hosting import mlflow_flavors
 from moorage.checks.programs import values, with_written
 from moorage.checks.programs.mlflow import CHAT_BASES, logged_models, methods_of, served_calls
 from moorage.checks.programs.values import argument, is_call, label, named, sources
@@ -16,14 +17,6 @@ from moorage.checks.rules.hook_logic import UNDEFINED_NAME
 from moorage.core.findings import Finding
 
 _WORKSPACE = ("/Volumes/", "/dbfs/", "dbfs:/", "/Workspace/", "/local_disk0/")
-_NOTEBOOK_ONLY = {
-    "dbutils": "An endpoint has no dbutils. Pass secrets in environment_vars, files in artifacts.",
-    "spark": "An endpoint has no Spark session. Log the data as an artifact, or query a warehouse.",
-}
-_SPLIT = {
-    "what": "`messages` is declared as AnyType, so a conversation is split into a row per message",
-    "hint": "Declare it as Array(AnyType()).",
-}
 
 
 OUTSIDE_PATH = Problem(
@@ -47,6 +40,16 @@ def workspace_paths(context: CheckContext) -> Iterator[Finding]:
                 yield OUTSIDE_PATH.finding(call.location, path=path)
 
 
+_NOTEBOOK_ONLY = {
+    "dbutils": UNDEFINED_NAME.variant(
+        fix="An endpoint has no dbutils. Pass secrets in environment_vars, files in artifacts."
+    ),
+    "spark": UNDEFINED_NAME.variant(
+        fix="An endpoint has no Spark session. Log the data as an artifact, or query a warehouse."
+    ),
+}
+
+
 @rule
 def notebook_names(context: CheckContext) -> Iterator[Finding]:
     for program in with_written(context.programs):
@@ -58,9 +61,8 @@ def notebook_names(context: CheckContext) -> Iterator[Finding]:
         for call in served_calls(program):
             name = call.name.partition(".")[0]
             if name in _NOTEBOOK_ONLY and name not in bound:
-                hint = _NOTEBOOK_ONLY[name]
                 # The call may lie in a branch that only the notebook takes.
-                yield as_warning(UNDEFINED_NAME.finding(call.location, name=name, hint=hint))
+                yield as_warning(_NOTEBOOK_ONLY[name].finding(call.location, name=name))
 
 
 NO_ARTIFACT = Problem(
@@ -103,30 +105,17 @@ def logged_signature(context: CheckContext) -> Iterator[Finding]:
     for program in with_written(context.programs):
         made = [c for c in program.calls if is_call(c, "infer_signature", "ModelSignature")]
         hinted = any(map(_input_hint, methods_of(program, "PythonModel")))
-        if (
-            hinted
-            or methods_of(program, *CHAT_BASES)
-            or any(is_call(c, "set_signature") for c in program.calls)
-        ):
+        set_later = any(is_call(call, "set_signature") for call in program.calls)
+        if hinted or set_later or methods_of(program, *CHAT_BASES):
             continue
         for call in logged_models(program)[-1:]:
             given = call.keywords.get("signature")
-            inferred = (
-                call.open_ended or "input_example" in call.keywords or ".pyfunc." not in call.name
-            )
-            if (
-                given is None
-                and made
-                and not call.open_ended
-                and "input_example" not in call.keywords
-            ):
+            absent = given is None and not call.open_ended and "input_example" not in call.keywords
+            own_class = is_call(call.keywords.get("python_model"), *_classes(program))
+            if absent and made:
                 what = f"The signature computed at {made[-1].location} is not passed on"
                 yield NO_SIGNATURE.finding(call.location, what=what)
-            elif (
-                given is None
-                and not inferred
-                and is_call(call.keywords.get("python_model"), *_classes(program))
-            ):
+            elif absent and own_class and ".pyfunc." in call.name:
                 yield NO_SIGNATURE.finding(call.location, what="No signature is logged")
             elif given in made and argument(given, 1, "model_output", "outputs") is None:
                 yield NO_SIGNATURE.finding(given.location, what="The signature has no outputs")
@@ -142,14 +131,18 @@ def _input_hint(method: ast.FunctionDef) -> str | None:
     return next(lists, None) if method.name == "predict" else None
 
 
-SIGNATURE_TRAP = Problem(
+HINT_REPLACES_SIGNATURE = Problem(
     "signature-mismatch",
     "payload",
-    "{what}.",
-    "{hint}",
+    "The hint `{hint}` replaces the signature: only `inputs` bodies will work.",
+    "Remove the hint.",
     "warning",
     about="MLflow changes or refuses a request by the model's signature, before `predict` sees it.",
     remedy="Declare `messages` as Array(AnyType), and put no type hint on `predict`.",
+)
+MESSAGES_SPLIT = HINT_REPLACES_SIGNATURE.variant(
+    message="`messages` is declared as AnyType, so a conversation is split into a row per message.",
+    fix="Declare it as Array(AnyType()).",
 )
 PYFUNC_SIGNATURE = Problem(
     "hook-signature",
@@ -169,17 +162,15 @@ def pyfunc_methods(context: CheckContext) -> Iterator[Finding]:
                 written, right = f"load_context({', '.join(names)})", "load_context(self, context)"
                 yield PYFUNC_SIGNATURE.finding(where, written=written, right=right)
             if signed and (hint := _input_hint(method)):
-                what = f"The hint `{hint}` replaces the signature: only `inputs` bodies will work"
-                yield SIGNATURE_TRAP.finding(where, what=what, hint="Remove the hint.")
+                yield HINT_REPLACES_SIGNATURE.finding(where, hint=hint)
         for call in program.calls:
             is_messages = is_call(call, "ColSpec") and argument(call, 1, "name") == "messages"
             if is_messages and is_call(argument(call, 0, "type"), "AnyType"):
-                yield SIGNATURE_TRAP.finding(call.location, **_SPLIT)
+                yield MESSAGES_SPLIT.finding(call.location)
 
 
 def _pyfunc(context: CheckContext) -> dict[str, Any]:
-    flavors = context.mlflow.description.get("flavors") if context.mlflow else None
-    return named(named(flavors).get("python_function"))
+    return named(mlflow_flavors(context).get("python_function"))
 
 
 @rule
@@ -193,7 +184,13 @@ def folder_signature(context: CheckContext) -> Iterator[Finding]:
     with suppress(ValueError, TypeError):
         for column in map(named, json.loads(signature.get("inputs") or "[]")):
             if (column.get("name"), column.get("type")) == ("messages", "any"):
-                yield SIGNATURE_TRAP.finding(where, **_SPLIT)
+                yield MESSAGES_SPLIT.finding(where)
+
+
+PICKLED_CODE = NOT_CHECKED.variant(
+    message="The model's code could not be checked: it is a pickle.",
+    fix="Add the notebook that logged it to the paths.",
+)
 
 
 @rule
@@ -210,8 +207,4 @@ def folder_files(context: CheckContext) -> Iterator[Finding]:
             reason = f"and {path} is not in its folder"
             yield NO_ARTIFACT.finding(snapshot.where("MLmodel"), name=name, reason=reason)
     if str(flavor.get("python_model")).endswith(".pkl") and not context.programs:
-        facts = {
-            "reason": "it is a pickle.",
-            "hint": "Add the notebook that logged it to the paths.",
-        }
-        yield NOT_CHECKED.finding(snapshot.source, what="The model's code", **facts)
+        yield PICKLED_CODE.finding(snapshot.source)

@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from moorage.artifact.configs import parse_json
@@ -15,6 +14,7 @@ from moorage.catalog.releases import span_of
 from moorage.checks.context import CheckContext
 from moorage.checks.environment import version_of
 from moorage.checks.hosting import (
+    all_calls,
     loaded_models,
     loads_as_saved,
     model_fn,
@@ -22,14 +22,14 @@ from moorage.checks.hosting import (
     trusts_code,
     whole_snapshots,
 )
-from moorage.checks.rules import rule
+from moorage.checks.rules import as_warning, rule
 from moorage.core.findings import Finding, MoorageError
 
 _LOADED = re.compile(
     r"((adapter|generation|tokenizer|preprocessor|processor)_)?config\.json"
     r"|(special_tokens_map|added_tokens|chat_template)\.json|chat_template\.jinja"
 )
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # What transformers' GenerationConfig.validate and its logits processors insist on.
 _COUNT = (lambda value: type(value) is int and value > 0, "a whole number above 0")
 _POSITIVE = (lambda value: type(value) in (int, float) and value > 0, "a number above 0")
@@ -61,7 +61,7 @@ def _unreadable(context: CheckContext, model: ModelFiles, name: str) -> Finding 
         parse_json(entry.content, model.where(name))
     except MoorageError as error:
         return error.finding
-    if entry.content.startswith(_MARKS) and server_kind(context) != "moorage":
+    if entry.content.startswith(_BYTE_ORDER_MARKS) and server_kind(context) != "moorage":
         cause = "it starts with a byte order mark. Save it as plain UTF-8."
         return INVALID_CONFIG.finding(model.where(name), name=name, cause=cause)
     return None
@@ -76,11 +76,7 @@ def config_names_the_model_type(context: CheckContext) -> Iterator[Finding]:
                 model.where("config.json"), name="config.json", cause="it has no model_type."
             )
             # Version 4 guesses the type from the folder's name.
-            yield (
-                replace(finding, severity="warning")
-                if server_kind(context) == "script"
-                else finding
-            )
+            yield as_warning(finding, when=server_kind(context) == "script")
 
 
 MISSING_MODEL_CODE = Problem(
@@ -89,6 +85,14 @@ MISSING_MODEL_CODE = Problem(
     "config.json says that the model is defined in {names}, which is not beside it.",
     "Copy the .py files from the repository of the model that this one was tuned from.",
     about="The model is defined by Python files of its own, and they were not saved with it.",
+)
+UNTRUSTED_BY_TOOLKIT = REMOTE_CODE_NEEDED.variant(
+    message="This model is defined by Python code of its own, which runs only on request.",
+    fix="Read that code and, if you trust it, set HF_TRUST_REMOTE_CODE=true, with a container "
+    "that reads it.",
+)
+UNTRUSTED_BY_SCRIPT = UNTRUSTED_BY_TOOLKIT.variant(
+    fix="Read that code and, if you trust it, pass trust_remote_code=True to from_pretrained."
 )
 
 
@@ -107,11 +111,11 @@ def own_code_is_present_and_allowed(context: CheckContext) -> Iterator[Finding]:
         if kind == "moorage" and not model_fn(context) and not trusts_code(context):
             yield REMOTE_CODE_NEEDED.finding(at)
         elif kind == "toolkit" and not model_fn(context) and not trusts_code(context):
-            yield _untrusted(at, "set HF_TRUST_REMOTE_CODE=true, with a container that reads it")
+            yield UNTRUSTED_BY_TOOLKIT.finding(at)
         elif (kind == "script" or model_fn(context)) and loads_as_saved(context, "Auto|pipeline"):
-            calls = [call for program in context.programs for call in program.calls]
+            calls = all_calls(context)
             if not any(c.open_ended or c.keywords.get("trust_remote_code") for c in calls):
-                yield _untrusted(at, "pass trust_remote_code=True to from_pretrained")
+                yield UNTRUSTED_BY_SCRIPT.finding(at)
 
 
 def _is_built_in(context: CheckContext, model: ModelFiles) -> bool:
@@ -119,14 +123,6 @@ def _is_built_in(context: CheckContext, model: ModelFiles) -> bool:
     span = span_of("model_types", str(model.config.get("model_type")))
     version = version_of(context, "transformers")
     return span is not None and (version is None or version >= span.added)
-
-
-def _untrusted(at: str, how: str) -> Finding:
-    return replace(
-        REMOTE_CODE_NEEDED.finding(at),
-        message="This model is defined by Python code of its own, which runs only on request.",
-        fix=f"Read that code and, if you trust it, {how}.",
-    )
 
 
 INVALID_GENERATION_CONFIG = Problem(

@@ -1,11 +1,9 @@
 """Where a model's files lie: the archive, its folders, the script, and what should not be there."""
 
-import ast
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 from moorage.artifact.layout import CONFIG_NAMES, WEIGHT_SUFFIXES, is_gguf
 from moorage.artifact.model_files import ModelFiles
@@ -16,17 +14,17 @@ from moorage.catalog.problems.files import NOT_A_MODEL, NOT_GZIP
 from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
 from moorage.checks.context import CheckContext
 from moorage.checks.hosting import loads_as_saved, model_fn, served_models, server_kind, trusts_code
-from moorage.checks.rules import rule
-from moorage.checks.rules.hook_definitions import parse_script
+from moorage.checks.programs.flow import Function
+from moorage.checks.programs.reading import parse
+from moorage.checks.rules import as_warning, rule
 from moorage.core.findings import Finding
 from moorage.core.wording import size, some
 
 _TRAINING = re.compile(
     r"(checkpoint-\d+/|global_step\d+/|\.git/|(optimizer|scheduler|rng_state)[^/]*\.(pt|pth|bin)$)"
 )
-_NOTICEABLE = 100_000_000
+_MIN_LEFTOVER_BYTES = 100_000_000
 _REPACK = "tar -czhf model.tar.gz -C MODEL_FOLDER ."
-_PACK = "tar -czhf model.tar.gz -C {} ."
 
 
 LINK_IN_ARCHIVE = Problem(
@@ -46,7 +44,7 @@ def archive_is_sound(context: CheckContext) -> Iterator[Finding]:
             if fault.code != NOT_GZIP.code or context.is_stock:
                 yield fault
             elif not snapshot.source.endswith(".tar"):
-                yield replace(fault, severity="warning")
+                yield as_warning(fault)
         links = {name: entry for name, entry in snapshot.files.items() if entry.link}
         if broken := [entry.fault for entry in links.values() if entry.fault]:
             yield broken[0]
@@ -79,10 +77,13 @@ MODEL_IN_SUBFOLDER = Problem(
     "model-in-subfolder",
     "layout",
     "{what} in {folder}, and the server looks only at the top.",
-    "{hint}",
+    f"Move the files of one model to the top, then: {_REPACK}",
     about="The config, the weights and the tokenizer must lie at the top of the archive, with "
     "the script in code/. Packing a folder by its name puts them all one level down.",
     remedy=f"Put the files in one folder, and pack its contents: {_REPACK}",
+)
+WRAPPING_FOLDER = MODEL_IN_SUBFOLDER.variant(
+    fix="Pack the folder's contents, not the folder: tar -czhf model.tar.gz -C {root} ."
 )
 
 
@@ -99,12 +100,10 @@ def model_is_at_the_top(context: CheckContext) -> Iterator[Finding]:
         found = server_kind(context) == "moorage" and model.root.count("/") == len(homes) == 1
         if model.root and not found and not model.gguf and _is_sought_at_top(context, model):
             wraps = all(name.startswith((model.root, ".")) for name in files)
-            folder = model.root.rstrip("/") if wraps else "MODEL_FOLDER"
-            hint = f"Pack the folder's contents, not the folder: {_PACK.format(folder)}"
-            if not wraps:
-                hint = f"Move the files of one model to the top, then: {_PACK.format(folder)}"
             places = some(f"{home}/" for home in sorted(homes))
-            yield MODEL_IN_SUBFOLDER.finding(source, what="The model is", folder=places, hint=hint)
+            yield (WRAPPING_FOLDER if wraps else MODEL_IN_SUBFOLDER).finding(
+                source, what="The model is", folder=places, root=model.root.rstrip("/")
+            )
 
 
 def _is_sought_at_top(context: CheckContext, model: ModelFiles) -> bool:
@@ -117,6 +116,19 @@ def _is_sought_at_top(context: CheckContext, model: ModelFiles) -> bool:
     return loads_as_saved(context)
 
 
+NO_CONFIG = NOT_A_MODEL.variant(
+    message="{source} has no config.json or adapter_config.json. It holds {contents}.",
+    fix="Save the model with save_pretrained, and keep every file that it writes.",
+)
+NESTED_ARCHIVE = NO_CONFIG.variant(fix="An archive inside is not unpacked. Name {inner[0]} itself.")
+TORCH_SAVED = NO_CONFIG.variant(
+    fix=f"What torch.save wrote needs a model_fn of your own to load it. Or: {NO_CONFIG.fix}"
+)
+DIFFUSERS_PIPELINE = NO_CONFIG.variant(
+    fix="This is a diffusers pipeline. Load it in a model_fn of your own."
+)
+
+
 @rule
 def there_is_a_config(context: CheckContext) -> Iterator[Finding]:
     for model in served_models(context) if loads_as_saved(context) else ():
@@ -124,16 +136,14 @@ def there_is_a_config(context: CheckContext) -> Iterator[Finding]:
         is_gguf_model = snapshot.kind == "file" or any(map(is_gguf, snapshot.files))
         if is_gguf_model or any(model.file(marker) for marker in CONFIG_NAMES):
             continue
-        hint = "Save the model with save_pretrained, and keep every file that it writes."
         if inner := [name for name in snapshot.files if name.endswith((".tar.gz", ".tar", ".zip"))]:
-            hint = f"An archive inside is not unpacked. Name {inner[0]} itself."
+            problem = NESTED_ARCHIVE
         elif any(name.endswith((".pt", ".pth", ".ckpt", ".pkl")) for name in snapshot.files):
-            hint = f"What torch.save wrote needs a model_fn of your own to load it. Or: {hint}"
-        elif "model_index.json" in snapshot.files:
-            hint = "This is a diffusers pipeline. Load it in a model_fn of your own."
-        contents = some(sorted(snapshot.files), 5) or "nothing"
-        found = f"{snapshot.source} has no config.json or adapter_config.json. It holds {contents}."
-        yield NOT_A_MODEL.finding(snapshot.source, found=found, hint=hint)
+            problem = TORCH_SAVED
+        else:
+            problem = DIFFUSERS_PIPELINE if "model_index.json" in snapshot.files else NO_CONFIG
+        contents, source = some(sorted(snapshot.files), 5) or "nothing", snapshot.source
+        yield problem.finding(source, source=source, contents=contents, inner=inner)
 
 
 MISSING_SCRIPT = Problem(
@@ -143,14 +153,28 @@ MISSING_SCRIPT = Problem(
     "Pack the script there, or unset SAGEMAKER_PROGRAM.",
     about="SAGEMAKER_PROGRAM names a script that is not in the model.",
 )
+MISPLACED_SCRIPT = Problem(
+    "misplaced-script",
+    "layout",
+    "{found} defines {hooks}, but only {expected} is loaded, so it would never run.",
+    "Move it to {expected}, beside the model's files.",
+    about="The script is not where the server looks for it.",
+    remedy="Move it to code/inference.py.",
+)
+MISNAMED_SCRIPT = MISPLACED_SCRIPT.variant(
+    fix="Rename it to {expected}, or set SAGEMAKER_PROGRAM={name}."
+)
+HUB_SCRIPT_NOT_RUN = SCRIPT_NOT_RUN.variant(
+    message="The model's {script} is not run, because it comes from the Hub.",
+    fix="To run it, add --trust-remote-code.",
+)
 
 
 @rule
 def script_is_where_it_is_sought(context: CheckContext) -> Iterator[Finding]:
     # The SDK puts an entry_point into the archive itself.
-    if server_kind(context) not in ("moorage", "toolkit") or (
-        "entry_point" in context.deployment.settings
-    ):
+    by_sdk = "entry_point" in context.deployment.settings
+    if by_sdk or server_kind(context) not in ("moorage", "toolkit"):
         return
     program = str(context.deployment.env.get("SAGEMAKER_PROGRAM") or DEFAULT_PROGRAM)
     stem = f"code/{module_name(program).replace('.', '/')}"
@@ -159,9 +183,7 @@ def script_is_where_it_is_sought(context: CheckContext) -> Iterator[Finding]:
         present = any(place in model.snapshot.files for place in places)
         if model.snapshot.kind == "hub":
             if present and not context.is_stock and not trusts_code(context):
-                facts = {"reason": "it comes from the Hub", "script": f"{stem}.py"}
-                hint = "To run it, add --trust-remote-code."
-                yield SCRIPT_NOT_RUN.finding(model.snapshot.source, hint=hint, **facts)
+                yield HUB_SCRIPT_NOT_RUN.finding(model.snapshot.source, script=f"{stem}.py")
         elif not present and model.snapshot.kind != "file":
             if finding := _misplaced(model, f"{stem}.py"):
                 yield finding
@@ -169,37 +191,16 @@ def script_is_where_it_is_sought(context: CheckContext) -> Iterator[Finding]:
                 yield MISSING_SCRIPT.finding(model.snapshot.source, expected=f"{stem}.py")
 
 
-MISPLACED_SCRIPT = Problem(
-    "misplaced-script",
-    "layout",
-    "{found} defines {hooks}, but only {expected} is loaded, so it would never run.",
-    "{hint}",
-    about="The script is not where the server looks for it.",
-    remedy="Move it to code/inference.py.",
-)
-
-
 def check_absent_script(top: Path, program: str) -> list[Finding]:
-    """For a model with no script where it belongs: is there one somewhere else?"""
+    """The same check for `serve`, on a folder whose script was not found."""
     expected = f"code/{module_name(program).replace('.', '/')}.py"
     for path in (path for depth in range(4) for path in sorted(top.glob("*/" * depth + "*.py*"))):
         found = path.relative_to(top)
         if path.suffix == ".pyc" or any(part.startswith(".") for part in found.parts):
             continue
-        hooks = []
-        with suppress(SyntaxError, ValueError, RecursionError, OSError):
-            body = parse_script(path).body
-            hooks = [
-                node.name
-                for node in body
-                if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name in HOOKS
-            ]
-        if hooks:
-            hint = f"Move it to {expected}, beside the model's files."
-            if found.parent == Path("code") and path.suffix == ".py":
-                hint = f"Rename it to {expected}, or set SAGEMAKER_PROGRAM={path.name}."
-            facts = {"found": found, "hooks": ", ".join(hooks), "expected": expected, "hint": hint}
-            return [MISPLACED_SCRIPT.finding(path, **facts)]
+        with suppress(OSError):
+            if hooks := _hooks_in(path.read_bytes()):
+                return [_wrong_place(path, found, str(found), hooks, expected)]
     if module_name(program) != "inference":
         return [MISSING_SCRIPT.finding(top, expected=expected)]
     return []
@@ -209,23 +210,23 @@ def _misplaced(model: ModelFiles, expected: str) -> Finding | None:
     for name, entry in model.snapshot.files.items():
         path = PurePosixPath(name.removeprefix(model.root))
         if path.suffix == ".py" and (hooks := _hooks_in(entry.content or b"")):
-            hint = f"Move it to {expected}, beside the model's files."
-            if str(path.parent) == "code":
-                hint = f"Rename it to {expected}, or set SAGEMAKER_PROGRAM={path.name}."
-            facts = {"found": name, "hooks": ", ".join(hooks), "expected": expected, "hint": hint}
-            return MISPLACED_SCRIPT.finding(model.snapshot.where(name), **facts)
+            return _wrong_place(model.snapshot.where(name), path, name, hooks, expected)
     return None
 
 
-def _hooks_in(content: bytes) -> list[str]:
+def _wrong_place(at: object, path: PurePath, found: str, hooks: str, expected: str) -> Finding:
+    in_code = str(path.parent) == "code" and path.suffix == ".py"
+    problem = MISNAMED_SCRIPT if in_code else MISPLACED_SCRIPT
+    return problem.finding(at, found=found, hooks=hooks, expected=expected, name=path.name)
+
+
+def _hooks_in(content: bytes) -> str:
     # A model's own code runs to thousands of lines, and is not worth parsing.
     if b"_fn" in content:
         with suppress(SyntaxError, ValueError, RecursionError):
-            functions = (
-                node for node in ast.parse(content).body if isinstance(node, ast.FunctionDef)
-            )
-            return [function.name for function in functions if function.name in HOOKS]
-    return []
+            functions = (node for node in parse(content).body if isinstance(node, Function))
+            return ", ".join(function.name for function in functions if function.name in HOOKS)
+    return ""
 
 
 TRAINING_LEFTOVERS = Problem(
@@ -243,15 +244,14 @@ TRAINING_LEFTOVERS = Problem(
 def no_training_leftovers(context: CheckContext) -> Iterator[Finding]:
     for model in served_models(context):
         # Of a folder or a prefix, Moorage takes only what it needs.
-        if model.snapshot.kind != "archive" and not (
-            context.is_stock and model.snapshot.kind != "hub"
-        ):
+        kind = model.snapshot.kind
+        if kind != "archive" and (kind == "hub" or not context.is_stock):
             continue
         sizes: dict[str, int] = {}
         for name, entry in model.snapshot.files.items():
             if found := _TRAINING.match(name.removeprefix(model.root)):
                 sizes[found[0]] = sizes.get(found[0], 0) + entry.size
-        if (total := sum(sizes.values())) >= _NOTICEABLE:
+        if (total := sum(sizes.values())) >= _MIN_LEFTOVER_BYTES:
             yield TRAINING_LEFTOVERS.finding(
                 model.snapshot.source, size=size(total), names=some(sorted(sizes))
             )

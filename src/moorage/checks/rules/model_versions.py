@@ -10,11 +10,12 @@ from packaging.version import Version
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog import features
 from moorage.catalog.problem import Problem
+from moorage.catalog.problems.loading import UNKNOWN_ARCHITECTURE
 from moorage.catalog.releases import members, releases, span_of
 from moorage.checks.context import CheckContext
 from moorage.checks.environment import Environment, environment_of, has_loader, running_programs
 from moorage.checks.rules import as_warning, rule
-from moorage.checks.versions import outlived, unmet
+from moorage.checks.versions import LIBRARY_TOO_OLD, outlived, unmet
 from moorage.core.findings import Finding
 from moorage.core.wording import some
 
@@ -29,23 +30,16 @@ def _loaded(context: CheckContext) -> Iterator[tuple[ModelFiles, Environment]]:
             yield model.whole, environment
 
 
-def _at(model: ModelFiles, name: str = "config.json") -> str:
-    return model.snapshot.where(model.root + name)
-
-
 def _has(model: ModelFiles, *names: str) -> bool:
-    return any(model.root + name in model.snapshot.files for name in names)
+    return any(map(model.file, names))
 
 
 def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
     return section if isinstance(section := config.get(key), dict) else {}
 
 
-ARCHITECTURE_TOO_NEW = Problem(
-    "unknown-architecture",
-    "dependencies",
-    "{what} needs {package} {needed} or later, and {origin} {version}.",
-    "{hint}",
+ARCHITECTURE_TOO_NEW = UNKNOWN_ARCHITECTURE.variant(
+    message=LIBRARY_TOO_OLD.message, fix=LIBRARY_TOO_OLD.fix
 )
 ARCHITECTURE_NEVER_RELEASED = Problem(
     "unknown-architecture",
@@ -63,17 +57,17 @@ def model_type_is_known(context: CheckContext) -> Iterator[Finding]:
         kind = model.config.get("model_type")
         if not isinstance(kind, str) or model.config.get("auto_map"):
             continue
-        what = f"The model type '{kind}'"
+        what, at = f"The model type '{kind}'", model.where("config.json")
         if span := span_of("model_types", kind):
             least = {"transformers": str(span.added), "tgi": features.TGI_MODEL_TYPES.get(kind, "")}
-            yield from unmet(environment, what, least, _at(model), ARCHITECTURE_TOO_NEW)
+            yield from unmet(environment, what, least, at, ARCHITECTURE_TOO_NEW)
             if span.removed:
-                yield from outlived(environment, what, span.removed, _at(model))
+                yield from outlived(environment, what, span.removed, at)
         elif not has_loader(context) and _is_covered(environment):
             close = get_close_matches(kind[:100], members("model_types"), 1, 0.8)
             hint = f"Did you mean '{close[0]}'?" if close else "A newer release may have it."
             yield ARCHITECTURE_NEVER_RELEASED.finding(
-                _at(model), newest=releases()[-1], model_type=kind, hint=hint
+                at, newest=releases()[-1], model_type=kind, hint=hint
             )
 
 
@@ -99,7 +93,10 @@ def config_is_understood(context: CheckContext) -> Iterator[Finding]:
     for model, environment in _loaded(context):
         if model.config.get("auto_map"):
             continue
-        config, at = _section(model.config, "text_config") or model.config, _at(model)
+        config, at = (
+            _section(model.config, "text_config") or model.config,
+            model.where("config.json"),
+        )
         heads, shared = config.get("num_attention_heads"), config.get("num_key_value_heads")
         if config.get("model_type") == "llama" and heads and shared not in (None, heads):
             what = f"Llama with {shared} key-value heads for {heads} heads"
@@ -117,7 +114,7 @@ def config_is_understood(context: CheckContext) -> Iterator[Finding]:
 @rule
 def model_has_its_libraries(context: CheckContext) -> Iterator[Finding]:
     for model, environment in _loaded(context):
-        at, config = _at(model), model.config
+        at, config = model.where("config.json"), model.config
         quantization = _section(config, "quantization_config")
         method = str(quantization.get("quant_method", "")).lower()
         least = features.QUANTIZATIONS.get(method, {})
@@ -133,19 +130,23 @@ def model_has_its_libraries(context: CheckContext) -> Iterator[Finding]:
             yield from unmet(environment, "The model's backbone", {"timm": ""}, at)
         if _has(model, *features.SENTENCEPIECE_FILES) and not _has(model, "tokenizer.json"):
             what = "A tokenizer without tokenizer.json"
-            yield from unmet(environment, what, {"sentencepiece": ""}, _at(model, ""))
+            yield from unmet(
+                environment, what, {"sentencepiece": ""}, model.snapshot.where(model.root)
+            )
         pickled = _has(model, "pytorch_model.bin", "pytorch_model.bin.index.json")
         if _has(model, "model.safetensors", "model.safetensors.index.json") and not pickled:
             what = "A model saved only as safetensors"
-            yield from list(unmet(environment, what, features.SAFETENSORS, _at(model, "")))[:1]
+            yield from list(
+                unmet(environment, what, features.SAFETENSORS, model.snapshot.where(model.root))
+            )[:1]
 
 
 @rule
 def tokenizer_format_is_understood(context: CheckContext) -> Iterator[Finding]:
     environment = environment_of(context)
     for model in context.models:
-        entry = model.snapshot.files.get(model.root + "tokenizer.json")
-        content, at = (entry and entry.content) or b"", _at(model, "tokenizer.json")
+        entry = model.file("tokenizer.json")
+        content, at = (entry and entry.content) or b"", model.where("tokenizer.json")
         if _PAIRS.search(content):
             what = "A tokenizer.json with merges as pairs (tokenizers 0.20)"
             yield from unmet(environment, what, features.MERGES_AS_PAIRS, at)
@@ -162,7 +163,7 @@ def adapter_can_be_loaded(context: CheckContext) -> Iterator[Finding]:
     for model in (*context.models, *context.adapters):
         if model.adapter_config is None:
             continue
-        at = _at(model, "adapter_config.json")
+        at = model.where("adapter_config.json")
         if not uses_peft:
             found = unmet(environment, "Applying the adapter", features.ADAPTER, at)
             # Beside whole weights it is left out silently, and the model still answers.

@@ -8,10 +8,12 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from moorage.catalog.features import CLASHES, MLFLOW_FOR_TRANSFORMERS_5
+from moorage.catalog.platforms import DATABRICKS
 from moorage.catalog.problem import Problem
 from moorage.catalog.releases import needs_of
 from moorage.checks.context import CheckContext
 from moorage.checks.environment import Environment, environment_of, floor_of, wanted_in
+from moorage.checks.hosting import all_calls, mlflow_flavors
 from moorage.checks.rules import as_warning, rule
 from moorage.checks.versions import FIVE, outlived, require
 from moorage.core.findings import Finding
@@ -25,7 +27,7 @@ CONFLICTING_REQUIREMENTS = Problem(
     "conflicting-requirements",
     "dependencies",
     "{one} does not go with {other}: {reason}.",
-    "{hint}",
+    "{edit}.",
     about="Two packages, or two lines for one package, ask for versions that exclude each other.",
     remedy="Change one of the pins, or remove it and let pip choose.",
 )
@@ -44,7 +46,7 @@ def _clash(environment: Environment, one: str, other: str, reason: str, line: st
         one=described(one),
         other=described(other),
         reason=reason,
-        hint=f"{require(environment, Requirement(line).name, line)}.",
+        edit=require(environment, Requirement(line).name, line),
     )
 
 
@@ -82,6 +84,12 @@ def container_is_not_downgraded(context: CheckContext) -> Iterator[Finding]:
             )
 
 
+CONFLICTING_LINES = CONFLICTING_REQUIREMENTS.variant(
+    message="{one} does not go with {other}: no version satisfies both.",
+    fix="Remove one of the two lines.",
+)
+
+
 @rule
 def lines_agree(context: CheckContext) -> Iterator[Finding]:
     python = environment_of(context).python
@@ -93,12 +101,8 @@ def lines_agree(context: CheckContext) -> Iterator[Finding]:
                 both = one.requirement.specifier & other.requirement.specifier
                 pins = [pin for pin in (one.pin, other.pin) if pin]
                 if pins and not any(both.contains(pin, prereleases=True) for pin in pins):
-                    yield CONFLICTING_REQUIREMENTS.finding(
-                        other.line.location,
-                        one=one.line.shown,
-                        other=other.line.shown,
-                        reason="no version satisfies both",
-                        hint="Remove one of the two lines.",
+                    yield CONFLICTING_LINES.finding(
+                        other.line.location, one=one.line.shown, other=other.line.shown
                     )
                     break
 
@@ -156,7 +160,7 @@ def _comes_newest(
     name = requirement.name
     free = name in environment.installed and not _changed(environment, name)
     unbounded = floor_of(requirement.specifier) is not None
-    return context.deployment.target == "databricks" and free and unbounded
+    return context.deployment.target == DATABRICKS.name and free and unbounded
 
 
 @rule
@@ -191,7 +195,5 @@ def server_runs_on_this_transformers(context: CheckContext) -> Iterator[Finding]
 
 
 def _has_flavor(context: CheckContext) -> bool:
-    flavors = context.mlflow.description.get("flavors") if context.mlflow else None
-    calls = (call.name for program in context.programs for call in program.calls)
-    logged = any(name.startswith("mlflow.transformers.") for name in calls)
-    return logged or (isinstance(flavors, dict) and "transformers" in flavors)
+    logged = any(call.name.startswith("mlflow.transformers.") for call in all_calls(context))
+    return logged or "transformers" in mlflow_flavors(context)

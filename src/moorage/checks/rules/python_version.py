@@ -34,7 +34,7 @@ PYTHON_TOO_OLD = Problem(
     "python-too-old",
     "dependencies",
     "{what} needs Python {needed} or later, and {base} has {version}.",
-    "{hint}",
+    "Write it in the older way, or use a newer container.",
     about="The code or a requirement needs a newer Python than the container has.",
     remedy="Use a newer container, or code and versions that suit its Python.",
 )
@@ -45,12 +45,11 @@ def python_runs_the_code(context: CheckContext) -> Iterator[Finding]:
     environment = environment_of(context)
     if (python := environment.python) is None:
         return
-    hint = "Write it in the older way, or use a newer container."
     for program in running_programs(context):
         for (what, needed), at in dict(reversed(list(_newer_python(program)))).items():
             if python < Version(needed):
                 yield PYTHON_TOO_OLD.finding(
-                    at, what=what, needed=needed, base=environment.name, version=python, hint=hint
+                    at, what=what, needed=needed, base=environment.name, version=python
                 )
 
 
@@ -74,6 +73,16 @@ def _newer_python(program: Program) -> Iterator[tuple[tuple[str, str], str]]:
                     yield ("An annotation like list[str]", "3.9"), program.locate(node.lineno)
 
 
+PIN_NEEDS_NEWER_PYTHON = PYTHON_TOO_OLD.variant(
+    fix="Ask for an older {name}, or use an image with a newer Python."
+)
+NO_WHEEL = CONFLICTING_REQUIREMENTS.variant(
+    message="{what} does not go with Python {version} of {base}: it, or a library that it pins, "
+    "has no wheel for that Python.",
+    fix="Write {name}>={first}, or remove the line.",
+)
+
+
 @rule
 def python_suits_the_pins(context: CheckContext) -> Iterator[Finding]:
     environment = environment_of(context)
@@ -82,22 +91,13 @@ def python_suits_the_pins(context: CheckContext) -> Iterator[Finding]:
     for wanted in environment.wanted:
         name, text, at = wanted.name, wanted.line.shown, wanted.line.location
         needed = _least_python(name, floor_of(wanted.requirement.specifier))
+        facts = {"what": text, "name": name, "base": environment.name, "version": python}
         if needed and python < needed:
-            hint = f"Ask for an older {name}, or use an image with a newer Python."
-            yield PYTHON_TOO_OLD.finding(
-                at, what=text, needed=needed, base=environment.name, version=python, hint=hint
-            )
+            yield PIN_NEEDS_NEWER_PYTHON.finding(at, needed=needed, **facts)
         first = FIRST_WHEELS.get(str(python), {}).get(name)
         if first and wanted.pin and wanted.pin < Version(first):
-            found = CONFLICTING_REQUIREMENTS.finding(
-                at,
-                one=text,
-                other=f"Python {python} of {environment.name}",
-                reason="it, or a library that it pins, has no wheel for that Python",
-                hint=f"Write {name}>={first}, or remove the line.",
-            )
             # The others can be built from source, given a compiler.
-            yield found if name == "torch" else as_warning(found)
+            yield as_warning(NO_WHEEL.finding(at, first=first, **facts), when=name != "torch")
 
 
 def _least_python(package: str, version: Version | None) -> Version | None:

@@ -31,19 +31,37 @@ _URL = re.compile(r"[a-z+]+://|git\+")
 _CONDA_BUILD = re.compile(r"^\s*- *([\w-]+=[\d.]+)\+(\w+)", re.MULTILINE)
 
 
+def _invalid(problem: Problem, line: RequirementLine, reason: str, **facts: object) -> Finding:
+    return problem.finding(line.location, line=shorten(line.shown, 120), reason=reason, **facts)
+
+
 INVALID_REQUIREMENT = Problem(
     "invalid-requirement",
     "dependencies",
     "pip cannot install '{line}': {reason}.",
-    "{hint}",
+    "Remove the line.",
     about="A line of the requirements cannot be installed, so the endpoint never starts.",
     remedy="Write one published package a line, as name==version.",
 )
-
-
-def _invalid(line: RequirementLine, reason: str, hint: str) -> Finding:
-    text = shorten(line.shown, 120)
-    return INVALID_REQUIREMENT.finding(line.location, line=text, reason=reason, hint=hint)
+UNKNOWN_PIP_OPTION = INVALID_REQUIREMENT.variant(fix="Remove it.")
+MISWRITTEN_LINE = INVALID_REQUIREMENT.variant(fix="Write {right}.")
+PIP_COMMAND = INVALID_REQUIREMENT.variant(
+    fix="Leave out the command, and write one package a line: {packages}"
+)
+UNREADABLE_LINE = INVALID_REQUIREMENT.variant(
+    fix="Write one package a line, as name==version, with no quotes or commas."
+)
+INCLUDED_FILE = NOT_CHECKED.variant(
+    message="'{line}' could not be checked: it names another file.",
+    fix="Add that file to the paths.",
+)
+LOCAL_REQUIREMENT = Problem(
+    "local-requirement",
+    "dependencies",
+    "'{line}' names a path on the machine that wrote it, which the endpoint does not have.",
+    "Write name==version (`pip list --format=freeze` does), or ship the wheel beside the file.",
+    about="A requirement names a local path, as `pip freeze` writes in a conda environment.",
+)
 
 
 @rule
@@ -60,7 +78,7 @@ def pip_takes_each_line(context: CheckContext) -> Iterator[Finding]:
             elif _PATH.match(target) or (_is_relative(target) and not _URL.match(target)):
                 yield from _path(context, file, line, target)
             elif not _URL.match(target):
-                yield _invalid(line, "it is not a requirement", _correction(line.shown))
+                yield _not_a_requirement(line)
 
 
 def _is_relative(target: str) -> bool:
@@ -69,19 +87,9 @@ def _is_relative(target: str) -> bool:
 
 def _option(line: RequirementLine) -> Iterator[Finding]:
     if not _OPTION.match(line.text):
-        yield _invalid(line, "a requirements file has no such option", "Remove it.")
+        yield _invalid(UNKNOWN_PIP_OPTION, line, "a requirements file has no such option")
     elif line.text.startswith(("-r", "--requirement")):
-        facts = {"reason": "it names another file.", "hint": "Add that file to the paths."}
-        yield NOT_CHECKED.finding(line.location, what=f"'{line.shown}'", **facts)
-
-
-LOCAL_REQUIREMENT = Problem(
-    "local-requirement",
-    "dependencies",
-    "'{line}' names a path on the machine that wrote it, which the endpoint does not have.",
-    "Write name==version (`pip list --format=freeze` does), or ship the wheel beside the file.",
-    about="A requirement names a local path, as `pip freeze` writes in a conda environment.",
-)
+        yield INCLUDED_FILE.finding(line.location, line=line.shown)
 
 
 def _path(
@@ -102,12 +110,13 @@ def _path(
             yield found
 
 
-def _correction(text: str) -> str:
-    if found := re.match(r"[!%]?pip3? install +(.+)", text):
-        return f"Leave out the command, and write one package a line: {shorten(found[1], 80)}"
-    if found := re.fullmatch(r"([\w.-]+)(?: *[=:] *| +)(\d[\w.]*)(=\S+)?", text):
-        return f"Write {found[1]}=={found[2]}."
-    return "Write one package a line, as name==version, with no quotes or commas."
+def _not_a_requirement(line: RequirementLine) -> Finding:
+    reason = "it is not a requirement"
+    if found := re.match(r"[!%]?pip3? install +(.+)", line.shown):
+        return _invalid(PIP_COMMAND, line, reason, packages=shorten(found[1], 80))
+    if found := re.fullmatch(r"([\w.-]+)(?: *[=:] *| +)(\d[\w.]*)(=\S+)?", line.shown):
+        return _invalid(MISWRITTEN_LINE, line, reason, right=f"{found[1]}=={found[2]}")
+    return _invalid(UNREADABLE_LINE, line, reason)
 
 
 PASSWORD_IN_REQUIREMENTS = Problem(
@@ -129,6 +138,12 @@ def no_password_is_shipped(context: CheckContext) -> Iterator[Finding]:
                 yield PASSWORD_IN_REQUIREMENTS.finding(line.location)
 
 
+# This is a warning, because the line passes where that very build is installed already.
+LOCAL_VERSION = INVALID_REQUIREMENT.variant(
+    fix="Write {public}, or add its --extra-index-url.", severity="warning"
+)
+
+
 @rule
 def packages_exist(context: CheckContext) -> Iterator[Finding]:
     python = environment_of(context).python
@@ -142,24 +157,21 @@ def packages_exist(context: CheckContext) -> Iterator[Finding]:
 def _unpublished(wanted: Wanted, other_index: bool) -> Iterator[Finding]:
     name, line = wanted.name, wanted.line
     if right := packages.MISNAMED.get(name):
-        yield _invalid(line, f"the package is published as {right}", f"Write {right}.")
+        yield _invalid(MISWRITTEN_LINE, line, f"the package is published as {right}", right=right)
     elif name in (*sys.stdlib_module_names, "python") and name not in packages.BACKPORTS:
-        found = _invalid(line, "it is part of Python", "Remove the line.")
+        found = _invalid(INVALID_REQUIREMENT, line, "it is part of Python")
         # Someone may have published a package of the same name.
-        yield found if name in packages.NEVER_PUBLISHED else as_warning(found)
+        yield as_warning(found, when=name not in packages.NEVER_PUBLISHED)
     elif name in packages.NOT_FOR_LINUX or name.startswith("pyobjc-"):
-        yield _invalid(line, "it is not made for Linux", "Remove the line.")
+        yield _invalid(INVALID_REQUIREMENT, line, "it is not made for Linux")
     elif wanted.pin and wanted.pin.local and not other_index:
-        hint = f"Write {name}=={wanted.pin.public}, or add its --extra-index-url."
-        # It passes where that very build is installed already.
-        yield as_warning(_invalid(line, f"PyPI has no +{wanted.pin.local} builds", hint))
+        reason = f"PyPI has no +{wanted.pin.local} builds"
+        yield _invalid(LOCAL_VERSION, line, reason, public=f"{name}=={wanted.pin.public}")
 
 
-CONDA_BUILD_ABSENT = Problem(
-    "invalid-requirement",
-    "dependencies",
-    "conda cannot install {pin}+{build}: its channels have no version with that suffix.",
-    "Write {pin}.",
+CONDA_BUILD_ABSENT = INVALID_REQUIREMENT.variant(
+    message="conda cannot install {pin}+{build}: its channels have no version with that suffix.",
+    fix="Write {pin}.",
 )
 
 

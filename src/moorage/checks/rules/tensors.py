@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from moorage.artifact.model_files import ModelFiles
@@ -13,8 +12,14 @@ from moorage.catalog.problems.loading import (
     WEIGHT_SHAPE_MISMATCH,
 )
 from moorage.checks.context import CheckContext
-from moorage.checks.hosting import loaded_models, loads_as_saved, server_kind
-from moorage.checks.rules import rule
+from moorage.checks.hosting import (
+    architecture_of,
+    is_causal_lm,
+    loaded_models,
+    loads_as_saved,
+    server_kind,
+)
+from moorage.checks.rules import as_warning, rule
 from moorage.checks.vocabulary import EMBEDDING
 from moorage.core.findings import Finding
 from moorage.core.wording import some
@@ -24,21 +29,12 @@ _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "granite
 # Their embeddings are as wide as the model.
 _UNPROJECTED = (*_LLAMA_LIKE, "bert", "roberta", "xlm-roberta", "distilbert", "gpt2", "phi3", "t5")
 _LAYER = re.compile(r"(?:\w+\.)?(?:layers|h|encoder\.layer|transformer\.layer)\.(\d+)\.(.+)")
-_WRAPPERS = (
-    (
-        r"^base_model\.model\.|\.(lora_A|base_layer)\.",
-        "It was saved with its LoRA layers in place: call merge_and_unload() first.",
-    ),
-    (r"^module\.", "It was saved inside DataParallel: save model.module instead."),
-    (r"(^|\.)_orig_mod\.", "It was saved after torch.compile: save model._orig_mod instead."),
-)
 _HEADS = {
     "ForSequenceClassification": r"classif|score|logits_proj",
     "ForTokenClassification": r"classif|score",
     "ForQuestionAnswering": r"qa_outputs|classif|span_head|decoder|logits|output",
     "ForImageClassification": r"classif|head|fc\.",
 }
-_WHOLE = "Use a checkpoint that was saved whole and trained for this task."
 
 
 @rule
@@ -54,21 +50,22 @@ def tensors_match_the_config(context: CheckContext) -> Iterator[Finding]:
         if finding := next(filter(None, (check(model) for check in checks)), None):
             tolerated = finding.code == UNUSED_WEIGHTS.code and server_kind(context) != "moorage"
             certain = (loads_as_saved(context) or context.mlflow) and not tolerated
-            yield finding if certain else replace(finding, severity="warning")
+            yield as_warning(finding, when=not certain)
 
 
 def _number(config: dict[str, Any], *names: str) -> int | None:
     return next((config[name] for name in names if type(config.get(name)) is int), None)
 
 
-def _architecture(model: ModelFiles) -> str:
-    named = model.config.get("architectures")
-    return str(named[0]) if named and isinstance(named, list) else "the model"
+INCOMPLETE_CHECKPOINT = UNINITIALISED_WEIGHTS.variant(
+    fix="Use a checkpoint that was saved whole and trained for this task."
+)
 
 
-def _lacking(model: ModelFiles, names: list[str], hint: str, detail: str = "") -> Finding:
-    facts = {"count": len(names), "names": some(names), "detail": detail, "hint": hint}
-    return UNINITIALISED_WEIGHTS.finding(model.where(), architecture=_architecture(model), **facts)
+def _lacking(problem: Problem, model: ModelFiles, names: list[str], detail: str = "") -> Finding:
+    facts = {"count": len(names), "names": some(names), "detail": detail}
+    architecture = architecture_of(model) or "the model"
+    return problem.finding(model.where(), architecture=architecture, **facts)
 
 
 EMPTY_TENSORS = Problem(
@@ -95,12 +92,26 @@ def _empty(model: ModelFiles) -> Finding | None:
     )
 
 
+# By the pattern that a wrapper leaves in the names of the tensors.
+_WRAPPERS = {
+    r"^base_model\.model\.|\.(lora_A|base_layer)\.": UNINITIALISED_WEIGHTS.variant(
+        fix="It was saved with its LoRA layers in place: call merge_and_unload() first."
+    ),
+    r"^module\.": UNINITIALISED_WEIGHTS.variant(
+        fix="It was saved inside DataParallel: save model.module instead."
+    ),
+    r"(^|\.)_orig_mod\.": UNINITIALISED_WEIGHTS.variant(
+        fix="It was saved after torch.compile: save model._orig_mod instead."
+    ),
+}
+
+
 def _wrapped(model: ModelFiles) -> Finding | None:
-    for pattern, hint in _WRAPPERS:
+    for pattern, problem in _WRAPPERS.items():
         if names := list(filter(re.compile(pattern).search, model.tensors)):
             plain = (re.sub(pattern, ".", name).lstrip(".") for name in names)
             detail = f" It holds others instead: {some(names, 2)}."
-            return _lacking(model, list(dict.fromkeys(plain)), hint, detail)
+            return _lacking(problem, model, list(dict.fromkeys(plain)), detail)
     return None
 
 
@@ -115,7 +126,7 @@ def _shapes(model: ModelFiles) -> Finding | None:
 
 def _expected_shapes(model: ModelFiles) -> Iterator[tuple[str, tuple[int, ...]]]:
     config, kind = model.config, model.config.get("model_type")
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    text = model.text_config
     hidden = _number(text, "hidden_size", "n_embd", "d_model", "dim")
     packed = "quantization_config" in config or "quantization" in config
     embeddings = {name: t.shape for name, t in model.tensors.items() if EMBEDDING.search(name)}
@@ -133,7 +144,7 @@ def _expected_shapes(model: ModelFiles) -> Iterator[tuple[str, tuple[int, ...]]]
             derived = hidden // heads if kind in ("llama", "mistral", "qwen2") else 0
             if each := _number(config, "head_dim") or derived:
                 yield "model.layers.0.self_attn.k_proj.weight", (shared * each, hidden)
-    if _architecture(model).endswith(("SequenceClassification", "TokenClassification")):
+    if architecture_of(model).endswith(("SequenceClassification", "TokenClassification")):
         labels, head = config.get("id2label"), model.tensors.get("classifier.weight")
         if isinstance(labels, dict) and head:
             yield "classifier.weight", (len(labels), *head.shape[1:])
@@ -159,24 +170,30 @@ def _layers(model: ModelFiles) -> Finding | None:
     ]
     if missing:
         detail = f" config.json describes {declared} layers, and the files hold {len(layers)}."
-        return _lacking(model, missing, _WHOLE, detail if len(layers) != declared else "")
+        return _lacking(
+            INCOMPLETE_CHECKPOINT, model, missing, detail if len(layers) != declared else ""
+        )
     spare = [name for layer in layers if layer >= declared for name in layers[layer].values()]
     if spare and not config.get("num_nextn_predict_layers"):
         return UNUSED_WEIGHTS.finding(model.where(), names=some(spare))
     return None
 
 
+UNTIED_HEAD = INCOMPLETE_CHECKPOINT.variant(
+    fix=f"{INCOMPLETE_CHECKPOINT.fix} If its head was tied, set tie_word_embeddings to true."
+)
+
+
 def _head(model: ModelFiles) -> Finding | None:
-    architecture, config = _architecture(model), model.config
+    architecture, config = architecture_of(model), model.config
     for suffix, pattern in _HEADS.items():
         outer = (name for name in model.tensors if not _LAYER.fullmatch(name))
         if architecture.endswith(suffix) and not any(re.search(pattern, name) for name in outer):
-            return _lacking(model, ["the weights of its head"], _WHOLE)
+            return _lacking(INCOMPLETE_CHECKPOINT, model, ["the weights of its head"])
     # Unless told otherwise, Gemma ties its head to its embeddings.
     tied = config.get("tie_word_embeddings", "gemma" in str(config.get("model_type")))
-    if model.task == "text-generation" and config.get("model_type") in _LLAMA_LIKE and not tied:
+    if is_causal_lm(model) and config.get("model_type") in _LLAMA_LIKE and not tied:
         parts = ("lm_head", "embed_tokens")
         if absent := [part for part in parts if not any(part in name for name in model.tensors)]:
-            hint = f"{_WHOLE} If its head was tied, set tie_word_embeddings to true."
-            return _lacking(model, [f"{part}.weight" for part in absent], hint)
+            return _lacking(UNTIED_HEAD, model, [f"{part}.weight" for part in absent])
     return None

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problem import Problem
@@ -10,7 +9,7 @@ from moorage.catalog.problems.loading import MISSING_TOKENIZER
 from moorage.catalog.tasks import TASKS
 from moorage.checks.context import CheckContext
 from moorage.checks.hosting import calls_named, loads_as_saved, served_models, server_kind
-from moorage.checks.rules import rule
+from moorage.checks.rules import as_warning, rule
 from moorage.checks.rules.model_layout import MODEL_IN_SUBFOLDER
 from moorage.checks.vocabulary import VOCABULARY, embedding_rows, tokenizer_home, vocabulary_of
 from moorage.core.findings import Finding, MoorageError
@@ -18,21 +17,21 @@ from moorage.core.wording import some
 
 # These spell with bytes or characters, and have no vocabulary file.
 _SELF_CONTAINED = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
+_BYTE_LEVEL_BPE = ("gpt2", "roberta", "bart", "qwen2")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
 
 @rule
 def tokenizer_is_present(context: CheckContext) -> Iterator[Finding]:
-    for model in (
-        served_models(context) if loads_as_saved(context, "Tokenizer|Processor|pipeline") else ()
-    ):
+    if not loads_as_saved(context, "Tokenizer|Processor|pipeline"):
+        return
+    for model in served_models(context):
         task = TASKS.get(model.whole.task or "")
         if not task or not model.whole.weights_name or _is_elsewhere(context, model):
             continue
-        spoken = task.name == "automatic-speech-recognition"
         # Audio encoders declare a vocabulary that they do not use.
-        hears = task.family == "embedding" and any(model.file(name) for name in _PROCESSORS)
-        if (task.medium == "text" and not hears) or task.family == "vision" or spoken:
+        is_audio = task.family == "embedding" and any(model.file(name) for name in _PROCESSORS)
+        if (task.medium == "text" and not is_audio) or task.family == "vision" or task.transcribes:
             yield from _absent_tokenizer(context, tokenizer_home(model))
         described = any(model.whole.file(name) for name in _PROCESSORS)
         # A timm model's own config tells how to prepare its pictures.
@@ -51,6 +50,9 @@ def _is_elsewhere(context: CheckContext, model: ModelFiles) -> bool:
     return len(sources) > 1 and model.snapshot.kind != "archive"
 
 
+TOKENIZER_IN_SUBFOLDER = MODEL_IN_SUBFOLDER.variant(fix="Move its files beside config.json.")
+
+
 def _absent_tokenizer(context: CheckContext, model: ModelFiles) -> Iterator[Finding]:
     def lacking(cause: str) -> Finding:
         return MISSING_TOKENIZER.finding(model.where(), part="tokenizer", cause=cause)
@@ -62,22 +64,17 @@ def _absent_tokenizer(context: CheckContext, model: ModelFiles) -> Iterator[Find
     if not present:
         parts = (name.rpartition("/") for name in model.snapshot.files)
         if folder := next((home for home, _, leaf in parts if VOCABULARY.fullmatch(leaf)), None):
-            hint = "Move its files beside config.json."
-            facts = {"what": "The tokenizer is", "folder": f"{folder}/", "hint": hint}
-            yield MODEL_IN_SUBFOLDER.finding(model.where(), **facts)
+            yield TOKENIZER_IN_SUBFOLDER.finding(
+                model.where(), what="The tokenizer is", folder=f"{folder}/"
+            )
         else:
             yield lacking("there is no tokenizer.json, tokenizer.model or vocabulary file.")
-    elif present == {"vocab.json"} and model.config.get("model_type") in (
-        "gpt2",
-        "roberta",
-        "bart",
-        "qwen2",
-    ):
+    elif present == {"vocab.json"} and model.config.get("model_type") in _BYTE_LEVEL_BPE:
         if not model.file("merges.txt"):
             yield lacking("vocab.json needs its merges.txt, and there is no tokenizer.json.")
     elif "tokenizer.json" not in present and server_kind(context) == "tgi":
         cause = "TGI reads tokenizer.json, and not every version can make one."
-        yield replace(lacking(cause), severity="warning")
+        yield as_warning(lacking(cause))
 
 
 @rule

@@ -3,12 +3,12 @@
 import difflib
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 
 from moorage.artifact.locate import is_hub_id
 from moorage.catalog import limits, servers
+from moorage.catalog.platforms import PLATFORMS, SAGEMAKER
 from moorage.catalog.problem import Problem
-from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
+from moorage.catalog.problems.handler import IGNORED_SETTING, SCRIPT_NOT_RUN
 from moorage.catalog.variables import DTYPES, NO_EFFECT, QUANTIZE, TRUTHS
 from moorage.checks.context import Call, CheckContext, Symbol
 from moorage.checks.footprint import context_length
@@ -20,7 +20,7 @@ from moorage.checks.hosting import (
     text_of,
     written_strings,
 )
-from moorage.checks.rules import rule
+from moorage.checks.rules import as_warning, platform_rule, rule
 from moorage.core.findings import Finding
 from moorage.core.wording import choices, shorten
 
@@ -28,12 +28,6 @@ _READ = {
     "toolkit": servers.COMMON_VARIABLES | servers.TOOLKIT_VARIABLES,
     "tgi": servers.COMMON_VARIABLES | servers.TGI_VARIABLES,
     "moorage": servers.COMMON_VARIABLES | servers.TOOLKIT_VARIABLES | servers.TGI_VARIABLES,
-}
-_INSTEAD = {
-    "HF_MODEL_QUANTIZE": "Quantise in a model_fn, or use TGI or Moorage, which obey it.",
-    "HF_MODEL_TRUST_REMOTE_CODE": "Set HF_TRUST_REMOTE_CODE.",
-    "HF_TRUST_REMOTE_CODE": "Set HF_MODEL_TRUST_REMOTE_CODE.",
-    "SM_NUM_GPUS": "Load with device_map='auto' in a model_fn, or use TGI or Moorage.",
 }
 # Names that are too short, or too unlike, for their spelling to give them away.
 _MEANT = {"TASK": "HF_TASK", "HF_MODEL": "HF_MODEL_ID", "HF_MODEL_NAME": "HF_MODEL_ID"}
@@ -72,7 +66,7 @@ def values_are_valid(context: CheckContext) -> Iterator[Finding]:
             continue
         at = place_of(context, name)
         finding = INVALID_VARIABLE.finding(at, name=name, value=shorten(value, 100), hint=hint)
-        yield finding if name in _READ[server] else replace(finding, severity="warning")
+        yield as_warning(finding, when=name not in _READ[server])
     if server == "moorage" and TRUTHS.get(str(text_of(context, "SAGEMAKER_MULTI_MODEL")).lower()):
         yield MULTI_MODEL.finding(place_of(context, "SAGEMAKER_MULTI_MODEL"))
 
@@ -86,9 +80,19 @@ MISSPELT_VARIABLE = Problem(
     about="A variable's name is close to one that the container reads, and has no effect itself.",
     remedy="Correct the name.",
 )
-UNREAD_VARIABLE = Problem(
-    "ignored-setting", "settings", "{name} has no effect: {reason}.", "{hint}", "warning"
-)
+# The variables that are not simply to be removed when the server ignores them.
+_IGNORED = {
+    "HF_MODEL_QUANTIZE": IGNORED_SETTING.variant(
+        fix="Quantise in a model_fn, or use TGI or Moorage, which obey it."
+    ),
+    "HF_MODEL_TRUST_REMOTE_CODE": IGNORED_SETTING.variant(fix="Set HF_TRUST_REMOTE_CODE."),
+    "HF_TRUST_REMOTE_CODE": IGNORED_SETTING.variant(fix="Set HF_MODEL_TRUST_REMOTE_CODE."),
+    "SM_NUM_GPUS": IGNORED_SETTING.variant(
+        fix="Load with device_map='auto' in a model_fn, or use TGI or Moorage."
+    ),
+    # TGI only generates, so a task loses nothing by being ignored.
+    "HF_TASK": IGNORED_SETTING.variant(severity="note"),
+}
 
 
 @rule
@@ -103,15 +107,10 @@ def names_are_read(context: CheckContext) -> Iterator[Finding]:
             continue
         at = place_of(context, name)
         if server == "moorage" and name in NO_EFFECT:
-            reason = NO_EFFECT[name]
-            yield UNREAD_VARIABLE.finding(at, name=name, reason=reason, hint="Remove it.")
+            yield IGNORED_SETTING.finding(at, name=name, reason=NO_EFFECT[name])
         elif name in _READ["moorage"] - _READ[server]:
             reason = f"{servers.SERVER_NAMES[server].replace('The', 'the')} does not read it"
-            finding = UNREAD_VARIABLE.finding(
-                at, name=name, reason=reason, hint=_INSTEAD.get(name, "Remove it.")
-            )
-            # TGI only generates, so a task loses nothing by being ignored.
-            yield replace(finding, severity="note") if name == "HF_TASK" else finding
+            yield _IGNORED.get(name, IGNORED_SETTING).finding(at, name=name, reason=reason)
         elif (meant := _meant(name, _READ[server])) and meant not in context.deployment.env:
             yield MISSPELT_VARIABLE.finding(at, name=name, meant=meant)
 
@@ -119,19 +118,60 @@ def names_are_read(context: CheckContext) -> Iterator[Finding]:
 PLATFORM_LIMIT = Problem(
     "platform-limit",
     "settings",
-    "{platform} refuses {what}.",
-    "{hint}",
+    "SageMaker refuses {name}={value}.",
+    "Use {low} to {high}{steps}.",
     about="A variable or a setting is outside what the platform's API accepts.",
     remedy="Bring it within the limit. Every variable's value must be a string.",
+)
+TOO_MANY_VARIABLES = PLATFORM_LIMIT.variant(
+    message="{platform} refuses {count} variables, where {most} is the most.",
+    fix="Put the rest in a file.",
+)
+VALUE_NOT_TEXT = PLATFORM_LIMIT.variant(
+    message="{platform} refuses {name}, whose value is of type {kind} and not a string.",
+    fix="Put the value in quotes.",
+)
+INVALID_NAME = PLATFORM_LIMIT.variant(
+    message="SageMaker refuses the name {name!r}.", fix="Use letters, digits and underscores."
+)
+VALUE_TOO_LONG = PLATFORM_LIMIT.variant(
+    message="SageMaker refuses {name}, whose value is longer than {most:,} bytes.",
+    fix="Put it in a file of the model.",
+)
+VARIABLES_TOO_LARGE = PLATFORM_LIMIT.variant(
+    message="SageMaker refuses variables of more than 32 KB in all.",
+    fix="Put the long ones in a file.",
 )
 
 
 @rule
-def platform_accepts(context: CheckContext) -> Iterator[Finding]:
-    target = context.deployment.target
-    for name, what, hint in _refusals(context, target) if target else ():
-        who = "SageMaker" if target == "sagemaker" else "Databricks"
-        yield PLATFORM_LIMIT.finding(place_of(context, name), platform=who, what=what, hint=hint)
+def platform_accepts_variables(context: CheckContext) -> Iterator[Finding]:
+    """Values are never shown, since any may be a secret."""
+    if not (platform := PLATFORMS.get(context.deployment.target or "")):
+        return
+    env, most = context.deployment.env, platform.max_variables
+    if len(env) > most:
+        yield TOO_MANY_VARIABLES.finding(platform=platform.title, count=len(env), most=most)
+    for name, value in env.items():
+        at, kind = place_of(context, name), type(value).__name__
+        if not isinstance(value, str | Symbol | Call):
+            yield VALUE_NOT_TEXT.finding(at, platform=platform.title, name=name, kind=kind)
+        elif platform is SAGEMAKER and not re.fullmatch(r"[a-zA-Z_]\w{0,1023}", name, re.ASCII):
+            yield INVALID_NAME.finding(at, name=shorten(name, 60))
+        elif platform is SAGEMAKER and len(text_of(context, name) or "") > limits.VARIABLE_BYTES:
+            yield VALUE_TOO_LONG.finding(at, name=name, most=limits.VARIABLE_BYTES)
+
+
+@platform_rule(SAGEMAKER)
+def sagemaker_accepts_settings(context: CheckContext) -> Iterator[Finding]:
+    sizes = (len(name + (text_of(context, name) or "")) for name in context.deployment.env)
+    if sum(sizes) > limits.ALL_VARIABLES_BYTES:
+        yield VARIABLES_TOO_LARGE.finding()
+    for name, valid in limits.SETTING_RANGES.items():
+        if isinstance(value := context.deployment.settings.get(name), int) and value not in valid:
+            steps = f", in steps of {valid.step}" if valid.step > 1 else ""
+            facts = {"low": valid[0], "high": valid[-1], "steps": steps}
+            yield PLATFORM_LIMIT.finding(place_of(context, name), name=name, value=value, **facts)
 
 
 PLACEHOLDER_TOKEN = Problem(
@@ -155,8 +195,8 @@ def tokens_are_real(context: CheckContext) -> Iterator[Finding]:
 MISSING_VARIABLE = Problem(
     "missing-variable",
     "settings",
-    "{server} needs {name}, which is not set.",
-    "{hint}",
+    "TGI needs HF_MODEL_ID, which is not set.",
+    "Set it to the Hub id, or to /opt/ml/model for weights that come from S3.",
     about="The container does not find the model unless a variable names it.",
     remedy="Set HF_MODEL_ID, to /opt/ml/model for weights that come from S3.",
 )
@@ -165,11 +205,12 @@ MODEL_DATA_UNUSED = Problem(
     "settings",
     "HF_MODEL_ID is {name}, so that model is fetched from the Hub, and the weights in {data} are "
     "not used.",
-    "{hint}",
+    "Remove HF_MODEL_ID.",
     "warning",
     about="HF_MODEL_ID wins over the model's artifact, so the Hub's model answers and not yours.",
     remedy="Remove HF_MODEL_ID or, for TGI, set it to /opt/ml/model.",
 )
+TGI_MODEL_DATA_UNUSED = MODEL_DATA_UNUSED.variant(fix="Set HF_MODEL_ID=/opt/ml/model.")
 
 
 @rule
@@ -183,25 +224,27 @@ def model_is_the_one_meant(context: CheckContext) -> Iterator[Finding]:
     elif context.handler or context.deployment.settings.get("entry_point"):
         data = None
     if name and data and is_hub_id(name) and server in _READ:
-        hint = "Set HF_MODEL_ID=/opt/ml/model." if server == "tgi" else "Remove HF_MODEL_ID."
-        at = place_of(context, "HF_MODEL_ID")
-        yield MODEL_DATA_UNUSED.finding(at, name=name, data=data, hint=hint)
+        problem = TGI_MODEL_DATA_UNUSED if server == "tgi" else MODEL_DATA_UNUSED
+        yield problem.finding(place_of(context, "HF_MODEL_ID"), name=name, data=data)
     env = context.deployment.env
     if server == "tgi" and env and not env.keys() & {"HF_MODEL_ID", "MODEL_ID"}:
-        hint = "Set it to the Hub id, or to /opt/ml/model for weights that come from S3."
-        at = place_of(context, "container")
-        yield MISSING_VARIABLE.finding(at, server="TGI", name="HF_MODEL_ID", hint=hint)
+        yield MISSING_VARIABLE.finding(place_of(context, "container"))
+
+
+HOOKS_IGNORED = SCRIPT_NOT_RUN.variant(
+    message="The model's {script} is not run, because {server} never looks for the toolkit's "
+    "hooks.",
+    fix="Use Moorage or the huggingface-pytorch-inference image, or remove the script.",
+)
 
 
 @rule
 def script_is_run(context: CheckContext) -> Iterator[Finding]:
     server = server_of(context)
     if context.handler and server in ("tgi", "lmi", "vllm", "llama.cpp"):
-        yield SCRIPT_NOT_RUN.finding(
-            context.handler.where,
-            script=context.handler.where.rpartition("/")[2],
-            reason=f"{servers.SERVER_NAMES[server]} never looks for the toolkit's hooks",
-            hint="Use Moorage or the huggingface-pytorch-inference image, or remove the script.",
+        at = context.handler.where
+        yield HOOKS_IGNORED.finding(
+            at, script=at.rpartition("/")[2], server=servers.SERVER_NAMES[server]
         )
 
 
@@ -242,7 +285,7 @@ def token_limits_agree(context: CheckContext) -> Iterator[Finding]:
             )
             # TGI runs past the context, and since 3.0 reads long prompts in chunks.
             tolerated = server == "tgi" and other in (window, "MAX_BATCH_PREFILL_TOKENS")
-            yield replace(finding, severity="warning") if tolerated else finding
+            yield as_warning(finding, when=tolerated)
 
 
 GPU_COUNT_IMPOSSIBLE = Problem(
@@ -284,27 +327,3 @@ def _valid_values(server: str, name: str) -> Collection[str]:
 def _meant(name: str, known: Collection[str]) -> str | None:
     close = difflib.get_close_matches(name.upper()[:100], known, n=1, cutoff=0.88)
     return _MEANT.get(name) or next(iter(close), None)
-
-
-def _refusals(context: CheckContext, target: str) -> Iterator[tuple[str, str, str]]:
-    """Values are never shown, since any may be a secret."""
-    env, most = context.deployment.env, limits.MOST_VARIABLES[target]
-    if len(env) > most:
-        yield "", f"{len(env)} variables, where {most} is the most", "Put the rest in a file."
-    for name, value in env.items():
-        if not isinstance(value, str | Symbol | Call):
-            what = f"{name}, whose value is of type {type(value).__name__} and not a string"
-            yield name, what, "Put the value in quotes."
-        elif target == "sagemaker" and not re.fullmatch(r"[a-zA-Z_]\w{0,1023}", name, re.ASCII):
-            yield name, f"the name {shorten(name, 60)!r}", "Use letters, digits and underscores."
-        elif target == "sagemaker" and len(text_of(context, name) or "") > limits.VARIABLE_BYTES:
-            what = f"{name}, whose value is longer than {limits.VARIABLE_BYTES:,} bytes"
-            yield name, what, "Put it in a file of the model."
-    if target != "sagemaker":
-        return
-    if sum(len(name + (text_of(context, name) or "")) for name in env) > limits.ALL_VARIABLES_BYTES:
-        yield "", "variables of more than 32 KB in all", "Put the long ones in a file."
-    for name, valid in limits.SETTING_RANGES.items():
-        if isinstance(value := context.deployment.settings.get(name), int) and value not in valid:
-            steps = f", in steps of {valid.step}" if valid.step > 1 else ""
-            yield name, f"{name}={value}", f"Use {valid[0]} to {valid[-1]}{steps}."

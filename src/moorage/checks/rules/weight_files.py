@@ -11,30 +11,44 @@ from moorage.catalog.problems.files import MISSING_WEIGHTS
 from moorage.checks.context import CheckContext
 from moorage.checks.environment import version_of
 from moorage.checks.hosting import loaded_models, loads_as_saved, model_fn, server_kind
-from moorage.checks.rules import NOT_CHECKED, rule
+from moorage.checks.rules import NOT_CHECKED, as_warning, rule
 from moorage.checks.rules.model_layout import MODEL_IN_SUBFOLDER
 from moorage.core.findings import Finding
 from moorage.core.wording import some
 
-_RESAVE = "then call save_pretrained."
-_TENSORFLOW = r"tf_model.*\.h5|saved_model\.pb"
-# Patterns of names, with what such a file is and how to convert it.
-_OTHER_FORMATS = (
-    (_TENSORFLOW, "a TensorFlow model", f"Load it with transformers 4 and from_tf=True, {_RESAVE}"),
-    (r".*\.msgpack", "a Flax model", f"Load it with transformers 4 and from_flax=True, {_RESAVE}"),
-    (r".*\.onnx", "an ONNX model", "Use the PyTorch original, or load it in a model_fn."),
-    (
-        r"consolidated.*\.(pth|safetensors)",
-        "in its publisher's own format",
-        "Use the model's transformers edition, or convert it with transformers' script for it.",
-    ),
-    (
-        r"(?!optimizer|scheduler|scaler|rng_state).*\.(pt|pth|ckpt)",
-        "a bare PyTorch checkpoint",
-        f"Put it into the model with load_state_dict, {_RESAVE}",
-    ),
-)
 _SHARD = re.compile(r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)")
+
+
+WRONG_WEIGHT_FORMAT = Problem(
+    "wrong-weight-format",
+    "weights",
+    "{name} is {form}, which {server} does not load.",
+    "Put it into the model with load_state_dict, then call save_pretrained.",
+    about="The weights are in a format, or under a name, that this server does not load.",
+    remedy="Load the model where it was made, and save it with transformers' save_pretrained.",
+)
+TENSORFLOW_WEIGHTS = WRONG_WEIGHT_FORMAT.variant(
+    fix="Load it with transformers 4 and from_tf=True, then call save_pretrained."
+)
+FLAX_WEIGHTS = WRONG_WEIGHT_FORMAT.variant(
+    fix="Load it with transformers 4 and from_flax=True, then call save_pretrained."
+)
+ONNX_WEIGHTS = WRONG_WEIGHT_FORMAT.variant(
+    fix="Use the PyTorch original, or load it in a model_fn."
+)
+ORIGINAL_WEIGHTS = WRONG_WEIGHT_FORMAT.variant(
+    fix="Use the model's transformers edition, or convert it with transformers' script for it."
+)
+WEIGHTS_IN_SUBFOLDER = MODEL_IN_SUBFOLDER.variant(fix="Move them up, beside config.json.")
+_BARE_CHECKPOINT = r"(?!optimizer|scheduler|scaler|rng_state).*\.(pt|pth|ckpt)"
+# Each pattern of names, with what such a file is.
+_OTHER_FORMATS = (
+    (r"tf_model.*\.h5|saved_model\.pb", "a TensorFlow model", TENSORFLOW_WEIGHTS),
+    (r".*\.msgpack", "a Flax model", FLAX_WEIGHTS),
+    (r".*\.onnx", "an ONNX model", ONNX_WEIGHTS),
+    (r"consolidated.*\.(pth|safetensors)", "in its publisher's own format", ORIGINAL_WEIGHTS),
+    (_BARE_CHECKPOINT, "a bare PyTorch checkpoint", WRONG_WEIGHT_FORMAT),
+)
 
 
 @rule
@@ -45,40 +59,25 @@ def weights_are_present(context: CheckContext) -> Iterator[Finding]:
             yield from _in_place_of_weights(context, model)
 
 
-WRONG_WEIGHT_FORMAT = Problem(
-    "wrong-weight-format",
-    "weights",
-    "{name} is {form}, which {server} does not load.",
-    "{hint}",
-    about="The weights are in a format, or under a name, that this server does not load.",
-    remedy="Load the model where it was made, and save it with transformers' save_pretrained.",
-)
-
-
 def _in_place_of_weights(context: CheckContext, model: ModelFiles) -> Iterator[Finding]:
     names, kind = model.names, server_kind(context)
     if kind in ("tgi", "lmi", "vllm") and any(name.endswith(".safetensors") for name in names):
         return  # These take whatever has the suffix.
-    for pattern, form, hint in _OTHER_FORMATS:
+    for pattern, form, problem in _OTHER_FORMATS:
         if name := next((name for name in names if re.fullmatch(pattern, name)), None):
             version = version_of(context, "transformers")
             server = "Moorage" if kind == "moorage" else "transformers with PyTorch"
-            finding = WRONG_WEIGHT_FORMAT.finding(
-                model.where(name), name=name, form=form, server=server, hint=hint
-            )
+            finding = problem.finding(model.where(name), name=name, form=form, server=server)
             # Before version 5, a pipeline falls back on TensorFlow where that is installed.
-            maybe = (
-                pattern == _TENSORFLOW and kind != "moorage" and (not version or version.major < 5)
-            )
-            if not (maybe and _has_tensorflow(context)):
-                yield replace(finding, severity="warning") if maybe else finding
+            is_old = kind != "moorage" and (not version or version.major < 5)
+            may_load = problem is TENSORFLOW_WEIGHTS and is_old
+            if not (may_load and _has_tensorflow(context)):
+                yield as_warning(finding, when=may_load)
             return
     below = (name for name in model.snapshot.files if name.rpartition("/")[2] in MODEL_WEIGHTS)
     if nested := next(below, None):
-        folder, hint = nested.rpartition("/")[0], "Move them up, beside config.json."
-        yield MODEL_IN_SUBFOLDER.finding(
-            model.where(), what="The weights are", folder=f"{folder}/", hint=hint
-        )
+        folder = nested.rpartition("/")[0] + "/"
+        yield WEIGHTS_IN_SUBFOLDER.finding(model.where(), what="The weights are", folder=folder)
         return
     others = sorted(name for name in names if name.endswith(WEIGHT_SUFFIXES))
     found = f", and found only {some(others)}" if others else ""
@@ -155,6 +154,17 @@ def index_describes_the_shards(context: CheckContext) -> Iterator[Finding]:
                 yield STALE_INDEX.finding(model.where(name), **facts)
 
 
+PICKLE_ON_TGI = WRONG_WEIGHT_FORMAT.variant(
+    fix="TGI would convert it in place, and /opt/ml/model is read-only. Save it with "
+    "save_pretrained(folder, safe_serialization=True)."
+)
+PICKLED_WEIGHTS = NOT_CHECKED.variant(
+    message="The tensors' names and shapes could not be checked: the weights are pickled, and "
+    "reading a pickle can run code.",
+    fix="Save the model as safetensors, with save_pretrained.",
+)
+
+
 @rule
 def pickles_suit_the_server(context: CheckContext) -> Iterator[Finding]:
     for model in loaded_models(context):
@@ -162,18 +172,6 @@ def pickles_suit_the_server(context: CheckContext) -> Iterator[Finding]:
         if not name.startswith("pytorch_model"):
             continue
         if server_kind(context) == "tgi" and model.snapshot.kind != "hub":
-            yield WRONG_WEIGHT_FORMAT.finding(
-                model.where(name),
-                name=name,
-                form="a pickle",
-                server="TGI",
-                hint="TGI would convert it in place, and /opt/ml/model is read-only. Save it "
-                "with save_pretrained(folder, safe_serialization=True).",
-            )
+            yield PICKLE_ON_TGI.finding(model.where(name), name=name, form="a pickle", server="TGI")
         elif not any(_damage(model)):
-            yield NOT_CHECKED.finding(
-                model.where(name),
-                what="The tensors' names and shapes",
-                reason="the weights are pickled, and reading a pickle can run code.",
-                hint="Save the model as safetensors, with save_pretrained.",
-            )
+            yield PICKLED_WEIGHTS.finding(model.where(name))

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from moorage.artifact.cache import cache_root
-from moorage.artifact.gguf_header import whole_keys
+from moorage.artifact.gguf_header import read_all_keys
 from moorage.core.events import Failed
 from moorage.core.requests import Generate, Grammar, Sampling
 from moorage.engines.openvino.engine import OpenVinoEngine
@@ -119,7 +119,7 @@ def test_a_gguf_file_is_read_directly(tiny_gguf):
 
 
 def test_a_gguf_files_tokenizer_spells_as_the_models_own():
-    ours = tokenizer_of(whole_keys(ggufs.of(real.CHAT)))
+    ours = tokenizer_of(read_all_keys(ggufs.of(real.CHAT)))
     theirs = transformers.AutoTokenizer.from_pretrained(real.CHAT)
     text = "<|im_start|>It's 2026:  日本語 🙂 ação\n\n\tx12345<|im_end|>"
     assert ours.encode(text) == theirs.encode(text)

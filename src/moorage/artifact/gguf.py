@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from moorage.artifact.gguf_header import Header, join_parts
+from moorage.artifact.gguf_header import GgufHeader, join_parts
 from moorage.artifact.layout import MODEL_WEIGHTS, choose_gguf, is_gguf, parts_of, projectors
 from moorage.artifact.locate import model_name
 from moorage.artifact.model import GgufModel
@@ -74,14 +74,14 @@ def _read_model(path: Path, name: str, reader: ModelReader) -> GgufModel:
     return GgufModel(name, parts, header)
 
 
-def require_whole(first: Header, parts: int, where: object) -> None:
+def require_whole(first: GgufHeader, parts: int, where: object) -> None:
     if (total := first.number("split.count")) > parts:
         names = "this part was renamed, so the others cannot be found"
         raise MISSING_GGUF_PART.error(where, total=total, count=total - parts, names=names)
     require_role(first, "model", where)
 
 
-def require_role(header: Header, wanted: str, where: object) -> None:
+def require_role(header: GgufHeader, wanted: str, where: object) -> None:
     if header.role != wanted:
         actual, hint = _ROLES.get(header.role, (f"of type '{header.role}'", "Name another file."))
         name = str(where).rpartition("/")[2]
@@ -101,7 +101,7 @@ def _fetch_gguf(name: str, reader: ModelReader) -> Path:
     )
 
 
-def _read_adapter(name: str, source: str, base: Header, reader: ModelReader) -> Path:
+def _read_adapter(name: str, source: str, base: GgufHeader, reader: ModelReader) -> Path:
     header = reader.gguf_header(path := _fetch_gguf(source, reader))
     require_role(header, "adapter", path)
     if header.architecture != base.architecture:

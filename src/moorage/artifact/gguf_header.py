@@ -22,7 +22,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True, slots=True)
-class Header:
+class GgufHeader:
     # A long array, or one of strings, is kept only as a range of its length.
     keys: dict[str, Any]
     parameters: int
@@ -76,7 +76,7 @@ def looks_like_gguf(path: Path) -> bool:
         return path.suffix.lower() == ".gguf" or file.read(4) in (b"GGUF", *ggml.OLD_MAGICS)
 
 
-def join_parts(headers: Sequence[Header], count: int) -> Header:
+def join_parts(headers: Sequence[GgufHeader], count: int) -> GgufHeader:
     """The header of a model in `count` parts, from those at hand. The first one has the keys."""
     # Parts are of about one size, so those that are here stand for any that are missing.
     parameters = sum(header.parameters for header in headers) * count // len(headers)
@@ -84,13 +84,13 @@ def join_parts(headers: Sequence[Header], count: int) -> Header:
     return replace(headers[0], parameters=parameters, stored_bytes=stored_bytes)
 
 
-def whole_keys(path: Path) -> dict[str, Any]:
+def read_all_keys(path: Path) -> dict[str, Any]:
     """The header's keys including the long arrays, which hold the vocabulary."""
     with path.open("rb") as file:
         return _HeaderParser(file, path.stat().st_size, path, keep_arrays=True).header().keys
 
 
-def read_header(file: IO[bytes], length: int, where: object) -> Header:
+def read_header(file: IO[bytes], length: int, where: object) -> GgufHeader:
     return _HeaderParser(file, length, where).header()
 
 
@@ -103,7 +103,7 @@ class _HeaderParser:
         self._buffer, self._offset, self._passed = b"", 0, 0
         self._strings = 0
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         self._check_format()
         tensor_count, key_count = self._unpack("QQ")
         if max(tensor_count, key_count) > _MAX_ENTRIES:
@@ -127,7 +127,7 @@ class _HeaderParser:
             raise self._damaged(
                 f"it has {self._length:,} bytes, and its header describes {expected:,}"
             )
-        return Header(keys, parameters, self._length, has_rope_factors)
+        return GgufHeader(keys, parameters, self._length, has_rope_factors)
 
     def _check_format(self) -> None:
         magic = self._take(4)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moorage.artifact.gguf_header import Header
+from moorage.artifact.gguf_header import GgufHeader
 from moorage.artifact.weights import Tensor
 
 # The name by which a request asks for the model without any adapter.
@@ -48,7 +48,7 @@ class GgufModel:
     name: str
     parts: tuple[Path, ...]
     # The first part's keys, with the sizes of all parts.
-    header: Header
+    header: GgufHeader
     projector: Path | None = None
     adapters: dict[str, Path] = field(default_factory=dict)
     default_adapter: str | None = None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage.artifact.configs import declared_dtype, parse_json
-from moorage.artifact.gguf_header import Header, join_parts
+from moorage.artifact.gguf_header import GgufHeader, join_parts
 from moorage.artifact.layout import (
     ADAPTER_WEIGHTS,
     MODEL_WEIGHTS,
@@ -23,6 +23,7 @@ from moorage.artifact.locate import is_hub_id
 from moorage.artifact.snapshot import Entry, Snapshot
 from moorage.artifact.weights import Tensor, measure
 from moorage.catalog.problems.files import INVALID_CONFIG, MISSING_SHARD
+from moorage.catalog.tasks import infer_task
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import some
 
@@ -42,7 +43,6 @@ class ModelFiles:
         self.root = root_of(snapshot.files) if root is None else root
         # An adapter's base, if it lies elsewhere and has been read.
         self.base: ModelFiles | None = None
-        self.task: str | None = None
         self._parsed: dict[str, dict[str, Any]] = {}
 
     @property
@@ -55,6 +55,15 @@ class ModelFiles:
         """Not every config.json is a model's, and an MLflow model may hold weights of any kind."""
         described = self.adapter_config is not None or "model_type" in self.config
         return bool(described or self.weights_name or any(map(is_gguf, self.snapshot.files)))
+
+    @cached_property
+    def task(self) -> str | None:
+        """The task that Moorage infers, if it can."""
+        if self.gguf:
+            return "feature-extraction" if self.gguf.is_embedding_model else "text-generation"
+        with suppress(MoorageError, TypeError):
+            return infer_task(self.config, bool(self.file("modules.json"))) if self.config else None
+        return None
 
     # Files
 
@@ -229,7 +238,7 @@ class ModelFiles:
         return parts_of(choose_gguf(names - adapters or names, None, snapshot.source, naming))
 
     @cached_property
-    def gguf(self) -> Header | None:
+    def gguf(self) -> GgufHeader | None:
         """The header of a model whose only weights are GGUF, with the sizes of all parts."""
         with suppress(MoorageError):
             parts = [] if self.weights_name else self.gguf_parts()

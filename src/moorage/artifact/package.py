@@ -28,7 +28,7 @@ KEPT_OPTIONS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredFile:
     size: int
     sha256: str
 
@@ -58,7 +58,7 @@ class Manifest:
     # Whether the checkpoint itself was saved by bitsandbytes.
     prequantised: bool = False
     repairs: tuple[str, ...] = ()
-    files: dict[str, Stored] = field(default_factory=dict)
+    files: dict[str, StoredFile] = field(default_factory=dict)
 
     @property
     def model_prefix(self) -> str:
@@ -67,7 +67,7 @@ class Manifest:
         return "" if folder in ("", ".") else f"{folder}/"
 
     @property
-    def fixed_files(self) -> dict[str, Stored]:
+    def fixed_files(self) -> dict[str, StoredFile]:
         """The files that must stay as they were packed."""
         return {n: stored for n, stored in self.files.items() if n not in _MLFLOW_REWRITES}
 
@@ -94,7 +94,7 @@ def parse_manifest(content: dict[str, Any], where: object) -> Manifest:
     try:
         known = {each.name: content[each.name] for each in fields(Manifest) if each.name in content}
         known |= {name: tuple(known.get(name, ())) for name in ("derived", "repairs")}
-        known["files"] = {name: Stored(**entry) for name, entry in known["files"].items()}
+        known["files"] = {name: StoredFile(**entry) for name, entry in known["files"].items()}
         manifest = Manifest(**known)
         paths = [
             manifest.model,
@@ -121,7 +121,7 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def is_intact(path: Path, stored: Stored, *, thorough: bool) -> bool:
+def is_intact(path: Path, stored: StoredFile, *, thorough: bool) -> bool:
     """Without `thorough`, only the size is compared."""
     present = path.is_file() and path.stat().st_size == stored.size
     return present and (not thorough or sha256_of(path) == stored.sha256)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from moorage.artifact.gguf_header import Header
+from moorage.artifact.gguf_header import GgufHeader
 from moorage.artifact.layout import ARCHIVE_SUFFIXES
 from moorage.artifact.locate import fetch, model_root, take_snapshot
 from moorage.artifact.model_files import ModelFiles
@@ -58,7 +58,7 @@ class ModelReader:
         folder = model_root(top, shown_as)
         return ModelFiles(Snapshot(str(folder), "folder", _LazyFolder(self, folder)), "")
 
-    def gguf_header(self, path: Path) -> Header:
+    def gguf_header(self, path: Path) -> GgufHeader:
         entry = self.entry(path, gguf=True)
         if entry.fault:
             raise MoorageError(entry.fault)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from moorage.artifact.configs import LFS_PREFIX
-from moorage.artifact.gguf_header import Header, read_header
+from moorage.artifact.gguf_header import GgufHeader, read_header
 from moorage.artifact.layout import choose_gguf, is_checkpoint, is_gguf, needed_ggufs
 from moorage.artifact.weights import Tensor, read_tensors
 from moorage.catalog.problems.files import FILE_UNREADABLE, LFS_POINTER
@@ -42,7 +42,7 @@ class Entry:
     # Kept for configs, templates, scripts, requirements and MLflow's files.
     content: bytes | None = None
     tensors: dict[str, Tensor] | None = None
-    gguf: Header | None = None
+    gguf: GgufHeader | None = None
     # What a link in an archive points to.
     link: str | None = None
     # Why this file cannot be used, for example that it is cut off or is an LFS pointer.

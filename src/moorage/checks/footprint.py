@@ -7,7 +7,7 @@ from moorage.catalog.tasks import get_task
 from moorage.checks.context import CheckContext
 from moorage.checks.hosting import model_names
 from moorage.planning.fit import Footprint
-from moorage.planning.placement import PARAMETER_BYTES, context_of, kv_values_per_token
+from moorage.planning.placement import PARAMETER_BYTES, kv_values_per_token, max_model_len
 
 _BILLIONS = re.compile(r"(?<![a-z\d.])(?:(\d{1,2})x)?(\d{1,3}(?:\.\d+)?)b(?![a-z\d])")
 _GGUF_BITS = re.compile(r"(?<![a-z])(?:i?q([1-8])_|b?f(16|32))")
@@ -29,7 +29,7 @@ def context_length(context: CheckContext) -> int | None:
     model = context.model.whole
     if model.gguf:
         return model.gguf.number("{}.context_length") or None
-    return context_of(model.text_config)
+    return max_model_len(model.text_config)
 
 
 def _measured(model: ModelFiles) -> Footprint | None:
@@ -46,7 +46,7 @@ def _measured(model: ModelFiles) -> Footprint | None:
     fixed = model.stored_bytes if "quantization_config" in model.config else None
     task = get_task(model.task or "")
     values = kv_values_per_token(config) if task and task.chat else 0
-    return Footprint(parameters, saved, fixed, values, context_of(config))
+    return Footprint(parameters, saved, fixed, values, max_model_len(config))
 
 
 def _guessed(name: str) -> Footprint | None:

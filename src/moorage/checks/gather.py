@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path, PurePosixPath
 
@@ -18,7 +17,6 @@ from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.catalog.problems.packages import DAMAGED_PACKAGE
-from moorage.catalog.tasks import infer_task
 from moorage.checks.context import CheckContext, Deployment
 from moorage.checks.programs import (
     deployment_of,
@@ -110,7 +108,7 @@ class _ContextBuilder:
             return
         if MANIFEST in snapshot.files:
             snapshot = self._open_package(snapshot)
-        model = read_model(snapshot)
+        model = ModelFiles(snapshot)
         if mlflow := read_mlflow(snapshot):
             context.mlflow = mlflow
             self._add_texts(snapshot, "", "helper")
@@ -194,7 +192,7 @@ class _ContextBuilder:
 
     def _model(self, name: str, *, must_exist: bool) -> ModelFiles | None:
         snapshot = self._snapshot(name, must_exist, None)
-        return read_model(snapshot) if snapshot else None
+        return ModelFiles(snapshot) if snapshot else None
 
     def _snapshot(self, name: str, must_exist: bool, revision: str | None) -> Snapshot | None:
         try:
@@ -228,16 +226,6 @@ class _ContextBuilder:
             elif not is_local or deployment.instance or deployment.container:
                 deployment.target = SAGEMAKER.name
         deployment.runtime = deployment.runtime or ("stock" if deployment.container else "moorage")
-
-
-def read_model(snapshot: Snapshot) -> ModelFiles:
-    model = ModelFiles(snapshot)
-    if model.gguf:
-        model.task = "feature-extraction" if model.gguf.is_embedding_model else "text-generation"
-    elif model.config:
-        with suppress(MoorageError, TypeError):
-            model.task = infer_task(model.config, model.file("modules.json") is not None)
-    return model
 
 
 def _added_folders(manifest: Manifest) -> tuple[str, ...]:

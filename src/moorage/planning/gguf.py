@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moorage.artifact.gguf import resolve_gguf
-from moorage.artifact.gguf_header import Header
+from moorage.artifact.gguf_header import GgufHeader
 from moorage.artifact.model import GgufModel
 from moorage.artifact.reader import ModelReader
 from moorage.catalog.problems.loading import INVALID_OPTION, TASK_MISMATCH
@@ -51,7 +51,7 @@ def plan_gguf(path: Path, options: ModelOptions, reader: ModelReader) -> GgufPla
     return GgufPlan(options, model, gguf_task(model.header, bool(model.projector), options.task))
 
 
-def gguf_task(header: Header, has_projector: bool, requested: str | None) -> Task:
+def gguf_task(header: GgufHeader, has_projector: bool, requested: str | None) -> Task:
     task = find_task(requested) if requested else None
     if task and task.family == "embedding":
         return task

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moorage.artifact.configs import declared_dtype
-from moorage.artifact.gguf_header import Header
+from moorage.artifact.gguf_header import GgufHeader
 from moorage.artifact.model import Model
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.options import DType, Quantization
@@ -71,9 +71,9 @@ def choose_gpus(needed: int, gpus: Sequence[Gpu]) -> list[Gpu]:
     )
 
 
-def kv_values_per_token(config: Mapping[str, Any] | Header) -> int:
+def kv_values_per_token(config: Mapping[str, Any] | GgufHeader) -> int:
     """How many numbers the KV cache holds for one token; 0 if the config does not tell."""
-    if isinstance(config, Header):
+    if isinstance(config, GgufHeader):
         layers = config.number("{}.block_count")
         heads = config.number("{}.attention.head_count") or 1
         kv_heads = config.number("{}.attention.head_count_kv") or heads
@@ -93,11 +93,11 @@ def kv_values_per_token(config: Mapping[str, Any] | Header) -> int:
     return layers * kv_heads * (key_size + value_size)
 
 
-def kv_bytes_per_token(config: Mapping[str, Any] | Header, dtype: str) -> int:
+def kv_bytes_per_token(config: Mapping[str, Any] | GgufHeader, dtype: str) -> int:
     return int(kv_values_per_token(config) * PARAMETER_BYTES[dtype])
 
 
-def context_of(config: Mapping[str, Any]) -> int | None:
+def max_model_len(config: Mapping[str, Any]) -> int | None:
     """The longest context in tokens. None if it is not stated, or RoPE scaling extends it."""
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
     kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, dict) else None

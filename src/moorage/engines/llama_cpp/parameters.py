@@ -4,7 +4,7 @@ import json
 import secrets
 from typing import Any
 
-from moorage.artifact.gguf_header import Header
+from moorage.artifact.gguf_header import GgufHeader
 from moorage.catalog.problems.gguf import ENGINE_LACKS
 from moorage.catalog.problems.payload import INVALID_GRAMMAR
 from moorage.core.requests import Generate, Grammar
@@ -31,7 +31,7 @@ _NEUTRAL = {
 _BEAM_ONLY = ("length_penalty", "early_stopping", "renormalize_logits")
 
 
-def sampling_body(request: Generate, header: Header, most: int, context: int) -> dict[str, Any]:
+def sampling_body(request: Generate, header: GgufHeader, most: int, context: int) -> dict[str, Any]:
     asked = request.sampling
     _require_supported(request, most)
 

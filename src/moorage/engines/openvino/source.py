@@ -15,7 +15,7 @@ import transformers
 
 from moorage.artifact.cache import cache_root, cached_folder, require_space
 from moorage.artifact.configs import loadable
-from moorage.artifact.gguf_header import whole_keys
+from moorage.artifact.gguf_header import read_all_keys
 from moorage.catalog.ggml import FILE_TYPES
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.core.wording import cause
@@ -82,7 +82,7 @@ def _from_checkpoint(plan: Plan) -> Source:
 
 def _from_gguf(plan: GgufPlan) -> Source:
     header, path = plan.model.header, plan.model.parts[0]
-    keys = whole_keys(path)
+    keys = read_all_keys(path)
     tokenizer = gguf_tokenizer.tokenizer_of(keys)
     config = transformers.PreTrainedConfig(
         vocab_size=header.vocabulary_size,

@@ -25,7 +25,7 @@ from moorage.engines.vllm.last_words import explain
 from moorage.engines.vllm.sizing import size_engine, this_machine
 from moorage.engines.vllm.spec import lora_rank
 from moorage.planning.machine import usable_cores
-from moorage.planning.placement import context_of
+from moorage.planning.placement import max_model_len
 from moorage.planning.plan import Plan
 
 _PRIVATE = {
@@ -133,7 +133,7 @@ class VllmServer:
     async def connect(self, client: Client) -> Vllm:
         language = await asyncio.wrap_future(self._language)
         context = (await client.get("/v1/models"))["data"][0]["max_model_len"]
-        whole = self._plan.options.max_context or context_of(self._plan.model.config) or 0
+        whole = self._plan.options.max_context or max_model_len(self._plan.model.config) or 0
         if context < whole:
             log.warning("vLLM limits the context to %d of %d tokens", context, whole)
         engine = Vllm(self._plan, language, client, context, str(self._sizes))

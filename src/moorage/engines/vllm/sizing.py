@@ -12,8 +12,8 @@ from moorage.planning.placement import (
     Hardware,
     cache_tokens,
     choose_dtype,
-    context_of,
     kv_bytes_per_token,
+    max_model_len,
     saved_dtype,
     weight_bytes,
 )
@@ -82,7 +82,7 @@ def size_engine(plan: Plan, machine: Machine) -> Sizes:
     cache = options.cache_memory or _USUAL_CACHE_BYTES
     token_bytes = kv_bytes_per_token(config, dtype)
     if token_bytes and not options.cache_memory:
-        context = options.max_context or context_of(config) or _USUAL_CONTEXT
+        context = options.max_context or max_model_len(config) or _USUAL_CONTEXT
         free = max(0, machine.free_memory - weights)
         tokens = cache_tokens(token_bytes, free, context, options.max_batch, False, None)
         cache = (tokens + _SPARE_TOKENS) * token_bytes

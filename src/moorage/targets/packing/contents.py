@@ -18,7 +18,14 @@ from typing import IO
 from filelock import FileLock
 
 from moorage.artifact.cache import cache_root
-from moorage.artifact.package import MANIFEST, Manifest, Stored, is_intact, read_manifest, sha256_of
+from moorage.artifact.package import (
+    MANIFEST,
+    Manifest,
+    StoredFile,
+    is_intact,
+    read_manifest,
+    sha256_of,
+)
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.catalog.problems.packages import OUTPUT_FULL, OUTPUT_TAKEN, SOURCE_CHANGED
 from moorage.core.wording import cause
@@ -164,7 +171,7 @@ class _Writer:
         self._files, self._manifest = dict(sorted(contents.files.items())), contents.manifest
         self._progress, self._done = progress, 0
         self._total = sum(map(_size, self._files.values()))
-        self._stored: dict[str, Stored] = {}
+        self._stored: dict[str, StoredFile] = {}
 
     def archive(self, path: Path) -> Manifest:
         # Weights shrink by a fifth at most, and compressing them would take ten times as long.
@@ -193,7 +200,7 @@ class _Writer:
             file.write(manifest.to_bytes())
         return manifest
 
-    def _link(self, source: Path | bytes, old: Path, stored: Stored, new: Path) -> bool:
+    def _link(self, source: Path | bytes, old: Path, stored: StoredFile, new: Path) -> bool:
         """Link to the earlier package's file if it is the same. A user's file is never linked."""
         if isinstance(source, bytes) or source.stat().st_size != stored.size:
             return False
@@ -220,7 +227,7 @@ class _Writer:
                 self._advance(len(chunk))
         if left:
             raise SOURCE_CHANGED.error(name=name)
-        self._stored[name] = Stored(size, digest.hexdigest())
+        self._stored[name] = StoredFile(size, digest.hexdigest())
 
     def _advance(self, count: int) -> None:
         self._done += count

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage.artifact.configs import read_json
-from moorage.artifact.package import MANIFEST, RUNTIME, Stored, sha256_of
+from moorage.artifact.package import MANIFEST, RUNTIME, StoredFile, sha256_of
 from moorage.artifact.resolve import named_adapter
 from moorage.catalog.instances import Instance
 from moorage.catalog.problems.loading import ENGINE_UNSUITED, INVALID_OPTION
@@ -188,7 +188,7 @@ def _for_image(artifact: ModelArtifact) -> ModelArtifact:
     for name, text in _additions(artifact).items():
         (path := top / name).parent.mkdir(exist_ok=True)
         path.write_text(text, "utf-8")
-        files[name] = Stored(path.stat().st_size, sha256_of(path))
+        files[name] = StoredFile(path.stat().st_size, sha256_of(path))
     manifest = replace(manifest, files=files)
     (top / MANIFEST).write_bytes(manifest.to_bytes())
     return ModelArtifact(top, manifest, sha256_of(top / MANIFEST), artifact.scratch)

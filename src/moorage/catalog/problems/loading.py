@@ -61,6 +61,7 @@ REMOTE_CODE_NEEDED = Problem(
     "settings",
     "This model is defined by Python code of its own, which Moorage runs only on request.",
     "Read that code and, if you trust it, add --trust-remote-code.",
+    about="This model is defined by Python code of its own, which Moorage runs only on request.",
 )
 UNKNOWN_ARCHITECTURE = Problem(
     "unknown-architecture",

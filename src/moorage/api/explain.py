@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from moorage.api.options import PathLike
 from moorage.api.report import Report, ignored_codes, problem_of, without
 from moorage.catalog.problems.files import FILE_UNREADABLE, PATH_NOT_FOUND
 from moorage.checks.logs.explain import explain_log
@@ -16,7 +15,7 @@ from moorage.core.wording import cause
 
 
 def explain(
-    log: PathLike | bytes | BaseException | None = None,
+    log: str | os.PathLike[str] | bytes | BaseException | None = None,
     *,
     code: str | None = None,
     ignore: str | Sequence[str] = (),

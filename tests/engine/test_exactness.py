@@ -72,7 +72,7 @@ def test_the_tuned_path_equals_generate(tmp_path, model_type, either_cache):
 
 
 @pytest.fixture
-def networks(monkeypatch):
+def forward_fns(monkeypatch):
     chosen, choose = [], generation.fastest_forward
     monkeypatch.setattr(
         generation, "fastest_forward", lambda *facts: chosen.append(choose(*facts)) or chosen[-1]
@@ -99,24 +99,24 @@ def trained(model_type, stored=torch.float32, **changes):
         ("qwen3", {"num_key_value_heads": 4}),
     ],
 )
-def test_the_fused_llama_layers_equal_generate(tmp_path, networks, model_type, changes, stored):
+def test_the_fused_llama_layers_equal_generate(tmp_path, forward_fns, model_type, changes, stored):
     model = trained(model_type, stored, **changes)
     with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
-        assert [type(network) for network in networks] == [fused_llama.FusedLlama]
+        assert [type(network) for network in forward_fns] == [fused_llama.FusedLlama]
         assert_equal_to_generate(engine, model, (1, 17, 600))
 
 
-def test_a_llama_with_another_activation_keeps_its_own_layers(tmp_path, networks):
+def test_a_llama_with_another_activation_keeps_its_own_layers(tmp_path, forward_fns):
     model = trained("llama", hidden_act="gelu")
     with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
-        assert not isinstance(networks[0], fused_llama.FusedLlama)
+        assert not isinstance(forward_fns[0], fused_llama.FusedLlama)
         assert_equal_to_generate(engine, model, (1, 17))
 
 
-def test_fused_layers_that_give_other_logits_are_not_used(tiny_llama, networks, monkeypatch):
+def test_fused_layers_that_give_other_logits_are_not_used(tiny_llama, forward_fns, monkeypatch):
     monkeypatch.setattr(fused_llama._DecoderLayer, "mlp", lambda _layer, x, _attended: x)
     with engine_for(tiny_llama, dtype="float32") as engine:
-        assert not isinstance(networks[0], fused_llama.FusedLlama)
+        assert not isinstance(forward_fns[0], fused_llama.FusedLlama)
         assert_equal_to_generate(engine, tiny.decoder(), (1, 17))
 
 

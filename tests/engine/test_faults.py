@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moorage.core.findings import EngineLostError
-from moorage.engines.transformers.faults import failure_of
+from moorage.engines.transformers.errors import explain_error
 from support import tiny
 from support.running import engine_for, invoke, served, start_refusal
 
@@ -130,6 +130,6 @@ def test_a_pickle_with_code_in_it_is_not_run(folder, tmp_path):
 
 
 def test_a_cuda_assert_ends_the_engine_and_running_out_of_memory_does_not():
-    assert failure_of(torch.OutOfMemoryError("CUDA out of memory")).code == "out-of-memory"
+    assert explain_error(torch.OutOfMemoryError("CUDA out of memory")).code == "out-of-memory"
     with pytest.raises(EngineLostError, match="cuda-fault"):
-        failure_of(RuntimeError("CUDA error: device-side assert triggered"))
+        explain_error(RuntimeError("CUDA error: device-side assert triggered"))

@@ -10,11 +10,12 @@ import pytest
 
 import moorage
 from moorage.core.requests import Generate, Grammar, Sampling
-from moorage.engines.llama_cpp.build import require_instructions
-from moorage.engines.llama_cpp.parameters import grammar_body, sampling_body
-from moorage.engines.llama_cpp.server import LlamaServer
-from moorage.engines.remote.reading import Exchange, Reading
-from moorage.planning.gguf import size_engine
+from moorage.engines.llama_cpp.engine import LlamaCppEngine, sampling_body
+from moorage.engines.llama_cpp.grammar import grammar_body
+from moorage.engines.llama_cpp.server import require_instructions, size_engine
+from moorage.engines.protocol import RequestHandle
+from moorage.engines.remote.output_processor import ChunkOutputProcessor
+from moorage.engines.text.sampling_params import SamplingParams, gguf_defaults
 from support import ggufs
 from support.processes import command, server_process
 from support.running import invoke, plan_for, refusal
@@ -72,7 +73,7 @@ def test_another_build_is_used_when_it_is_named(tiny_gguf, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("last_words", "code"),
+    ("crash_log", "code"),
     [
         (
             "error while loading shared libraries: libgomp.so.1: cannot open shared object file",
@@ -82,8 +83,8 @@ def test_another_build_is_used_when_it_is_named(tiny_gguf, tmp_path):
         ("ggml_aligned_malloc: failed to allocate 9000 MB", "out-of-memory"),
     ],
 )
-def test_a_builds_last_words_name_the_cause(tiny_gguf, tmp_path, last_words, code):
-    build = program(tmp_path, f"echo '{last_words}' >&2; exit 1")
+def test_a_builds_crash_log_names_the_cause(tiny_gguf, tmp_path, crash_log, code):
+    build = program(tmp_path, f"echo '{crash_log}' >&2; exit 1")
     assert refusal(moorage.run, tiny_gguf, "Hi", llama_server=build).code == code
 
 
@@ -131,14 +132,38 @@ def test_a_pattern_that_would_abort_the_engine_is_refused(pattern):
     assert grammar_body(Grammar("regex", r"[\0-z][^\0][\0\d]"))
 
 
-def test_a_grammar_is_always_left_a_token(tiny_gguf):
+def body_of(request, **header):
+    defaults = gguf_defaults({f"general.sampling.{key}": value for key, value in header.items()})
+    params = SamplingParams.resolve(request, defaults, prompt_tokens=1, context=512)
+    return sampling_body(request, params, 512)
+
+
+def test_sampling_comes_from_the_request_then_the_file_then_transformers():
+    def sent(header, **sampling):
+        body = body_of(Generate("Hi", Sampling(**sampling)), **header)
+        return [body[key] for key in ("temperature", "top_k", "min_p", "repeat_penalty")]
+
+    header = {"temp": 0.5, "min_p": 0.25, "penalty_repeat": 1.5}
+    assert sent({}) == [0, 1, 0, 1]
+    assert sent({}, seed=1) == [1, 50, 0, 1]
+    assert sent(header) == [0.5, 50, 0.25, 1.5]
+    assert sent(header, temperature=2, min_p=0.5, top_k=-1) == [2, 0, 0.5, 1.5]
+
+
+def test_min_new_tokens_is_honoured_only_at_the_limit():
+    assert body_of(Generate("Hi", Sampling(max_new_tokens=4, min_new_tokens=4)))["ignore_eos"]
+    below = Generate("Hi", Sampling(max_new_tokens=4, min_new_tokens=3))
+    assert refusal(body_of, below).code == "unsupported-parameter"
+
+
+def test_a_grammar_is_always_left_a_token():
     request = Generate(
         "Hi",
         Sampling(ignore_eos=True),
         grammar=Grammar("regex", "a"),
         generate_options={"suppress_tokens": [5]},
     )
-    body = sampling_body(request, plan_for(tiny_gguf).model.header, 8, 512)
+    body = body_of(request)
     assert (body["ignore_eos"], body["logit_bias"]) == (False, [(5, -1e4)])
 
 
@@ -153,9 +178,9 @@ def test_keywords_that_are_not_enforced_are_named():
 
 def test_a_call_that_the_limit_cut_short_is_not_made():
     events, call = [], {"function": {"name": "get_weather", "arguments": '{"city":'}}
-    reading = Reading(Generate("Hi"), Exchange("", {}, 1, 20), events.append)
-    reading.add({"choices": [{"message": {"tool_calls": [call]}, "finish_reason": "length"}]})
-    reading.finish()
+    output = ChunkOutputProcessor(Generate("Hi"), RequestHandle(events.append))
+    output.add_chunk({"choices": [{"message": {"tool_calls": [call]}, "finish_reason": "length"}]})
+    output.end_of_chunks()
     assert (events[-1].reason, events[-1].tool_calls) == ("length", ())
 
 
@@ -187,6 +212,6 @@ def test_the_cache_shrinks_with_the_memory_limit(tiny_gguf):
 
 
 def test_a_step_on_a_cpu_is_short_but_has_room_for_every_slot(tiny_gguf, tmp_path):
-    words = LlamaServer(plan_for(tiny_gguf, max_batch=300)).command(tmp_path / "socket")
+    words = LlamaCppEngine(plan_for(tiny_gguf, max_batch=300)).command(tmp_path / "socket")
     step, slots = (int(words[words.index(flag) + 1]) for flag in ("--batch-size", "--parallel"))
     assert slots <= step == 256

@@ -12,11 +12,12 @@ from moorage.artifact.cache import cache_root
 from moorage.artifact.gguf_header import read_all_keys
 from moorage.core.events import Failed
 from moorage.core.requests import Generate, Grammar, Sampling
-from moorage.engines.openvino.engine import OpenVinoEngine
 from moorage.engines.openvino.gguf_tokenizer import tokenizer_of
+from moorage.engines.openvino.spec import SPEC
+from moorage.engines.protocol import RequestHandle
 from support import ggufs, real, tiny
 from support.processes import command, server_process
-from support.running import ids_of, plan_for, refusal
+from support.running import ids_of, loaded_engine, plan_for, refusal
 
 PROMPTS = [tuple(range(10, 10 + length)) for length in (3, 40, 75)]
 LLAMA3 = {
@@ -36,18 +37,18 @@ GRANITE = {
 
 
 def started(model, **keywords):
-    return OpenVinoEngine(plan_for(model, engine="openvino", **keywords))
+    return loaded_engine(SPEC, plan_for(model, engine="openvino", **keywords))
 
 
 def submitted(engine, request):
-    engine.submit(request, (events := []).append)
+    engine.admit(request, RequestHandle((events := []).append))
     return events
 
 
 def answers(engine, requests):
     streams = [submitted(engine, request) for request in requests]
-    while engine.busy:
-        engine.step()
+    while engine.step():
+        pass
     return [events[-1] for events in streams]
 
 
@@ -158,8 +159,8 @@ def test_requests_with_one_opening_wait_for_the_first_to_read_it(tiny_llama):
     assert [bool(events) for events in streams] == [True, False, False]
     engine.step()
     assert all(streams)
-    while engine.busy:
-        engine.step()
+    while engine.step():
+        pass
     alone = [answers(started(tiny_llama), [request])[0] for request in requests[1:]]
     assert [ids_of(events[-1]) for events in streams[1:]] == [*map(ids_of, alone)]
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,13 +14,13 @@ import transformers
 
 from moorage.core.requests import Chat, Generate, Grammar, Message, Sampling, Tool
 from moorage.engines.protocol import RequestHandle
-from moorage.engines.remote.describe import describe
-from moorage.engines.transformers.prompts import apply_template
-from moorage.engines.transformers.reception import receive
-from moorage.engines.vllm.last_words import explain
-from moorage.engines.vllm.parameters import completion_body
-from moorage.engines.vllm.server import VllmServer
-from moorage.engines.vllm.sizing import Machine, size_engine
+from moorage.engines.text.chat import apply_template
+from moorage.engines.text.input_processor import InputProcessor
+from moorage.engines.vllm.crash_log import explain_crash
+from moorage.engines.vllm.engine import VllmEngine, completion_body
+from moorage.engines.vllm.read_tokenizers import read_tokenizers
+from moorage.engines.vllm.sizing import Resources, size_engine
+from moorage.engines.vllm.spec import SPEC
 from moorage.planning.placement import Gpu, Hardware
 from support import tiny
 from support.processes import eventually, is_gone, server_process
@@ -44,26 +45,33 @@ TEMPLATE = (
 )
 
 
+@pytest.fixture
+def no_tokenizers(monkeypatch):
+    """An engine would start a process that imports transformers, which these tests never use."""
+    monkeypatch.setattr("moorage.engines.vllm.engine.load_tokenizers", lambda _: None)
+
+
 def flags_of(plan, folder):
-    words = VllmServer(plan).command(folder / "engine.sock")
+    words = VllmEngine(plan).command(folder / "engine.sock")
     return dict(zip(words, [*words[1:], None], strict=True))
 
 
 @pytest.fixture(scope="module")
 def body_of(tiny_llama):
     plan = plan_for(tiny_llama, **ANY_PROGRAM)
-    prompts, defaults = describe(plan)
-    prompts[None].context = 100
+    tokenizers, engine = read_tokenizers(plan), SimpleNamespace(spec=SPEC, plan=plan, context=100)
+    inputs = InputProcessor(engine, tokenizers.vocabularies[None], tokenizers.defaults)
 
     def body(grammar=None, options=None, **sampling):
         request = Generate("Hi", Sampling(**sampling), grammar=grammar)
         request = replace(request, generate_options=options or {})
-        settings = receive(request, RequestHandle(print), plan, prompts[None], defaults)[1]
-        return completion_body(request, settings, tiny.VOCABULARY)
+        params = inputs.process(request, RequestHandle(print))[1]
+        return completion_body(request, params, tiny.VOCABULARY)
 
     return body
 
 
+@pytest.mark.usefixtures("no_tokenizers")
 def test_options_become_flags(tiny_llama, tmp_path):
     options = {"max_context": 300, "max_batch": 3, "cache_memory": 4000, "tensor_parallel": 2}
     flags = flags_of(plan_for(tiny_llama, dtype="float16", **options, **ANY_PROGRAM), tmp_path)
@@ -73,6 +81,7 @@ def test_options_become_flags(tiny_llama, tmp_path):
     assert "--trust-remote-code" not in flags
 
 
+@pytest.mark.usefixtures("no_tokenizers")
 def test_a_mixed_folder_is_shown_as_a_base_and_an_adapter(tiny_llama, tmp_path):
     mixed = shutil.copytree(tiny_llama, tmp_path / "mixed")
     tiny.save_adapter(mixed, tiny.decoder(), mixed)
@@ -82,17 +91,19 @@ def test_a_mixed_folder_is_shown_as_a_base_and_an_adapter(tiny_llama, tmp_path):
     assert (tmp_path / "adapter-0/adapter_model.safetensors").is_file()
 
 
+@pytest.mark.usefixtures("no_tokenizers")
 def test_its_variables_keep_it_private(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "another server's")
     monkeypatch.setenv("VLLM_NO_USAGE_STATS", "0")
-    given = VllmServer(plan_for(tiny_llama, **ANY_PROGRAM)).environment(tmp_path)
+    given = VllmEngine(plan_for(tiny_llama, **ANY_PROGRAM)).environment(tmp_path)
     assert "VLLM_API_KEY" not in given
     assert (given["VLLM_NO_USAGE_STATS"], given["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
 
 
+@pytest.mark.usefixtures("no_tokenizers")
 def test_a_cpu_keeps_few_kernels_unless_the_user_wants_more(tiny_llama, tmp_path, monkeypatch):
     server, name = (
-        VllmServer(plan_for(tiny_llama, **ANY_PROGRAM)),
+        VllmEngine(plan_for(tiny_llama, **ANY_PROGRAM)),
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY",
     )
     monkeypatch.delenv(name, raising=False)
@@ -108,7 +119,7 @@ def test_gpus_decide_the_dtype_and_how_many_are_used(tiny_llama):
 
     def on(gigabytes, has_bfloat16):
         gpus = tuple(Gpu(n, gigabytes * 10**9, has_bfloat16) for n in range(4))
-        sizes = size_engine(plan, Machine(Hardware(False, gpus), 0, 0.5))
+        sizes = size_engine(plan, Resources(Hardware(False, gpus), 0, 0.5))
         return sizes.dtype, sizes.devices, sizes.gpu_share
 
     assert on(24, True) == ("bfloat16", 1, 0.45)
@@ -125,10 +136,10 @@ def test_what_it_cannot_run_is_refused_before_it_starts(tiny_llama, tmp_path):
     assert "--quantize" in said(quantize="nf4")
     assert "among 3 devices" in said(tensor_parallel=3)
     absent = plan_for(tiny_llama, vllm=str(tmp_path / "absent"))
-    assert "absent" in refusal(VllmServer, absent).message
+    assert "absent" in refusal(VllmEngine, absent).message
 
 
-def test_sampling_is_settled_as_in_any_engine(body_of):
+def test_sampling_is_resolved_as_in_any_engine(body_of):
     assert (body_of()["temperature"], body_of()["stop_token_ids"]) == (0, [tiny.EOS])
     assert body_of(do_sample=False, temperature=9)["temperature"] == 0
     assert [body_of(seed=-1)[name] for name in ("temperature", "top_k")] == [1, 50]
@@ -145,7 +156,7 @@ def test_what_it_cannot_honour_is_named(body_of):
 @pytest.mark.parametrize("continued", [False, True])
 def test_a_template_is_rendered_as_by_transformers(tmp_path, continued):
     folder = tiny.save_decoder(tmp_path, template=TEMPLATE)
-    ours = describe(plan_for(folder, **ANY_PROGRAM))[0][None].vocabulary.tokenizer
+    ours = read_tokenizers(plan_for(folder, **ANY_PROGRAM)).vocabularies[None].tokenizer
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     turns = ("system", "Be brief."), ("user", "Olá <b>"), ("user", ""), ("assistant", "It is ")
     messages = tuple(Message(role, (text,)) for role, text in turns)
@@ -173,13 +184,13 @@ def test_a_template_is_rendered_as_by_transformers(tmp_path, continued):
         ),
     ],
 )
-def test_last_words_become_a_finding(words, started, code):
-    assert explain(words, started=started).code == code
+def test_a_crash_log_becomes_a_finding(words, started, code):
+    assert explain_crash(words, started=started).code == code
 
 
 def test_a_failed_start_is_blamed_on_its_first_cause():
     words = "(Worker) ValueError: Bad rope\nRuntimeError: Engine core initialization failed."
-    assert explain(words, started=False).message.endswith("Bad rope")
+    assert explain_crash(words, started=False).message.endswith("Bad rope")
 
 
 @pytest.mark.slow
@@ -195,21 +206,21 @@ def test_its_processes_end_together(tiny_llama, tmp_path, victim):
 
         (engine,) = eventually(engines)
         server = engine.parent()
-        family = engine, server, server.parent()
+        processes = engine, server, server.parent()
         {"front": front, "server": server, "engine": engine}[victim].kill()
-        eventually(lambda: all(map(is_gone, family)), 30)
+        eventually(lambda: all(map(is_gone, processes)), 30)
         if victim == "engine":
             eventually(lambda: "weights were not initialized" in running.log)
 
 
-def test_a_burst_of_signals_does_not_hang_the_keeper():
-    command = [sys.executable, "-m", "moorage.engines.vllm.keeper", "sleep", "60"]
-    keeper = psutil.Popen(command)
-    (child,) = eventually(keeper.children)
+def test_a_burst_of_signals_does_not_hang_the_watchdog():
+    command = [sys.executable, "-m", "moorage.engines.vllm.watchdog", "sleep", "60"]
+    watchdog = psutil.Popen(command)
+    (child,) = eventually(watchdog.children)
     try:
         for _ in range(2000):
-            keeper.terminate()
-        eventually(lambda: is_gone(keeper) and is_gone(child), 20)
+            watchdog.terminate()
+        eventually(lambda: is_gone(watchdog) and is_gone(child), 20)
     finally:
-        os.kill(keeper.pid, signal.SIGKILL)
-        keeper.wait()
+        os.kill(watchdog.pid, signal.SIGKILL)
+        watchdog.wait()

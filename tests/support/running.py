@@ -12,10 +12,13 @@ from moorage import MoorageError
 from moorage.api.options import command_with_base, model_options
 from moorage.engines import calls
 from moorage.engines.planner import make_plan
+from moorage.engines.protocol import RequestHandle
+from moorage.engines.registry import get_engine
 from moorage.server.admission import Limits
 from moorage.server.app import create_app
 from moorage.server.listener import Listener
 from moorage.tasks.media import Fetcher
+from moorage.worker.engine_loop import EngineLoop
 
 
 def plan_for(model, **keywords):
@@ -23,15 +26,26 @@ def plan_for(model, **keywords):
     return make_plan(options, command_with_base(["serve", options.model], options, {}))
 
 
+class InProcessEngine(EngineLoop):
+    def submit(self, request, emit):
+        self.admit(request, handle := RequestHandle(emit))
+        return handle.cancel
+
+
+def loaded_engine(spec, plan):
+    engine = spec.load(plan)
+    engine.warm_up(engine.run_to_completion)
+    return engine
+
+
 @contextmanager
 def engine_for(model, **keywords):
-    from moorage.engines.transformers.engine import TransformersEngine
-
+    """The transformers engine, on a thread of this process."""
     plan, started = plan_for(model, **keywords), Future()
 
     def work():
         try:
-            engine = TransformersEngine(plan)
+            engine = InProcessEngine(loaded_engine(get_engine("transformers"), plan))
         except Exception as error:
             started.set_exception(error)
         else:

@@ -11,7 +11,7 @@ from moorage import MoorageError
 from moorage.artifact.gguf_header import read_header
 from moorage.artifact.layout import choose_gguf, needed_ggufs
 from moorage.artifact.reader import ModelReader
-from moorage.engines.llama_cpp.patterns import grammar_of_pattern
+from moorage.engines.llama_cpp.grammar import grammar_of_pattern
 from moorage.planning.placement import cache_tokens, kv_bytes_per_token
 from support import ggufs, tiny
 from support.running import plan_for, refusal

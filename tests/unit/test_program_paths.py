@@ -1,13 +1,13 @@
 import pytest
 
-from moorage.engines.llama_cpp.build import server_command
-from moorage.engines.vllm.server import find_program
+from moorage.engines.llama_cpp import server as llama_cpp
+from moorage.engines.vllm import server as vllm
 
 
 @pytest.mark.parametrize("spelling", ["./{}", "."])
 @pytest.mark.parametrize(
     ("name", "find"),
-    [("llama-server", lambda named: server_command(named)[0]), ("vllm", find_program)],
+    [("llama-server", lambda named: llama_cpp.find_program(named)[0]), ("vllm", vllm.find_program)],
 )
 def test_a_program_in_the_working_directory_wins_over_the_path(
     tmp_path, monkeypatch, name, find, spelling

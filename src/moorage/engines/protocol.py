@@ -30,7 +30,6 @@ from moorage.core.requests import (
     used_fields,
 )
 from moorage.core.wording import cause, choices
-from moorage.engines.media import blank_image
 from moorage.engines.spec import EngineSpec
 from moorage.planning.plan import PlanT
 
@@ -150,6 +149,9 @@ class BaseEngine(ABC, Generic[PlanT]):
     def warm_up_request(self) -> ModelRequest:
         if not self.plan.task.generates:
             return Embed("Hello")
+        # Not at the top: `check` loads this module with the specs, and Pillow is slow to import.
+        from moorage.engines.media import blank_image
+
         has_vision = self.plan.task.family == "vision"
         prompt = Chat((Message("user", (blank_image(),)),)) if has_vision else "Hello"
         sampling = Sampling(max_new_tokens=2, do_sample=False)

@@ -13,9 +13,14 @@ from moorage.catalog.problems.gguf import ENGINE_LACKS
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.requests import BEAM_OPTIONS, GENERATE_OPTIONS
-from moorage.planning.gguf import gguf_weight_bytes
 from moorage.planning.machine import Host
-from moorage.planning.placement import Hardware, choose_dtype, saved_dtype, weight_bytes
+from moorage.planning.placement import (
+    Hardware,
+    choose_dtype,
+    gguf_weight_bytes,
+    saved_dtype,
+    weight_bytes,
+)
 from moorage.planning.plan import GgufPlan, ModelFormat, Plan
 
 if TYPE_CHECKING:
@@ -43,7 +48,7 @@ class EngineSpec(ABC):
     title: str
 
     # Which models it runs.
-    formats: Collection[ModelFormat] = ("checkpoint",)
+    formats: tuple[ModelFormat, ...] = ("checkpoint",)
     # The format for which it has every feature. It is used when no faster engine can be.
     default_for: ModelFormat | None = None
     cpu_only = False

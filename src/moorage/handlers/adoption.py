@@ -10,11 +10,10 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from moorage.artifact.model import Model, Weights
 from moorage.core.options import ModelOptions
+from moorage.engines.text.processors import ImagesOnly, Processors
 from moorage.engines.transformers.adapters import Adapters
-from moorage.engines.transformers.core import Core
-from moorage.engines.transformers.load import auto_class
-from moorage.engines.transformers.loaded import Loaded
-from moorage.engines.transformers.processors import ImagesOnly, Processors
+from moorage.engines.transformers.engine import create_engine
+from moorage.engines.transformers.load import LoadedModel, auto_class
 from moorage.handlers.task_pipeline import TaskPipeline
 from moorage.planning.plan import Plan
 from moorage.planning.task import choose_task
@@ -38,8 +37,8 @@ def adopt(task_name: str, model: Any, options: dict[str, Any]) -> TaskPipeline:
         config = transformers.AutoConfig.from_pretrained(config, **hub)
 
     described = Model(source, Path(source), config.to_dict(), Weights(0, None, None))
-    settings = ModelOptions(source, trust_remote_code=bool(hub.get("trust_remote_code")))
-    plan = Plan(settings, described, choose_task(described, task_name))
+    model_options = ModelOptions(source, trust_remote_code=bool(hub.get("trust_remote_code")))
+    plan = Plan(model_options, described, choose_task(described, task_name))
     device = options.pop(
         "device", None if not named or "device_map" in loading else _default_device()
     )
@@ -54,8 +53,8 @@ def adopt(task_name: str, model: Any, options: dict[str, Any]) -> TaskPipeline:
     # A PEFT wrapper has changed the model inside it in place.
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     processors = _processors(plan, source, options, hub)
-    loaded = Loaded(plan, inner.eval(), Adapters(inner, (), {}), {None: processors})
-    return TaskPipeline(Core(loaded), options)
+    loaded = LoadedModel(plan, inner.eval(), Adapters(inner, (), {}), {None: processors})
+    return TaskPipeline(create_engine(loaded), options)
 
 
 def _default_device() -> int:

@@ -47,18 +47,19 @@ def load_old(plan: Plan) -> Any:
 
 
 def load(plan: Plan) -> tuple[Any, Any]:
-    """The `model` for the hooks, and the engine's core behind it."""
-    from moorage.engines.transformers.core import Core
+    """The `model` for the hooks, and the engine behind it."""
+    from moorage.engines.transformers.engine import load_engine
     from moorage.engines.transformers.pipelines import stock_pipeline
     from moorage.handlers.stock_pipelines import guard_media
     from moorage.handlers.task_pipeline import TaskPipeline
 
     os.environ["HF_TASK"] = plan.task.name
-    core = Core.start(plan, scripted=True)
+    engine = load_engine(plan, scripted=True)
+    engine.warm_up(engine.run_to_completion)
     if plan.task.generates or plan.task.pipeline_class or plan.task.compares_texts:
-        return TaskPipeline(core), core
-    parts = core.loaded.processors[plan.model.default_adapter]
-    return guard_media(with_old_keywords(stock_pipeline(core.loaded, parts))), core
+        return TaskPipeline(engine), engine
+    parts = engine.loaded.processors[plan.model.default_adapter]
+    return guard_media(with_old_keywords(stock_pipeline(engine.loaded, parts))), engine
 
 
 def decode(content: Any, content_type: str | None = "application/json") -> Any:

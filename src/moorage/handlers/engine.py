@@ -13,7 +13,7 @@ from moorage.catalog.tasks import SCRIPT_TASK
 from moorage.core.findings import MoorageError
 from moorage.core.requests import Invoke, Request
 from moorage.engines.planner import plan_default_model
-from moorage.engines.protocol import Cancel, Emit, EngineInfo, RequestHandle
+from moorage.engines.protocol import EngineInfo, RequestHandle
 from moorage.handlers import defaults
 from moorage.handlers.context import Context
 from moorage.handlers.failures import explain_failure
@@ -27,33 +27,32 @@ log = logging.getLogger(__name__)
 
 
 class ScriptEngine:
-    def __init__(self, plan: ScriptPlan, give_up: Callable[[Exception], object]) -> None:
-        """`give_up` ends the process from another thread, when a hook does not return."""
-        self._plan, self._give_up = plan, give_up
+    def __init__(self, plan: ScriptPlan, exit_with: Callable[[Exception], object]) -> None:
+        """`exit_with` ends the process from another thread, when a hook does not return."""
+        self._plan, self._exit_with = plan, exit_with
         self._arrivals: queue.SimpleQueue[tuple[Request, RequestHandle]] = queue.SimpleQueue()
         self._context = Context("model", str(plan.script.model_dir), gpu=plan.gpu)
-        self._core: Any = None
+        # The engine of the default model, if the script has no model_fn.
+        self._engine: Any = None
         current_request.trusted_hosts = plan.trusted_hosts
         if plan.options.task:
             os.environ["HF_TASK"] = plan.options.task
-        module = self._starting(f"Importing {plan.script.path.name}", import_script, plan.script)
+        module = self._run_stage(f"Importing {plan.script.path.name}", import_script, plan.script)
         self._hooks = hooks_of(module, plan.script, self._context)
         described = f"{', '.join(self._hooks) or 'no hooks'} from {plan.script.path.name}"
         self.info = EngineInfo(plan.name, SCRIPT_TASK, summary=described, has_script=True)
         if model_fn := self._hooks.get("model_fn"):
             self._warn_of_ignored_options()
-            self._model = self._starting("model_fn", model_fn, str(plan.script.model_dir))
+            self._model = self._run_stage("model_fn", model_fn, str(plan.script.model_dir))
         elif defaults.has_old_transformers():
             default = plan_default_model(plan)
-            self._model = self._starting("Loading the model", defaults.load_old, default)
+            self._model = self._run_stage("Loading the model", defaults.load_old, default)
         else:
-            self._model, self._core = defaults.load(plan_default_model(plan))
-            self.info = self._core.info.with_script(described)
+            self._model, self._engine = defaults.load(plan_default_model(plan))
+            self.info = self._engine.info.with_script(described)
 
-    def submit(self, request: Request, emit: Emit) -> Cancel:
-        handle = RequestHandle(emit)
+    def admit(self, request: Request, handle: RequestHandle) -> None:
         self._arrivals.put((request, handle))
-        return handle.cancel
 
     def run(self) -> None:
         busy = False
@@ -65,25 +64,24 @@ class ScriptEngine:
             else:
                 self._start(request, handle)
             # OpenAI's routes go straight to the default model, between the hooks' calls.
-            busy = bool(self._core and self._core.step())
+            busy = bool(self._engine and self._engine.step())
 
     def _start(self, request: Request, handle: RequestHandle) -> None:
         if not isinstance(request, Invoke):
-            self._core.accept(request, handle)
+            self._engine.admit(request, handle)
         elif not handle.cancelled:
-            if self._core:
-                self._core.rest()
+            if self._engine:
+                self._engine.activate_default_adapter()
             seconds = self._plan.timeout
             watchdog = threading.Timer(
-                seconds, self._give_up, [HOOK_TIMEOUT.error(seconds=seconds)]
+                seconds, self._exit_with, [HOOK_TIMEOUT.error(seconds=seconds)]
             )
             watchdog.start()
-            Invocation(self._plan.script, self._hooks, self._model, self._context, request).run(
-                handle
-            )
+            call = Invocation(self._plan.script, self._hooks, self._model, self._context, request)
+            call.run(handle)
             watchdog.cancel()
 
-    def _starting(self, stage: str, action: Callable[[Any], Any], argument: Any) -> Any:
+    def _run_stage(self, stage: str, action: Callable[[Any], Any], argument: Any) -> Any:
         try:
             return action(argument)
         except (Exception, SystemExit) as error:

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from moorage.core.requests import Request
-from moorage.engines.protocol import Cancel, Emit, EngineInfo, RequestHandle
-from moorage.engines.transformers.core import Core
+from moorage.engines.protocol import Cancel, Emit, RequestHandle
+from moorage.engines.transformers.engine import TransformersEngine
 from moorage.handlers.script_media import ScriptMediaLoader, current_request
 from moorage.tasks.predict import predict
 from moorage.tasks.request import RequestContext
@@ -16,19 +16,15 @@ from moorage.tasks.request import RequestContext
 class InlineEngine:
     """Takes its steps between the callbacks of whichever event loop submits to it."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, engine: TransformersEngine) -> None:
+        self._engine, self.info = engine, engine.info
         self._lock = threading.RLock()
         self._stepping = False
-        self._lost: Exception | None = None
-
-    @property
-    def info(self) -> EngineInfo:
-        return self._core.info
+        self._fatal_error: Exception | None = None
 
     def submit(self, request: Request, emit: Emit) -> Cancel:
         handle = RequestHandle(emit)
-        self._core.accept(request, handle)
+        self._engine.admit(request, handle)
         if not self._stepping:
             self._stepping = True
             asyncio.get_running_loop().call_soon(self._step)
@@ -50,16 +46,16 @@ class InlineEngine:
             try:
                 return asyncio.run(predict(ctx, body))
             except asyncio.CancelledError:
-                raise self._lost or RuntimeError("the call was cancelled") from None
+                raise self._fatal_error or RuntimeError("the call was cancelled") from None
             finally:
-                self._core.rest()
+                self._engine.activate_default_adapter()
 
     def _step(self) -> None:
         loop = asyncio.get_running_loop()
         try:
-            self._stepping = self._core.step()
+            self._stepping = self._engine.step()
         except Exception as error:
-            self._lost = error
+            self._fatal_error = error
             for task in asyncio.all_tasks(loop):
                 task.cancel()
             return

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from moorage.core.wording import some
-from moorage.engines.transformers.core import Core
+from moorage.engines.transformers.engine import TransformersEngine
 from moorage.handlers.inline import InlineEngine
 from moorage.handlers.script_media import current_request
 
@@ -26,9 +26,9 @@ def _as_list(value: Any) -> Any:
 
 
 class TaskPipeline:
-    def __init__(self, core: Core, defaults: dict[str, Any] | None = None) -> None:
-        self._engine, self._defaults = InlineEngine(core), defaults or {}
-        loaded = core.loaded
+    def __init__(self, engine: TransformersEngine, defaults: dict[str, Any] | None = None) -> None:
+        self._engine, self._defaults = InlineEngine(engine), defaults or {}
+        loaded = engine.loaded
         parts = loaded.processors[loaded.plan.model.default_adapter]
         self.task, self.framework = loaded.plan.task.name, "pt"
         self._task = loaded.plan.task

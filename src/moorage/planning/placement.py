@@ -6,7 +6,7 @@ from typing import Any
 
 from moorage.artifact.configs import declared_dtype
 from moorage.artifact.gguf_header import GgufHeader
-from moorage.artifact.model import Model
+from moorage.artifact.model import GgufModel, Model
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.options import DType, Quantization
 from moorage.core.wording import size
@@ -55,6 +55,11 @@ def weight_bytes(model: Model, dtype: str, quantize: Quantization | None) -> int
         return weights.stored_bytes
     parameters = weights.parameters or weights.stored_bytes / PARAMETER_BYTES[saved_dtype(model)]
     return int(parameters * PARAMETER_BYTES[quantize or dtype])
+
+
+def gguf_weight_bytes(model: GgufModel) -> int:
+    others = [*model.adapters.values(), *filter(None, [model.projector])]
+    return model.header.stored_bytes + sum(path.stat().st_size for path in others)
 
 
 def choose_gpus(needed: int, gpus: Sequence[Gpu]) -> list[Gpu]:

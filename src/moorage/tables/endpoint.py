@@ -16,10 +16,9 @@ from moorage.core.events import Failed, Result
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.requests import Chat, Embed, Generate, Request
 from moorage.core.wording import cause, shorten
-from moorage.engines.protocol import Cancel, Emit, EngineInfo
-from moorage.engines.remote.client import Client, Json, RefusedError
-from moorage.engines.remote.reading import Exchange, Reading
-from moorage.engines.remote.wire import chat_body
+from moorage.engines.protocol import Cancel, Emit, EngineInfo, RequestHandle
+from moorage.engines.remote.client import Client, Json, RefusedError, chat_body
+from moorage.engines.remote.output_processor import ChunkOutputProcessor
 
 # What OpenAI's body, or vLLM's and llama.cpp's additions to it, can carry.
 PARAMETERS = (
@@ -82,9 +81,9 @@ class Endpoint:
             answer = await self._post("chat/completions", _body(request))
             if refusal := _withheld(answer["choices"][0]):
                 raise ENDPOINT_REFUSED.error(cause=refusal)
-            reading = Reading(request, Exchange("", {}, 0, 0), emit)
-            reading.add(answer)
-            reading.finish()
+            output = ChunkOutputProcessor(request, RequestHandle(emit))
+            output.add_chunk(answer)
+            output.end_of_chunks()
         except MoorageError as error:
             emit(Failed(error.finding))
         # An answer of another shape can end in any exception.

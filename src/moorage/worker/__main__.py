@@ -6,18 +6,23 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from moorage.catalog.problems.running import INTERNAL_ERROR
 from moorage.core.events import Delta, Event
 from moorage.core.findings import MoorageError
 from moorage.core.logs import log_to_stderr
+from moorage.core.requests import Request
 from moorage.core.wording import cause
-from moorage.engines.protocol import Cancel, Engine
+from moorage.engines.protocol import EngineInfo, RequestHandle, WorkerEngine
+from moorage.engines.registry import get_engine
+from moorage.engines.spec import WorkerSpec
 from moorage.planning.plan import GgufPlan, Plan, ScriptPlan
-from moorage.worker.messages import Abandon, Answer, Fatal, Ready, Submit
+from moorage.worker.engine_loop import EngineLoop
+from moorage.worker.messages import AbortRequest, AddRequest, Fatal, Ready, RequestEvent
 
 log = logging.getLogger("moorage.worker")
 
@@ -26,55 +31,63 @@ class Worker:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._sending = threading.Lock()
-        self._cancels: dict[int, Cancel] = {}
-        self._engine: Engine | None = None
+        self._handles: dict[int, RequestHandle] = {}
+        self._admit: Callable[[Request, RequestHandle], None]
 
     def run(self) -> None:
         plan = self._connection.recv()
         try:
-            if isinstance(plan, ScriptPlan) or plan.engine == "transformers":
-                self._run_beside_a_listener(plan)
+            if isinstance(plan, ScriptPlan):
+                self._run_script(plan)
             else:
-                self._run_in_turns(plan)
+                self._run_engine(plan)
         except Exception as error:
             self._die(error)
 
-    def _run_beside_a_listener(self, plan: Plan | ScriptPlan) -> None:
-        # Listening from the start, so that even a loading worker ends with its front.
-        threading.Thread(target=self._guarded_listen, name="listener", daemon=True).start()
-        if isinstance(plan, ScriptPlan):
-            from moorage.handlers.engine import ScriptEngine
+    def _run_script(self, plan: ScriptPlan) -> None:
+        self._start_listener()
+        from moorage.handlers.engine import ScriptEngine
 
-            self._announce(scripted := ScriptEngine(plan, self._die))
-            scripted.run()
-        else:
-            from moorage.engines.transformers.engine import TransformersEngine
+        engine = ScriptEngine(plan, self._die)
+        self._ready(engine.info, engine.admit)
+        engine.run()
 
-            self._announce(engine := TransformersEngine(plan))
-            engine.run()
+    def _run_engine(self, plan: Plan | GgufPlan) -> None:
+        spec = get_engine(plan.engine)
+        assert isinstance(spec, WorkerSpec)
+        vars(sys)["modules"].update(dict.fromkeys(spec.blocked_modules))
+        if not spec.holds_gil:
+            self._start_listener()
+        engine = spec.load(plan)
+        engine.warm_up(engine.run_to_completion)
+        if spec.holds_gil:
+            self._run_on_one_thread(engine)
+        loop = EngineLoop(engine)
+        self._ready(loop.info, loop.admit)
+        loop.run()
 
-    def _run_in_turns(self, plan: Plan | GgufPlan) -> None:
-        """OpenVINO's steps hold the GIL: a listener would get one read for each of them."""
-        # transformers only tokenises here, and would spend seconds and memory on torch.
-        vars(sys)["modules"]["torch"] = None
-        from moorage.engines.openvino.engine import OpenVinoEngine
-
-        engine = OpenVinoEngine(plan)
-        self._announce(engine)
+    def _run_on_one_thread(self, engine: WorkerEngine[Any]) -> NoReturn:
+        """While steps hold the GIL, a listener thread would get only one read for each of them."""
+        self._ready(engine.info, engine.admit)
         with suppress(EOFError, ConnectionError):
             while True:
-                while not engine.busy or self._connection.poll():
+                if not engine.step():
+                    self._connection.poll(None)
+                while self._connection.poll():
                     self._handle(self._connection.recv())
-                engine.step()
         os._exit(0)
 
-    def _announce(self, engine: Engine) -> None:
-        self._engine = engine
+    def _ready(self, info: EngineInfo, admit: Callable[[Request, RequestHandle], None]) -> None:
+        self._admit = admit
         # A full collection over the libraries' million objects would stall a stream.
         gc.freeze()
-        self._send(Ready(engine.info))
+        self._send(Ready(info))
 
-    def _guarded_listen(self) -> None:
+    def _start_listener(self) -> None:
+        """It starts before the model loads, so that even a loading worker ends with its front."""
+        threading.Thread(target=self._listen, name="listener", daemon=True).start()
+
+    def _listen(self) -> None:
         try:
             while True:
                 self._handle(self._connection.recv())
@@ -83,23 +96,21 @@ class Worker:
         except Exception as error:
             self._die(error)
 
-    def _handle(self, message: Submit | Abandon) -> None:
-        if isinstance(message, Abandon):
-            self._cancels.pop(message.id, lambda: None)()
+    def _handle(self, message: AddRequest | AbortRequest) -> None:
+        if isinstance(message, AbortRequest):
+            if handle := self._handles.pop(message.id, None):
+                handle.cancel()
             return
 
         def emit(event: Event) -> None:
             if not isinstance(event, Delta):
-                self._cancels.pop(message.id, None)
-            self._send(Answer(message.id, event))
+                self._handles.pop(message.id, None)
+            self._send(RequestEvent(message.id, event))
 
-        assert self._engine
-        # Registered first, as the request may be over before `submit` returns.
-        cancels: list[Cancel] = []
-        self._cancels[message.id] = lambda: cancels[0]()
-        cancels.append(self._engine.submit(message.request, emit))
+        self._handles[message.id] = handle = RequestHandle(emit)
+        self._admit(message.request, handle)
 
-    def _send(self, message: Ready | Answer | Fatal) -> None:
+    def _send(self, message: Ready | RequestEvent | Fatal) -> None:
         # If the front has gone, the listener is about to end this process.
         with self._sending, suppress(ConnectionError):
             self._connection.send(message)

@@ -1,4 +1,4 @@
-"""Start processes that cannot outlive this one, and end them with all that they started."""
+"""Start processes that cannot outlive this one, end them, and explain how they ended."""
 
 import ctypes
 import os
@@ -11,9 +11,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from moorage.catalog.problems.running import ILLEGAL_INSTRUCTION, WORKER_CRASHED, WORKER_KILLED
+from moorage.core.findings import Finding, MoorageError
+
 # Set by `rehearse --cpu`. An emulator's children run natively, so it must stand before the engine.
 EMULATOR = "MOORAGE_EMULATOR"
 _PR_SET_PDEATHSIG = 1
+# The statuses of a death without warning, as `subprocess` gives them and as a shell does.
+SUDDEN_DEATHS = (-signal.SIGKILL, -signal.SIGILL, 128 + signal.SIGKILL, 128 + signal.SIGILL)
+
+
+class DiedError(MoorageError):
+    """The process ended without saying why, so another try may go better."""
 
 
 def emulated(command: Sequence[str]) -> list[str]:
@@ -31,3 +40,16 @@ def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
 def kill_group(process: "subprocess.Popen[bytes]") -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
+
+
+def explain_exit(status: int) -> Finding:
+    """`status` is as `subprocess` gives it: negative for a signal, or 128 more from a shell."""
+    status = 128 - status if 128 < status < 128 + signal.NSIG else status
+    if status == -signal.SIGKILL:
+        return WORKER_KILLED.finding()
+    if status == -signal.SIGILL:
+        return ILLEGAL_INSTRUCTION.finding()
+    if status >= 0:
+        return WORKER_CRASHED.finding(how=f"exited with status {status}")
+    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    return WORKER_CRASHED.finding(how=f"died of {name} ({signal.strsignal(-status)})")

@@ -1,4 +1,4 @@
-"""Which process runs a plan."""
+"""Start the process that runs a plan, as its engine's spec says."""
 
 import logging
 import sys
@@ -8,44 +8,35 @@ from functools import partial
 from moorage.engines.planner import fallback_plan
 from moorage.engines.protocol import EngineProcess
 from moorage.engines.registry import get_engine
+from moorage.engines.spec import ServerSpec
 from moorage.planning.machine import cpu_has_bfloat16
 from moorage.planning.plan import GgufPlan, Plan
-from moorage.worker.fallback import FallingBack
+from moorage.worker.fallback import Fallback, RequestFallback, StartupFallback
 from moorage.worker.process import WorkerProcess
-from moorage.worker.spare import WithSpare
 
 log = logging.getLogger(__name__)
 
 
 def launcher(plan: Plan | GgufPlan, python: str = sys.executable) -> Callable[[], EngineProcess]:
-    if plan.options.engine == "auto":
+    """A function that starts the engine each time that it is called, for a `Supervisor`."""
+    automatic = plan.options.engine == "auto"
+    if automatic:
         log.info("Engine: %s, %s", plan.engine, plan.engine_reason)
-    launch = _process(plan, python)
-    general = fallback_plan(plan)
-    if not general or general.engine == plan.engine:
+    launch = _process_launcher(plan, python)
+    if not (other := fallback_plan(plan)):
         return launch
-
-    def second() -> Callable[[], EngineProcess]:
-        # Made only when needed, since it looks at the machine and may refuse.
-        return _process(general, python)
-
-    if plan.engine == "openvino":
-        needed = get_engine(general.engine).memory_needed(general, cpu_has_bfloat16())
-        launch = partial(WithSpare, launch, second, general.engine, needed)
-    if plan.options.engine == "auto":
-        launch = partial(FallingBack, launch, second, general.engine)
-    return launch
+    memory = get_engine(other.engine).memory_needed(other, cpu_has_bfloat16())
+    # Its launcher is made only when it is needed, since that looks at the machine and may refuse.
+    fallback = Fallback(other.engine, lambda: _process_launcher(other, python)(), memory)
+    if get_engine(plan.engine).falls_back_per_request:
+        launch = partial(RequestFallback, launch, fallback)
+    return partial(StartupFallback, launch, fallback) if automatic else launch
 
 
-def _process(plan: Plan | GgufPlan, python: str) -> Callable[[], EngineProcess]:
-    if plan.engine in ("transformers", "openvino"):
-        return partial(WorkerProcess, plan, python)
-    from moorage.worker.server_process import ServerProcess
+def _process_launcher(plan: Plan | GgufPlan, python: str) -> Callable[[], EngineProcess]:
+    spec = get_engine(plan.engine)
+    if isinstance(spec, ServerSpec):
+        from moorage.worker.server_process import ServerProcess
 
-    if isinstance(plan, Plan):
-        from moorage.engines.vllm.server import VllmServer
-
-        return partial(ServerProcess, VllmServer(plan))
-    from moorage.engines.llama_cpp.server import LlamaServer
-
-    return partial(ServerProcess, LlamaServer(plan))
+        return partial(ServerProcess, spec.load(plan))
+    return partial(WorkerProcess, plan, python)

@@ -12,13 +12,13 @@ from moorage.engines.protocol import EngineInfo
 
 
 @dataclass(frozen=True, slots=True)
-class Submit:
+class AddRequest:
     id: int
     request: Request
 
 
 @dataclass(frozen=True, slots=True)
-class Abandon:
+class AbortRequest:
     id: int
 
 
@@ -28,7 +28,7 @@ class Ready:
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class RequestEvent:
     id: int
     event: Event
 

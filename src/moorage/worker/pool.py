@@ -13,7 +13,7 @@ from moorage.worker.supervisor import Supervisor
 
 
 @dataclass(eq=False, slots=True)
-class _Turn:
+class _PendingCall:
     request: Invoke
     emit: Emit
     cancelled: bool = False
@@ -24,8 +24,8 @@ class Pool:
         self.ended = threading.Event()
         self._lock = threading.RLock()
         self._workers = [Supervisor(self._changed) for _ in range(size)]
-        self._waiting: deque[_Turn] = deque()
-        self._running: dict[Supervisor, tuple[_Turn, Cancel]] = {}
+        self._waiting: deque[_PendingCall] = deque()
+        self._running: dict[Supervisor, tuple[_PendingCall, Cancel]] = {}
         self._next = 0
 
     @property
@@ -59,11 +59,11 @@ class Pool:
             serving = self._serving()
             self._next += 1
             return serving[self._next % len(serving)].submit(request, emit)
-        turn = _Turn(request, emit)
+        call = _PendingCall(request, emit)
         with self._lock:
-            self._waiting.append(turn)
-            self._hand_out()
-        return lambda: self._end(turn)
+            self._waiting.append(call)
+            self._dispatch()
+        return lambda: self._end(call)
 
     def _serving(self) -> list[Supervisor]:
         """With none ready, the first one says why."""
@@ -72,33 +72,33 @@ class Pool:
     def _changed(self) -> None:
         if any(worker.ended.is_set() for worker in self._workers):
             self.ended.set()
-        self._hand_out()
+        self._dispatch()
 
-    def _end(self, turn: _Turn) -> None:
+    def _end(self, call: _PendingCall) -> None:
         with self._lock:
-            turn.cancelled = True
+            call.cancelled = True
             for worker, (running, cancel) in list(self._running.items()):
-                if running is turn:
+                if running is call:
                     del self._running[worker]
                     cancel()
-            self._hand_out()
+            self._dispatch()
 
-    def _hand_out(self) -> None:
+    def _dispatch(self) -> None:
         with self._lock:
             while self._waiting and (
                 free := [w for w in self._serving() if w not in self._running]
             ):
-                if not (turn := self._waiting.popleft()).cancelled:
-                    self._start(turn, free[0])
+                if not (call := self._waiting.popleft()).cancelled:
+                    self._start(call, free[0])
 
-    def _start(self, turn: _Turn, worker: Supervisor) -> None:
+    def _start(self, call: _PendingCall, worker: Supervisor) -> None:
         def emit(event: Event) -> None:
-            turn.emit(event)
+            call.emit(event)
             # After a failure the worker may be dying: the caller's `cancel` frees it, later.
             if not isinstance(event, Delta | Failed):
-                self._end(turn)
+                self._end(call)
 
         try:
-            self._running[worker] = turn, worker.submit(turn.request, emit)
+            self._running[worker] = call, worker.submit(call.request, emit)
         except MoorageError as error:
-            turn.emit(Failed(error.finding))
+            call.emit(Failed(error.finding))

@@ -17,9 +17,8 @@ from moorage.core.requests import Request
 from moorage.engines.protocol import Cancel, Emit, EngineInfo
 from moorage.planning.machine import visible_gpus
 from moorage.planning.plan import GgufPlan, Plan, ScriptPlan
-from moorage.worker.children import emulated, kill_group, spawn
-from moorage.worker.deaths import DiedError, explain_exit
-from moorage.worker.messages import Abandon, Answer, Fatal, Ready, Submit
+from moorage.worker.children import DiedError, emulated, explain_exit, kill_group, spawn
+from moorage.worker.messages import AbortRequest, AddRequest, Fatal, Ready, RequestEvent
 
 _STDERR = 2
 
@@ -48,8 +47,6 @@ def worker_environment(plan: Plan | GgufPlan | ScriptPlan) -> dict[str, str]:
 
 
 class WorkerProcess:
-    """One thread calls `wait_until_ready` and then `wait_until_dead`; any may call the rest."""
-
     def __init__(
         self,
         plan: Plan | GgufPlan | ScriptPlan,
@@ -78,18 +75,18 @@ class WorkerProcess:
         message = self._receive()
         if isinstance(message, Ready):
             return message.info
-        finding = self._bury(message)
+        finding = self._reap(message)
         raise MoorageError(finding) if message else DiedError(finding)
 
     def wait_until_dead(self) -> Finding:
-        while isinstance(message := self._receive(), Answer):
+        while isinstance(message := self._receive(), RequestEvent):
             with self._lock:
                 emit = self._listeners.get(message.id)
                 if not isinstance(message.event, Delta):
                     self._listeners.pop(message.id, None)
             if emit:
                 emit(message.event)
-        return self._bury(message)
+        return self._reap(message)
 
     def submit(self, request: Request, emit: Emit) -> Cancel:
         id_ = next(self._ids)
@@ -97,21 +94,21 @@ class WorkerProcess:
             if self._death:
                 raise MoorageError(self._death)
             self._listeners[id_] = emit
-        self._outbox.put(Submit(id_, request))
+        self._outbox.put(AddRequest(id_, request))
 
         def cancel() -> None:
             with self._lock:
                 if self._listeners.pop(id_, None):
-                    self._outbox.put(Abandon(id_))
+                    self._outbox.put(AbortRequest(id_))
 
         return cancel
 
     def stop(self) -> None:
         self._process.kill()
 
-    def _receive(self) -> Ready | Answer | Fatal | None:
+    def _receive(self) -> Ready | RequestEvent | Fatal | None:
         try:
-            message: Ready | Answer | Fatal = self._connection.recv()
+            message: Ready | RequestEvent | Fatal = self._connection.recv()
         except (EOFError, OSError):
             return None
         return message
@@ -122,7 +119,7 @@ class WorkerProcess:
             while message := self._outbox.get():
                 self._connection.send(message)
 
-    def _bury(self, last_message: object) -> Finding:
+    def _reap(self, last_message: object) -> Finding:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
         kill_group(self._process)
@@ -132,8 +129,8 @@ class WorkerProcess:
         self._connection.close()
         finding = last_message.finding if isinstance(last_message, Fatal) else explain_exit(status)
         with self._lock:
-            self._death, orphans = finding, list(self._listeners.values())
+            self._death, in_flight = finding, list(self._listeners.values())
             self._listeners.clear()
-        for emit in orphans:
+        for emit in in_flight:
             emit(Failed(finding))
         return finding

@@ -10,12 +10,12 @@ from moorage.core.findings import Finding, MoorageError
 from moorage.core.requests import Request
 from moorage.core.wording import cause
 from moorage.engines.protocol import Cancel, Emit, EngineInfo, EngineProcess
-from moorage.worker.deaths import DiedError
+from moorage.worker.children import DiedError
 
 START_ATTEMPTS = 3
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 30
-# After a life of this length, a death is a new matter and the restart does not wait.
+# A process that has run for this long is restarted without a pause.
 _STEADY_SECONDS = 60
 
 log = logging.getLogger(__name__)
@@ -32,10 +32,10 @@ class Supervisor:
         self.failure: Finding | None = None
         self.ended = threading.Event()
         self._stopping = threading.Event()
-        self._settled = threading.Event()
+        self._started = threading.Event()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._child: EngineProcess | None = None
+        self._process: EngineProcess | None = None
         self._serving: tuple[EngineProcess, EngineInfo] | None = None
         self._state = "still loading"
 
@@ -62,15 +62,15 @@ class Supervisor:
         self._thread.start()
 
     def wait_until_started(self) -> None:
-        self._settled.wait()
+        self._started.wait()
         if self.failure:
             raise MoorageError(self.failure)
 
     def stop(self) -> None:
         with self._lock:
             self._stopping.set()
-            if self._child:
-                self._child.stop()
+            if self._process:
+                self._process.stop()
         if self._thread:
             self._thread.join()
 
@@ -82,10 +82,10 @@ class Supervisor:
     def _run(self, launch: Callable[[], EngineProcess]) -> None:
         try:
             pause = 0.0
-            while serving := self._start_child(launch):
+            while serving := self._start_process(launch):
                 started = time.monotonic()
                 self._serving = serving
-                self._settled.set()
+                self._started.set()
                 self._on_change()
                 death = serving[0].wait_until_dead()
                 self._state = f"restarting ({death.code}: {death.message.rstrip('.')})"
@@ -104,11 +104,11 @@ class Supervisor:
             self.failure = INTERNAL_ERROR.finding(cause=cause(error))
         finally:
             self._serving, self._state = None, "stopped"
-            self._settled.set()
+            self._started.set()
             self.ended.set()
             self._on_change()
 
-    def _start_child(
+    def _start_process(
         self, launch: Callable[[], EngineProcess]
     ) -> tuple[EngineProcess, EngineInfo] | None:
         """None when asked to stop."""
@@ -116,9 +116,9 @@ class Supervisor:
             with self._lock:
                 if self._stopping.is_set():
                     break
-                child = self._child = launch()
+                process = self._process = launch()
             try:
-                return child, child.wait_until_ready()
+                return process, process.wait_until_ready()
             except MoorageError as error:
                 if self._stopping.is_set():
                     break

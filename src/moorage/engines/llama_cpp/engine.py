@@ -1,67 +1,86 @@
 """Answer Moorage's requests with a running llama-server."""
 
 import asyncio
-from contextlib import aclosing
+import os
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 
-from moorage.artifact.model import BASE
 from moorage.catalog.ggml import FILE_TYPES
 from moorage.catalog.problems.gguf import CACHE_FULL, ENGINE_FAILED
-from moorage.catalog.problems.payload import INPUT_TOO_LONG, INVALID_GRAMMAR, INVALID_PAYLOAD
+from moorage.catalog.problems.payload import INVALID_GRAMMAR, INVALID_PAYLOAD
 from moorage.catalog.problems.running import NON_FINITE_LOGITS
 from moorage.core.events import Delta, Event, Result
-from moorage.core.requests import Chat, Embed, Generate, Message, Request, Sampling
+from moorage.core.findings import Finding
+from moorage.core.requests import Chat, Embed, Generate, ModelRequest
 from moorage.core.wording import size
-from moorage.engines.llama_cpp.parameters import grammar_body, sampling_body
-from moorage.engines.llama_cpp.prompts import CHAT, Prompts
-from moorage.engines.llama_cpp.room import Room
-from moorage.engines.media import blank_image
-from moorage.engines.protocol import Emit, EngineInfo
+from moorage.engines.llama_cpp import server
+from moorage.engines.llama_cpp.grammar import grammar_body
+from moorage.engines.llama_cpp.prompts import CHAT, PromptBuilder, ServerPrompt
+from moorage.engines.llama_cpp.spec import CUTOFFS, PENALTIES, SPEC
+from moorage.engines.protocol import Emit, RequestHandle, ServerEngine
 from moorage.engines.remote.client import Client, Json, RefusedError
-from moorage.engines.remote.reading import Exchange, Reading
-from moorage.engines.text.limits import max_new_tokens, too_long
-from moorage.planning.gguf import Sizes
+from moorage.engines.remote.output_processor import ChunkOutputProcessor
+from moorage.engines.text.limits import require_max_input, too_long
+from moorage.engines.text.sampling_params import SamplingParams, gguf_defaults
+from moorage.planning.machine import free_memory
 from moorage.planning.placement import kv_bytes_per_token
 from moorage.planning.plan import GgufPlan
 
-# Room is first kept for an answer of usual length: most end long before their limit.
+# The cache is first reserved for an answer of usual length, since most end long before their limit.
 _USUAL_ANSWER = 256
 _USUAL_IMAGE = 1024
+# llama.cpp has 32 bits of seed, and takes the largest to mean none.
+_SEEDS = 2**32 - 1
+# Below this, dividing the scores by it can overflow.
+_LEAST_TEMPERATURE = 1e-4
+# Not -inf: llama.cpp aborts if a grammar and the bans together leave no token.
+_BAN = -1e4
 
 
-class LlamaCpp:
-    def __init__(self, plan: GgufPlan, sizes: Sizes, client: Client, properties: Json) -> None:
-        self._plan, self._client, model = plan, client, plan.model
-        self._context = min(sizes.context, properties["default_generation_settings"]["n_ctx"])
-        self._prompts = Prompts(plan, client, self._context)
-        self._slots, self._room = asyncio.Semaphore(sizes.slots), Room(sizes.cache_tokens)
-        precision = FILE_TYPES.get(model.header.number("general.file_type"), "quantised")
-        cache = size(sizes.cache_tokens * kv_bytes_per_token(model.header, "float16"))
-        self.info = EngineInfo(
-            name=model.name,
-            task=plan.task,
-            adapters=(*model.adapters, BASE) if model.adapters else (),
-            aliases=(plan.options.model,),
-            context=self._context,
-            summary=f"{plan.task.name}, {precision} in llama.cpp, context {self._context}, "
-            f"{sizes.slots} slots, {cache} of cache",
+class LlamaCppEngine(ServerEngine[GgufPlan]):
+    context: int
+    non_finite = NON_FINITE_LOGITS.finding(
+        dtype=SPEC.title,
+        hint="The file is damaged, or was converted wrongly: take it again from its source.",
+    )
+
+    def __init__(self, plan: GgufPlan) -> None:
+        super().__init__(SPEC, plan)
+        self._program = server.find_program(plan.options.llama_server)
+        self._sizes = server.size_engine(plan, free_memory())
+        self._defaults = gguf_defaults(plan.model.header.keys)
+
+    def summary(self) -> str:
+        header, sizes = self.plan.model.header, self._sizes
+        precision = FILE_TYPES.get(header.number("general.file_type"), "quantised")
+        cache = size(sizes.cache_tokens * kv_bytes_per_token(header, "float16"))
+        return (
+            f"{precision} in llama.cpp, context {self.context}, {sizes.slots} slots, "
+            f"{cache} of cache"
         )
 
-    async def warm_up(self) -> None:
-        hint = "The file is damaged, or was converted wrongly: take it again from its source."
-        for adapter in (BASE, *self._plan.model.adapters):
-            if not self._plan.task.generates:
-                await self.answer(Embed("Hello", adapter=adapter), lambda _: None)
-                continue
-            body = {"prompt": "Hello", "n_predict": 1, "n_probs": 1, "temperature": 0}
-            answer = await self._client.post("/completion", body | self._adapter(adapter))
-            if any(t["logprob"] is None for t in answer.get("completion_probabilities", ())):
-                raise NON_FINITE_LOGITS.error(dtype="llama.cpp", hint=hint)
-        if self._plan.task.family == "vision":
-            chat = Chat((Message("user", (blank_image(), "What is this?")),))
-            await self.answer(Generate(chat, Sampling(max_new_tokens=1)), lambda _: None)
+    def command(self, socket: Path) -> list[str]:
+        return [*self._program, *server.server_arguments(self.plan, self._sizes, socket)]
 
-    async def answer(self, request: Request, emit: Emit) -> None:
+    def environment(self, folder: Path) -> dict[str, str]:
+        """It would take flags from these variables, and from a file in the user's own folder."""
+        kept = {k: v for k, v in os.environ.items() if not k.startswith(("LLAMA_", "AIP_"))}
+        # An abort would run gdb, whose frames push the cause out of the crash log.
+        quiet = {} if os.environ.get("MOORAGE_DEBUG") else {"GGML_NO_BACKTRACE": "1"}
+        return kept | quiet | {"XDG_CONFIG_HOME": str(folder)}
+
+    def explain_crash(self, crash_log: str, *, started: bool) -> Finding | None:
+        return server.explain_crash(crash_log, started=started)
+
+    async def connect(self, client: Client) -> None:
+        properties, sizes = await client.get("/props"), self._sizes
+        self.context = min(sizes.context, properties["default_generation_settings"]["n_ctx"])
+        self._client, self._prompts = client, PromptBuilder(self.plan, client, self.context)
+        self._slots, self._cache = asyncio.Semaphore(sizes.slots), KVCacheBudget(sizes.cache_tokens)
+
+    async def answer(self, request: ModelRequest, emit: Emit) -> None:
         try:
             async with self._slots:
                 if isinstance(request, Embed):
@@ -70,81 +89,93 @@ class LlamaCpp:
                     assert isinstance(request, Generate)
                     await self._generate(request, emit)
         except RefusedError as error:
-            raise self._explained(error) from error
+            raise self._explain_refusal(error) from error
 
     async def _generate(self, request: Generate, emit: Emit) -> None:
-        exchange, shown = await self._exchange(request), _Shown(emit)
+        prompt = await self._prompts.prepare(request)
+        require_max_input(prompt.tokens, self.plan.options.max_input)
+        params = SamplingParams.resolve(
+            request,
+            self._defaults,
+            prompt_tokens=prompt.tokens,
+            context=self.context,
+            stop=prompt.stop,
+        )
+        self._prompts.require_known((*params.eos_token_id, *params.logit_bias))
+        eos_texts = [await self._detokenize(token) for token in params.eos_token_id]
+        body, notices = await self._body(request, prompt, params, (*params.stop, *eos_texts))
+
         images = len(request.prompt.images) if isinstance(request.prompt, Chat) else 0
-        usual = images * _USUAL_IMAGE + min(exchange.max_new_tokens, _USUAL_ANSWER)
-        most = self._context if images else exchange.max_new_tokens
-        # An overflow ends all requests. Each starts again with room for its longest answer, and
-        # then alone; the same seed gives the same text, of which the known part is not shown twice.
-        for answer in (usual, most, 2**31):
-            shown.rewind()
+        usual = images * _USUAL_IMAGE + min(params.max_new_tokens, _USUAL_ANSWER)
+        longest = self.context if images else params.max_new_tokens
+        stream = _ResumableStream(emit)
+        # An overflow of the cache ends every request. Each starts again with room for its longest
+        # answer, and then alone. The same seed gives the same text.
+        for answer_tokens in (usual, longest, 2**31):
+            stream.rewind()
             try:
-                async with self._room.reserved(exchange.prompt_tokens + answer):
-                    await self._read(exchange, Reading(request, exchange, shown.emit))
-                return
+                async with self._cache.reserve(prompt.tokens + answer_tokens):
+                    output = ChunkOutputProcessor(
+                        request,
+                        RequestHandle(stream.emit),
+                        params,
+                        eos_texts=eos_texts,
+                        parse_tool_calls=prompt.parse_tool_calls,
+                    )
+                    output.prompt_tokens, output.notices = prompt.tokens, notices
+                    output.seed = params.seed if params.do_sample else None
+                    return await self._read(prompt.path, body, output)
             except RefusedError as error:
                 if "Context size has been exceeded" not in error.message:
                     raise
         raise CACHE_FULL.error()
 
-    async def _read(self, exchange: Exchange, reading: Reading) -> None:
-        async with aclosing(self._client.chunks(exchange.path, exchange.body)) as chunks:
-            async for chunk in chunks:
-                reading.add(chunk)
-                if reading.stopped:
-                    break
-        reading.finish()
-
-    async def _exchange(self, request: Generate) -> Exchange:
-        asked, prompt = request.sampling, await self._prompts.prepare(request)
-        if (limit := self._plan.options.max_input) and prompt.tokens > limit:
-            raise INPUT_TOO_LONG.error(tokens=prompt.tokens, limit=limit)
-        most = max_new_tokens(request, {}, prompt.tokens, self._context)
-        self._prompts.require_known((*asked.eos_token_id, *(asked.logit_bias or ())))
-        body = sampling_body(request, self._plan.model.header, most, self._context)
-        notices = prompt.notices
+    async def _body(
+        self,
+        request: Generate,
+        prompt: ServerPrompt,
+        params: SamplingParams,
+        endings: tuple[str, ...],
+    ) -> tuple[Json, tuple[str, ...]]:
+        """The request to the server, and its notices. `endings` are the texts that stop it."""
+        body, notices = sampling_body(request, params, self.context), prompt.notices
         if request.grammar:
-            form, loose = await asyncio.to_thread(grammar_body, request.grammar)
-            body, notices = body | form, notices + loose
-        ends = [await self._spelling(token) for token in asked.eos_token_id]
-        stop = (*asked.stop, *prompt.stop)
-        # A special token is written out only if it is preserved, and could else stop nothing.
-        watched = (*stop, *ends)
-        body |= prompt.body | self._adapter(request.adapter) | {"preserved_tokens": watched}
-        if request.stream or watched:
+            keys, ignored = await asyncio.to_thread(grammar_body, request.grammar)
+            body, notices = body | keys, notices + ignored
+        # The server writes a special token out only if it is preserved.
+        body |= prompt.body | self._lora(request) | {"preserved_tokens": endings}
+        if request.stream or endings:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-            body["timings_per_token"] = bool(watched)
+            body["timings_per_token"] = bool(endings)
         if request.logprobs is not None:
             count = max(1, request.logprobs)
-            body |= (
-                {"logprobs": True, "top_logprobs": count}
-                if prompt.path == CHAT
-                else {"n_probs": count}
-            )
-        seed = (
-            None if not body["temperature"] else body["seed"] if asked.seed is None else asked.seed
-        )
-        tools = prompt.written_tools
-        return Exchange(prompt.path, body, prompt.tokens, most, stop, tools, seed, notices, ends)
+            is_chat = prompt.path == CHAT
+            body |= {"logprobs": True, "top_logprobs": count} if is_chat else {"n_probs": count}
+        return body, notices
 
-    async def _spelling(self, token: int) -> str:
+    async def _read(self, path: str, body: Json, output: ChunkOutputProcessor) -> None:
+        async with aclosing(self._client.chunks(path, body)) as chunks:
+            async for chunk in chunks:
+                output.add_chunk(chunk)
+                if output.stopped:
+                    break
+        output.end_of_chunks()
+
+    async def _detokenize(self, token: int) -> str:
         return str((await self._client.post("/detokenize", {"tokens": [token]}))["content"])
 
     async def _embed(self, request: Embed) -> Result:
-        text = request.text[: 256 * self._context] if request.truncate else request.text
+        text = request.text[: 256 * self.context] if request.truncate else request.text
         ids = await self._prompts.encode(text, request.truncate)
         if not ids:
             raise INVALID_PAYLOAD.error(reason="The text is empty.", hint="Send some text.")
         # llama.cpp keeps one place of the context free.
-        if len(ids) >= self._context:
+        if len(ids) >= self.context:
             if not request.truncate:
-                raise too_long(len(ids), self._context - 1)
-            ids = ids[: self._context - 2] + ids[-1:]
-        async with self._room.reserved(len(ids)):
-            body = {"input": [ids]} | self._adapter(request.adapter)
+                raise too_long(len(ids), self.context - 1)
+            ids = ids[: self.context - 2] + ids[-1:]
+        async with self._cache.reserve(len(ids)):
+            body = {"input": [ids]} | self._lora(request)
             vector = (await self._client.post("/v1/embeddings", body))["data"][0]["embedding"]
         if None in vector:
             raise NON_FINITE_LOGITS.error(
@@ -157,17 +188,14 @@ class LlamaCpp:
         )
         return Result([vector], len(ids), notices=(notice,))
 
-    def _adapter(self, name: str | None) -> Json:
-        model = self._plan.model
-        chosen = name or model.default_adapter
-        scales = [
-            {"id": n, "scale": float(each == chosen)} for n, each in enumerate(model.adapters)
-        ]
+    def _lora(self, request: ModelRequest) -> Json:
+        chosen, names = self.adapter_for(request), enumerate(self.plan.adapter_names)
+        scales = [{"id": index, "scale": float(name == chosen)} for index, name in names]
         return {"lora": scales} if scales else {}
 
-    def _explained(self, error: RefusedError) -> Exception:
+    def _explain_refusal(self, error: RefusedError) -> Exception:
         if error.facts.get("type") == "exceed_context_size_error":
-            return too_long(error.facts.get("n_prompt_tokens"), self._context)
+            return too_long(error.facts.get("n_prompt_tokens"), self.context)
         if any(word in error.message.lower() for word in ("grammar", "schema")):
             return INVALID_GRAMMAR.error(cause=error.message)
         if error.status == 400:
@@ -177,29 +205,77 @@ class LlamaCpp:
         return ENGINE_FAILED.error(engine="llama.cpp", cause=error.message, hint=hint)
 
 
-class _Shown:
-    """Passes on the events of an answer that may be written more than once."""
+def sampling_body(request: Generate, params: SamplingParams, context: int) -> Json:
+    """Every key is sent, because llama.cpp's defaults are not transformers'."""
+    if 0 < params.min_new_tokens < params.max_new_tokens or request.sampling.min_length:
+        raise SPEC.unsupported("a least length that is below the greatest")
+    banned = [(token, _BAN) for token in params.generate_options.get("suppress_tokens", ())]
+    body: Json = {
+        "max_tokens": params.max_new_tokens,
+        # This is transformers' order, in which the cut-offs see the scores after the temperature.
+        "samplers": ["penalties", "temperature", *CUTOFFS.values()],
+        "temperature": max(params.temperature, _LEAST_TEMPERATURE),
+        **{name: getattr(params, name) for name in CUTOFFS},
+        **{key: getattr(params, name) for name, key in PENALTIES.items()},
+        "logit_bias": [*params.logit_bias.items(), *banned],
+        # A finished grammar allows only the end, so that must stay possible.
+        "ignore_eos": bool(request.sampling.ignore_eos or params.min_new_tokens)
+        and not request.grammar,
+        "seed": params.seed % _SEEDS,
+    }
+    if not params.do_sample:
+        body |= {"temperature": 0, "top_k": 1}
+    elif request.sampling.seed is not None:
+        # A reused prefix changes the rounding, and with it what a seed draws.
+        body["cache_prompt"] = False
+    if params.repetition_penalty != 1:
+        body["repeat_last_n"] = context  # As in transformers; llama.cpp's own is 64.
+    return body
+
+
+class KVCacheBudget:
+    """Shares llama.cpp's one cache, which fails every running request when it overflows."""
+
+    def __init__(self, tokens: int) -> None:
+        self._total = self._free = tokens
+        self._queue = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def reserve(self, tokens: int) -> AsyncIterator[None]:
+        """In order of arrival, so that small requests cannot starve a large one."""
+        tokens = min(tokens, self._total)
+        async with self._queue:
+            while self._free < tokens:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free -= tokens
+        try:
+            yield
+        finally:
+            self._free += tokens
+            self._freed.set()
+
+
+class _ResumableStream:
+    """Passes on the events of an answer that may be generated again, but no text twice."""
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
-        self._shown: list[str] = []
-        self._again = ""
+        self._sent: list[str] = []
+        self._to_skip = ""
 
     def rewind(self) -> None:
-        self._again = "".join(self._shown)
+        self._to_skip = "".join(self._sent)
 
     def emit(self, event: Event) -> None:
-        if self._again:
-            text = event.text if isinstance(event, Delta) else None
-            if text is None or text[: len(self._again)] != self._again[: len(text)]:
+        if skip := self._to_skip:
+            if not isinstance(event, Delta) or event.text[: len(skip)] != skip[: len(event.text)]:
                 raise CACHE_FULL.error()
-            assert isinstance(event, Delta)
-            event, self._again = (
-                replace(event, text=text[len(self._again) :]),
-                self._again[len(text) :],
-            )
+            self._to_skip = skip[len(event.text) :]
+            event = replace(event, text=event.text[len(skip) :])
             if not event.text and not event.last:
                 return
         if isinstance(event, Delta):
-            self._shown.append(event.text)
+            self._sent.append(event.text)
         self._emit(event)

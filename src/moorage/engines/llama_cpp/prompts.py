@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from moorage.catalog.problems.payload import CHAT_REFUSED, INVALID_PAYLOAD, UNSUPPORTED_REQUEST
 from moorage.core.findings import MoorageError
-from moorage.core.requests import Chat, Generate, Message, Tool
-from moorage.engines.remote.client import Client, Json, RefusedError
-from moorage.engines.remote.wire import chat_body
+from moorage.core.requests import Chat, Generate, Message
+from moorage.engines.remote.client import Client, Json, RefusedError, chat_body
 from moorage.engines.text.chat import (
+    PLAIN_NOTICE,
     PLAIN_STOP,
     keeps_system,
     plain_prompt,
@@ -25,24 +25,25 @@ _LONGEST_TOKEN = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class ServerPrompt:
     path: str
     body: Json
     # Without those of images, which only the server can count.
     tokens: int
     stop: tuple[str, ...] = ()
-    written_tools: tuple[Tool, ...] = ()
+    # Whether the server leaves tool calls in the text.
+    parse_tool_calls: bool = True
     notices: tuple[str, ...] = ()
 
 
-class Prompts:
+class PromptBuilder:
     def __init__(self, plan: GgufPlan, client: Client, context: int) -> None:
         self._client, self._context, self._task = client, context, plan.task
         self._header = plan.model.header
         self._template = str(self._header.keys.get("tokenizer.chat_template", ""))
         self._bos = [self._header.number("tokenizer.ggml.bos_token_id")]
 
-    async def prepare(self, request: Generate) -> Prompt:
+    async def prepare(self, request: Generate) -> ServerPrompt:
         chat = request.prompt
         if not isinstance(chat, Chat):
             return await self._completion(request, chat)
@@ -55,27 +56,26 @@ class Prompts:
             reason = "A chat with images can be neither cut nor continued."
             raise INVALID_PAYLOAD.error(reason=reason, hint="End it with the whole question.")
         if not self._template and not chat.images:
-            notice = "This model has no chat template, so messages are given as plain text."
             plain = await self._completion(request, plain_prompt(chat))
-            return replace(plain, stop=(PLAIN_STOP,), written_tools=chat.tools, notices=(notice,))
-        tools = chat.tools
+            return replace(plain, stop=(PLAIN_STOP,), notices=(PLAIN_NOTICE,))
         # The server reads a family's own form of calls, but not beside a schema or logprobs.
         if "tools" not in self._template or request.grammar or request.logprobs is not None:
-            chat = tools_as_text(chat) if tools or "tools" not in self._template else chat
-        chat, text = await self._fitted(chat)
+            chat = tools_as_text(chat) if chat.tools or "tools" not in self._template else chat
+        chat, text = await self._apply_template(chat)
         prompt = await self._completion(request, text)
         raw = request.truncate or chat.continue_final_message
         if not raw and (chat.images or chat.tools or not await self._ends_on_special(request)):
             body = await asyncio.to_thread(chat_body, chat) if chat.images else chat_body(chat)
             # Thoughts stay in the text, as in every other engine.
-            prompt = Prompt(CHAT, body | {"reasoning_format": "none"}, prompt.tokens)
-        return replace(prompt, written_tools=() if chat.tools and prompt.path == CHAT else tools)
+            body["reasoning_format"] = "none"
+            return ServerPrompt(CHAT, body, prompt.tokens, parse_tool_calls=not chat.tools)
+        return prompt
 
-    async def encode(self, text: str | tuple[int, ...], cuts: bool) -> list[int]:
+    async def encode(self, text: str | tuple[int, ...], truncate: bool) -> list[int]:
         if isinstance(text, tuple):
             self.require_known(text)
             return list(text)
-        if not cuts:
+        if not truncate:
             refuse_huge(text, _LONGEST_TOKEN, self._context)
         answer = await self._client.post("/tokenize", {"content": text, "add_special": True})
         ids: list[int] = answer["tokens"]
@@ -88,13 +88,13 @@ class Prompts:
                 hint=f"This model's ids go from 0 to {count - 1}.",
             )
 
-    async def _completion(self, request: Generate, text: str | tuple[int, ...]) -> Prompt:
+    async def _completion(self, request: Generate, text: str | tuple[int, ...]) -> ServerPrompt:
         if not text:
             raise INVALID_PAYLOAD.error(reason="The prompt is empty.", hint="Send some text.")
         text = text[-_LONGEST_TOKEN * self._context :] if request.truncate else text
         ids = await self.encode(text, bool(request.truncate))
         ids = cut_to_fit(ids, request, self._context, self._bos)
-        return Prompt(COMPLETIONS, {"prompt": ids}, len(ids))
+        return ServerPrompt(COMPLETIONS, {"prompt": ids}, len(ids))
 
     async def _ends_on_special(self, request: Generate) -> bool:
         """The chat route never writes out a special token, so none could end its answer."""
@@ -104,16 +104,16 @@ class Prompts:
         parsed = await self._client.post("/tokenize", body)
         return bool(parsed != await self._client.post("/tokenize", body | {"parse_special": False}))
 
-    async def _fitted(self, chat: Chat) -> tuple[Chat, str]:
+    async def _apply_template(self, chat: Chat) -> tuple[Chat, str]:
         """llama.cpp merges a system message that the template refuses or drops only if it leads."""
         if any(message.role == "system" for message in chat.messages[1:]):
             with suppress(MoorageError):
-                if keeps_system(chat, text := await self._templated(chat)):
+                if keeps_system(chat, text := await self._render(chat)):
                     return chat, text
             chat = system_merged(chat)
-        return chat, await self._templated(chat)
+        return chat, await self._render(chat)
 
-    async def _templated(self, chat: Chat) -> str:
+    async def _render(self, chat: Chat) -> str:
         messages: list[Message] = [replace(m, parts=(m.text,)) for m in chat.messages]
         begun = messages.pop().text if chat.continue_final_message else ""
         try:

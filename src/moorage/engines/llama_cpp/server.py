@@ -1,21 +1,45 @@
-"""How llama-server is started, and what its last words mean."""
+"""Find a build of llama-server, size it, write its command line, and read why it crashed."""
 
+import ctypes
 import os
+import platform
 import re
+import shutil
+import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
-from moorage.catalog.problems.gguf import ENGINE_REFUSED_MODEL, UNKNOWN_GGUF_ARCHITECTURE
+from moorage.catalog.problems.files import PATH_NOT_FOUND
+from moorage.catalog.problems.gguf import (
+    CPU_LACKS_INSTRUCTIONS,
+    ENGINE_REFUSED_MODEL,
+    MISSING_SYSTEM_LIBRARY,
+    UNKNOWN_GGUF_ARCHITECTURE,
+)
+from moorage.catalog.problems.loading import MISSING_EXTRA
 from moorage.catalog.problems.running import CUDA_FAULT, OUT_OF_MEMORY
-from moorage.core.findings import Finding
-from moorage.core.wording import shorten
-from moorage.engines.llama_cpp.build import missing_library, server_command
-from moorage.engines.llama_cpp.engine import LlamaCpp
-from moorage.engines.remote.client import Client
-from moorage.planning.gguf import size_engine
-from moorage.planning.machine import free_memory, usable_cores, visible_gpus
+from moorage.core.findings import Finding, MoorageError
+from moorage.core.wording import shorten, size
+from moorage.engines.llama_cpp.spec import SPEC
+from moorage.planning.machine import usable_cores, visible_gpus
+from moorage.planning.placement import (
+    LLAMA_CPP_OVERHEAD,
+    cache_tokens,
+    gguf_weight_bytes,
+    kv_bytes_per_token,
+)
 from moorage.planning.plan import GgufPlan
 
+_INSTRUCTIONS = ("avx", "avx2", "fma", "f16c", "bmi2")
+_OPENMP = "libgomp.so.1"
+# llama.cpp fills its whole cache at start, so a longer context is had only by asking for it.
+_USUAL_CONTEXT = 32_768
+# An embedding is one pass over the whole text, whose buffers grow with the square of its length.
+_EMBEDDING_CONTEXT = 8192
+_LEAST_CONTEXT = 256
+_MOST_PROMPT_CACHE = 2**31
 _LOAD_ERROR = (
     r"error loading model.*|failed to (?:apply lora|load multimodal).*|.*: invalid argument.*"
     r"|error: (?:invalid|unknown) argument.*|.*GLIBC\w*_[\d.]+' not found"
@@ -24,89 +48,143 @@ _LOAD_ERROR = (
 _CPU_STEP_TOKENS = 256
 
 
-class LlamaServer:
-    def __init__(self, plan: GgufPlan) -> None:
-        self._plan = plan
-        self._program = server_command(plan.options.llama_server)
-        self._sizes = size_engine(plan, free_memory())
+@dataclass(frozen=True, slots=True)
+class LlamaCppSizes:
+    context: int
+    cache_tokens: int
+    slots: int
+    prompt_cache_bytes: int
 
-    def command(self, socket: Path) -> list[str]:
-        model, sizes = self._plan.model, self._sizes
-        threads = os.environ.get("OMP_NUM_THREADS", "")
-        flags: dict[str, object] = {
-            "model": _spellable(model.parts, socket.parent / "model"),
-            "host": socket,
-            "ctx-size": sizes.cache_tokens,
-            "parallel": sizes.slots,
-            "threads": threads if threads.isdecimal() else usable_cores(),
-            "cache-ram": sizes.prompt_cache_bytes // 2**20,
-        }
-        switches = [
-            "jinja",
-            "no-prefill-assistant",
-            "no-webui",
-            "no-slots",
-            "offline",
-        ]
-        if sizes.shares_cache:
-            switches.append("kv-unified")
-        if model.projector and self._plan.task.generates:
-            flags["mmproj"] = _spellable([model.projector], socket.parent / "projector")
-        if model.adapters:
-            # Through links, since a comma in a path would end it.
-            links = [socket.with_name(f"adapter-{n}.gguf") for n in range(len(model.adapters))]
-            for link, path in zip(links, model.adapters.values(), strict=True):
-                link.symlink_to(path)
-            flags["lora"] = ",".join(map(str, links))
-            switches.append("lora-init-without-apply")
-        if not self._plan.task.generates:
-            switches.append("embedding")
-            flags |= {"batch-size": sizes.context, "ubatch-size": sizes.context}
-            if not model.header.number("{}.pooling_type"):
-                flags["pooling"] = "mean"
-        elif not model.projector and not visible_gpus():
-            # Some projectors need a whole image in one step.
-            flags["batch-size"] = _CPU_STEP_TOKENS
-        words = (word for name, value in flags.items() for word in (f"--{name}", str(value)))
-        return [*self._program, *words, *(f"--{name}" for name in switches)]
+    @property
+    def shares_cache(self) -> bool:
+        """A cache for each slot is faster, but only a shared one may lend a request all of it."""
+        return self.cache_tokens < self.slots * self.context
 
-    def environment(self, folder: Path) -> dict[str, str]:
-        """It takes flags from these variables, and from a file in the user's own folder."""
-        kept = {k: v for k, v in os.environ.items() if not k.startswith(("LLAMA_", "AIP_"))}
-        # An abort would run gdb, whose frames push the cause out of the last words.
-        quiet = {} if os.environ.get("MOORAGE_DEBUG") else {"GGML_NO_BACKTRACE": "1"}
-        return kept | quiet | {"XDG_CONFIG_HOME": str(folder)}
 
-    async def connect(self, client: Client) -> LlamaCpp:
-        engine = LlamaCpp(self._plan, self._sizes, client, await client.get("/props"))
-        await engine.warm_up()
-        return engine
+def find_program(named: str | None) -> list[str]:
+    """The words that start llama-server: the named build, or else the one in the wheel."""
+    if named:
+        # `Path` drops a leading ./, and a bare name is looked up on the PATH.
+        path = Path(named).absolute() if named.startswith(".") else Path(named).expanduser()
+        if found := shutil.which(path / "llama-server" if path.is_dir() else path):
+            return [str(Path(found).absolute())]
+        hint = "Give --llama-server the path of an executable llama-server."
+        raise PATH_NOT_FOUND.error(what=f"A program '{named}'", hint=hint)
+    if find_spec(SPEC.module) is None:
+        raise MISSING_EXTRA.error(feature="A GGUF model", package=SPEC.package)
+    if sys.platform == "linux":
+        if platform.machine() == "x86_64":
+            require_instructions(Path("/proc/cpuinfo").read_text())
+        try:
+            ctypes.CDLL(_OPENMP)
+        except OSError:
+            raise MoorageError(_missing_library(_OPENMP)) from None
+    return [sys.executable, "-P", "-m", "moorage.engines.llama_cpp.embedded"]
 
-    def explain(self, last_words: str, *, started: bool) -> Finding | None:
-        def said(pattern: str) -> str:
-            return shorten(found[0].strip()) if (found := re.search(pattern, last_words)) else ""
 
-        if library := said(r"lib[\w.+-]+(?=: cannot open shared object file)"):
-            return missing_library(library)
-        if line := said(r"(?i).*(failed to allocate|out of memory|std::bad_alloc).*"):
-            return OUT_OF_MEMORY.finding(detail=line)
-        if line := said(r"CUDA error.*"):
-            return CUDA_FAULT.finding(cause=line)
-        if started:
-            return None
-        if line := said(r"unknown (model architecture|pre-tokenizer type|projector type).*"):
-            return UNKNOWN_GGUF_ARCHITECTURE.finding(cause=line)
-        if line := said(r"(?<=chat_templates_init: error:).*|chat template parsing error.*"):
-            hint = "Take a newer conversion of the model, or try another build with --llama-server."
-            line = f"its chat template cannot be read ({line})"
-            return ENGINE_REFUSED_MODEL.finding(engine="llama.cpp", cause=line, hint=hint)
-        if line := said(_LOAD_ERROR):
-            hint = "Check that the files belong together, or try another build with --llama-server."
-            return ENGINE_REFUSED_MODEL.finding(engine="llama.cpp", cause=line, hint=hint)
+def require_instructions(cpuinfo: str) -> None:
+    listed = re.search(r"^flags\s*:(.*)$", cpuinfo, re.MULTILINE)
+    if listed and (lacking := [name for name in _INSTRUCTIONS if name not in listed[1].split()]):
+        raise CPU_LACKS_INSTRUCTIONS.error(names=", ".join(lacking).upper())
+
+
+def _missing_library(name: str) -> Finding:
+    hint = "Install it, or name another build with --llama-server."
+    if name.startswith("libgomp"):
+        hint = "apt-get install libgomp1, or dnf install libgomp."
+    return MISSING_SYSTEM_LIBRARY.finding(name=name, hint=hint)
+
+
+def size_engine(plan: GgufPlan, memory: int) -> LlamaCppSizes:
+    options, header = plan.options, plan.model.header
+    token_bytes, weights = kv_bytes_per_token(header, "float16"), gguf_weight_bytes(plan.model)
+    usual = _USUAL_CONTEXT if plan.task.generates else _EMBEDDING_CONTEXT
+    wanted = options.max_context or min(header.number("{}.context_length") or usual, usual)
+    free = max(0, memory - weights - LLAMA_CPP_OVERHEAD)
+    tokens = cache_tokens(token_bytes, free, wanted, options.max_batch, False, options.cache_memory)
+    needed = options.max_context or min(wanted, _LEAST_CONTEXT)
+    if options.cache_memory is None and needed * token_bytes <= free:
+        tokens = max(tokens, needed)
+    if tokens < needed:
+        raise OUT_OF_MEMORY.error(
+            detail=f"the weights need {size(weights)}, llama.cpp {size(LLAMA_CPP_OVERHEAD)}, and a "
+            f"context of {needed} tokens {size(needed * token_bytes)} of cache. There is "
+            f"{size(memory)}, with room for {size(tokens * token_bytes)} of cache."
+        )
+    tokens = min(tokens, options.max_batch * max(wanted, _LEAST_CONTEXT))
+    cache = tokens * token_bytes
+    # With more room than the cache itself, earlier prompts pile up like a leak.
+    earlier = min(max(0, free - cache) // 4, cache, _MOST_PROMPT_CACHE)
+    # llama.cpp's cache of earlier prompts does not record which adapter computed them.
+    reusable = plan.task.generates and not plan.model.adapters
+    return LlamaCppSizes(
+        context=min(wanted, tokens),
+        cache_tokens=tokens,
+        slots=max(1, min(options.max_batch, tokens // _LEAST_CONTEXT, 256)),
+        prompt_cache_bytes=earlier if reusable else 0,
+    )
+
+
+def server_arguments(plan: GgufPlan, sizes: LlamaCppSizes, socket: Path) -> list[str]:
+    model = plan.model
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    flags: dict[str, object] = {
+        "model": _utf8_path(model.parts, socket.parent / "model"),
+        "host": socket,
+        "ctx-size": sizes.cache_tokens,
+        "parallel": sizes.slots,
+        "threads": threads if threads.isdecimal() else usable_cores(),
+        "cache-ram": sizes.prompt_cache_bytes // 2**20,
+    }
+    switches = ["jinja", "no-prefill-assistant", "no-webui", "no-slots", "offline"]
+    if sizes.shares_cache:
+        switches.append("kv-unified")
+    if model.projector and plan.task.generates:
+        flags["mmproj"] = _utf8_path([model.projector], socket.parent / "projector")
+    if model.adapters:
+        # Through links, since a comma in a path would end it.
+        links = [socket.with_name(f"adapter-{n}.gguf") for n in range(len(model.adapters))]
+        for link, path in zip(links, model.adapters.values(), strict=True):
+            link.symlink_to(path)
+        flags["lora"] = ",".join(map(str, links))
+        switches.append("lora-init-without-apply")
+    if not plan.task.generates:
+        switches.append("embedding")
+        flags |= {"batch-size": sizes.context, "ubatch-size": sizes.context}
+        if not model.header.number("{}.pooling_type"):
+            flags["pooling"] = "mean"
+    elif not model.projector and not visible_gpus():
+        # Some projectors need a whole image in one step.
+        flags["batch-size"] = _CPU_STEP_TOKENS
+    words = (word for name, value in flags.items() for word in (f"--{name}", str(value)))
+    return [*words, *(f"--{name}" for name in switches)]
+
+
+def explain_crash(crash_log: str, *, started: bool) -> Finding | None:
+    def find(pattern: str) -> str:
+        return shorten(found[0].strip()) if (found := re.search(pattern, crash_log)) else ""
+
+    if library := find(r"lib[\w.+-]+(?=: cannot open shared object file)"):
+        return _missing_library(library)
+    if line := find(r"(?i).*(failed to allocate|out of memory|std::bad_alloc).*"):
+        return OUT_OF_MEMORY.finding(detail=line)
+    if line := find(r"CUDA error.*"):
+        return CUDA_FAULT.finding(cause=line)
+    if started:
         return None
+    if line := find(r"unknown (model architecture|pre-tokenizer type|projector type).*"):
+        return UNKNOWN_GGUF_ARCHITECTURE.finding(cause=line)
+    if line := find(r"(?<=chat_templates_init: error:).*|chat template parsing error.*"):
+        hint = "Take a newer conversion of the model, or try another build with --llama-server."
+        line = f"its chat template cannot be read ({line})"
+        return ENGINE_REFUSED_MODEL.finding(engine="llama.cpp", cause=line, hint=hint)
+    if line := find(_LOAD_ERROR):
+        hint = "Check that the files belong together, or try another build with --llama-server."
+        return ENGINE_REFUSED_MODEL.finding(engine="llama.cpp", cause=line, hint=hint)
+    return None
 
 
-def _spellable(parts: Sequence[Path], folder: Path) -> Path:
+def _utf8_path(parts: Sequence[Path], folder: Path) -> Path:
     """The first part, through links if its path is not UTF-8: the bundled build takes no other."""
     if str(parts[0]).isprintable():
         return parts[0]

@@ -24,7 +24,7 @@ class LlamaCppSpec(ServerSpec):
         *("logit_bias", "suppress_tokens", "min_new_tokens", "min_length", "ignore_eos"),
         *("logprobs", "grammar", "pooled"),
     }
-    module = "xllamacpp"
+    module: str = "xllamacpp"
     # The wheel's fields follow llama.cpp's C++, and change with it.
     package = "xllamacpp==2026.10.11549"
 
@@ -35,9 +35,9 @@ class LlamaCppSpec(ServerSpec):
         return ("gguf",)
 
     def load(self, plan: GgufPlan) -> ServerEngine[GgufPlan]:
-        from moorage.engines.llama_cpp.server import LlamaServer
+        from moorage.engines.llama_cpp.engine import LlamaCppEngine
 
-        return LlamaServer(plan)
+        return LlamaCppEngine(plan)
 
 
 SPEC = LlamaCppSpec()

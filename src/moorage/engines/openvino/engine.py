@@ -4,204 +4,180 @@ import itertools
 import logging
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 
 from moorage.artifact.model import BASE
 from moorage.catalog.problems.gguf import ENGINE_FAILED, ENGINE_REFUSED_MODEL
-from moorage.catalog.problems.payload import UNKNOWN_ADAPTER
-from moorage.catalog.problems.running import INTERNAL_ERROR, NON_FINITE_LOGITS, OUT_OF_MEMORY
-from moorage.core.events import Event, Failed, Finished
-from moorage.core.findings import Finding, MoorageError
-from moorage.core.requests import Chat, Generate, Message, Request, Sampling
-from moorage.core.wording import cause, choices
-from moorage.engines.openvino.job import LEAST_LOGPROB, Job
-from moorage.engines.openvino.parameters import generation_config, lacking, priming_config
-from moorage.engines.openvino.pipeline import Pipelines
-from moorage.engines.openvino.source import read_source
-from moorage.engines.protocol import Cancel, Emit, EngineInfo, RequestHandle
-from moorage.engines.transformers.grammar import Grammars
-from moorage.engines.transformers.prompts import DecoderPrompts
-from moorage.engines.transformers.reception import receive
-from moorage.engines.transformers.settings import model_defaults
-from moorage.engines.transformers.vocabulary import Vocabulary
+from moorage.catalog.problems.running import NON_FINITE_LOGITS, OUT_OF_MEMORY
+from moorage.core.findings import MoorageError
+from moorage.core.requests import Chat, Generate, Message, ModelRequest
+from moorage.core.wording import cause
+from moorage.engines.openvino.convert import convert_model
+from moorage.engines.openvino.pipeline import PipelineFactory
+from moorage.engines.openvino.request import PipelineRequest, generation_config, prefill_only_config
+from moorage.engines.openvino.spec import SPEC
+from moorage.engines.protocol import RequestHandle, WorkerEngine
+from moorage.engines.text.grammar import GrammarCompiler
+from moorage.engines.text.input_processor import InputProcessor
+from moorage.engines.text.sampling_params import model_defaults
+from moorage.engines.text.vocabulary import Vocabulary
 from moorage.planning.plan import GgufPlan, Plan
 
 _REMEMBERED_GRAMMARS = 256
 # Prompts that begin with this many tokens alike are worth reading once.
-_SHARED_OPENING = 128
+_SHARED_PREFIX = 128
 
 log = logging.getLogger(__name__)
 
 
-class OpenVinoEngine:
+class OpenVinoEngine(WorkerEngine[Plan | GgufPlan]):
+    non_finite = NON_FINITE_LOGITS.finding(
+        dtype=SPEC.title,
+        hint="Check that the config belongs to the weights, or try --engine transformers.",
+    )
+
     def __init__(self, plan: Plan | GgufPlan) -> None:
-        self._plan, self._ids = plan, itertools.count()
-        self._waiting: list[Job] = []
-        self._running: list[Job] = []
+        super().__init__(SPEC, plan)
+        self._ids = itertools.count()
+        self._waiting: list[PipelineRequest] = []
+        self._running: list[PipelineRequest] = []
         # Whether the pipeline can compile a grammar shows only in a step.
-        self._proven: deque[str] = deque(maxlen=_REMEMBERED_GRAMMARS)
-        self._broken: deque[str] = deque(maxlen=_REMEMBERED_GRAMMARS)
+        self._good_grammars: deque[str] = deque(maxlen=_REMEMBERED_GRAMMARS)
+        self._bad_grammars: deque[str] = deque(maxlen=_REMEMBERED_GRAMMARS)
         try:
-            source = read_source(plan)
-            self._pipelines = Pipelines(plan, source)
-            self._pipeline = self._pipelines.build()
+            model = convert_model(plan)
+            self._factory = PipelineFactory(plan, model)
+            self._pipeline = self._factory.build()
         except MoorageError:
             raise
         except Exception as error:
             log.debug("Loading failed", exc_info=error)
-            raise _refusal(error) from error
-        vocabulary = Vocabulary(source.tokenizer, source, source.config.vocab_size)
-        self._prompts = DecoderPrompts(vocabulary, plan.task.name, self._pipelines.context)
-        self._defaults = model_defaults(source, plan.task.name)
-        self._grammars = Grammars(vocabulary, free_whitespace=True)
+            raise _load_error(error) from error
+        self.context, configs = self._factory.context, (model.config, model.generation_config)
+        vocabulary = Vocabulary(model.tokenizer, *configs, model.config.vocab_size)
+        self._inputs = InputProcessor(self, vocabulary, model_defaults(*configs, plan.task.name))
+        self._grammars = GrammarCompiler(vocabulary, free_whitespace=True)
         self._eos_id = min(vocabulary.eos_ids, default=0)
-        merged = plan.model.default_adapter
-        self.info = EngineInfo(
-            name=plan.model.name,
-            task=plan.task,
-            adapters=(merged, BASE) if merged else (),
-            aliases=(plan.options.model,),
-            context=self._pipelines.context,
-            summary=f"{plan.task.name}, {self._pipelines.summary}",
-        )
-        self._warm_up()
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+    def summary(self) -> str:
+        return self._factory.summary
 
-    def submit(self, request: Request, emit: Emit) -> Cancel:
+    def warm_up_request(self) -> ModelRequest:
+        request = super().warm_up_request()
         assert isinstance(request, Generate)
-        handle = RequestHandle(emit)
-        try:
-            self._waiting.append(self._job(request, handle))
-        except BaseException as error:  # A panic in tokenizers' Rust is no `Exception`.
-            emit(Failed(_failure_of(error)))
-        return handle.cancel
+        # A GGUF file's template was written for llama.cpp, which may read what Jinja does not.
+        chat = Chat((Message("user", ("Hello",)),))
+        return (
+            replace(request, prompt=chat, truncate=True) if self.plan.format == "gguf" else request
+        )
 
-    def step(self) -> None:
-        self._drop_ended()
-        self._admit()
+    def add_request(self, request: ModelRequest, handle: RequestHandle) -> None:
+        assert isinstance(request, Generate)
+        if request.adapter == BASE and self.plan.model.default_adapter:
+            raise SPEC.unsupported("a request for the base model, as its adapter is merged")
+        prompt, params, output = self._inputs.process(request, handle)
+        matcher = self._grammars.compile(request.grammar) if request.grammar else None
+        config = generation_config(request, params, self._eos_id)
+        grammar = repr(request.grammar) if request.grammar else None
+        seeded = config.do_sample and request.sampling.seed is not None
+        prefill_config = prefill_only_config(self._eos_id) if seeded else None
+        self._waiting.append(
+            PipelineRequest(prompt.ids, config, output, matcher, grammar, prefill_config)
+        )
+
+    def step(self) -> bool:
+        self._drop_finished()
+        if not self._waiting and not self._running:
+            return False
+        self._schedule()
         try:
             self._pipeline.step()
         except RuntimeError as error:
             self._recover(error)
-            return
-        for job in self._running:
-            job.transcript.batch_size = max(job.transcript.batch_size, len(self._running))
+            return True
+        for state in self._running:
+            state.output.batch_size = max(state.output.batch_size, len(self._running))
             try:
-                if job.primer:
-                    job.go_on_if_primed(self._pipeline, self._ids)
+                if state.prefill_config:
+                    state.start_if_prefilled(self._pipeline, self._ids)
                 else:
-                    job.read()
+                    state.read()
             except Exception as error:
-                job.transcript.fail(_failure_of(error))
-            if job.written and self._is_unproven(job) and job.grammar:
-                self._proven.append(job.grammar)
-        self._drop_ended()
+                state.output.fail(self.explain_error(error))
+            if state.generated and self._has_untested_grammar(state) and state.grammar:
+                self._good_grammars.append(state.grammar)
+        self._drop_finished()
+        return True
 
-    def _job(self, request: Generate, handle: RequestHandle) -> Job:
-        merged = self._plan.model.default_adapter
-        if request.adapter == BASE and merged:
-            raise lacking("a request for the base model, as its adapter is merged")
-        if request.adapter not in (None, BASE, merged):
-            hint = choices(str(request.adapter), self.info.adapters or [BASE])
-            raise UNKNOWN_ADAPTER.error(name=request.adapter, hint=hint)
-        prompt, settings, transcript = receive(
-            request, handle, self._plan, self._prompts, self._defaults
-        )
-        constraint = self._grammars.constrain(request.grammar) if request.grammar else None
-        config = generation_config(request, settings, self._eos_id)
-        grammar = repr(request.grammar) if request.grammar else None
-        seeded = config.do_sample and request.sampling.seed is not None
-        primer = priming_config(self._eos_id) if seeded else None
-        return Job(prompt.ids, config, transcript, constraint, grammar, primer)
+    def _has_untested_grammar(self, state: PipelineRequest) -> bool:
+        return state.grammar is not None and state.grammar not in self._good_grammars
 
-    def _is_unproven(self, job: Job) -> bool:
-        return job.grammar is not None and job.grammar not in self._proven
-
-    def _follows_another(self, job: Job) -> bool:
+    def _awaits_shared_prefix(self, state: PipelineRequest) -> bool:
         """The pipeline reuses only what it had computed when a request was added."""
-        if len(job.prompt) <= _SHARED_OPENING:
+        if len(state.prompt) <= _SHARED_PREFIX:
             return False
-        opening = job.prompt[:_SHARED_OPENING]
-        alike = [other for other in self._running if other.prompt[:_SHARED_OPENING] == opening]
-        return bool(alike) and not any(other.written for other in alike)
+        prefix = state.prompt[:_SHARED_PREFIX]
+        alike = [other for other in self._running if other.prompt[:_SHARED_PREFIX] == prefix]
+        return bool(alike) and not any(other.generated for other in alike)
 
-    def _admit(self) -> None:
-        """One unproven grammar at a time, so that a step which raises has one suspect."""
+    def _schedule(self) -> None:
+        """Only one untested grammar runs at a time, so that a step which raises has one suspect."""
         waiting, self._waiting = self._waiting, []
-        for job in waiting:
-            full = len(self._running) >= self._plan.options.max_batch
-            if job.grammar in self._broken:
-                job.transcript.fail(lacking("this schema or pattern").finding)
+        for state in waiting:
+            full = len(self._running) >= self.plan.options.max_batch
+            if state.grammar in self._bad_grammars:
+                state.output.fail(SPEC.unsupported("this schema or pattern").finding)
             elif (
                 full
-                or self._follows_another(job)
-                or (self._is_unproven(job) and any(map(self._is_unproven, self._running)))
+                or self._awaits_shared_prefix(state)
+                or (
+                    self._has_untested_grammar(state)
+                    and any(map(self._has_untested_grammar, self._running))
+                )
             ):
-                self._waiting.append(job)
+                self._waiting.append(state)
             else:
                 try:
-                    job.start(self._pipeline, next(self._ids))
+                    state.start(self._pipeline, next(self._ids))
                 except RuntimeError as error:
-                    job.transcript.fail(_failure_of(error))
+                    state.output.fail(self.explain_error(error))
                 else:
-                    self._running.append(job)
+                    self._running.append(state)
 
-    def _drop_ended(self) -> None:
-        for job in self._running:
-            if job.transcript.over:
-                job.stop()
-        self._running = [job for job in self._running if not job.transcript.over]
-        self._waiting = [job for job in self._waiting if not job.transcript.over]
+    def _drop_finished(self) -> None:
+        for state in self._running:
+            if state.output.finished:
+                state.stop()
+        self._running = [state for state in self._running if not state.output.finished]
+        self._waiting = [state for state in self._waiting if not state.output.finished]
 
     def _recover(self, error: RuntimeError) -> None:
         """After a step has raised, every later one would."""
         log.warning("OpenVINO failed in a step, and is built anew: %s", cause(error))
-        suspects = [job.grammar for job in self._running if job.grammar and self._is_unproven(job)]
-        self._broken += suspects
-        for job in self._running:
+        suspects = [
+            state.grammar
+            for state in self._running
+            if state.grammar and self._has_untested_grammar(state)
+        ]
+        self._bad_grammars += suspects
+        for state in self._running:
             with suppress(RuntimeError):
-                job.stop()
-            job.interruptions += not suspects
+                state.stop()
+            state.interruptions += not suspects
             # With no suspect, each gets one more try.
-            if job.interruptions > 1:
+            if state.interruptions > 1:
                 hint = "Try --engine transformers."
-                job.transcript.fail(
+                state.output.fail(
                     ENGINE_FAILED.finding(engine="OpenVINO", cause=cause(error), hint=hint)
                 )
         self._waiting, self._running = self._running + self._waiting, []
         # The old one goes first: there may be no room for two.
         self._pipeline = None
-        self._pipeline = self._pipelines.build()
-
-    def _warm_up(self) -> None:
-        events: list[Event] = []
-        # A GGUF file's template was written for llama.cpp, which may read what Jinja does not.
-        prompt = (
-            Chat((Message("user", ("Hello",)),)) if isinstance(self._plan, GgufPlan) else "Hello"
-        )
-        sampling = Sampling(max_new_tokens=2, do_sample=False)
-        self.submit(Generate(prompt, sampling, logprobs=0, truncate=True), events.append)
-        while self.busy:
-            self.step()
-        if isinstance(last := events[-1], Failed):
-            raise MoorageError(last.finding)
-        assert isinstance(last, Finished)
-        if any(token.logprob == LEAST_LOGPROB for token in last.tokens):
-            hint = "Check that the config belongs to the weights, or try --engine transformers."
-            raise NON_FINITE_LOGITS.error(dtype="OpenVINO", hint=hint)
+        self._pipeline = self._factory.build()
 
 
-def _refusal(error: Exception) -> MoorageError:
+def _load_error(error: Exception) -> MoorageError:
     if isinstance(error, MemoryError):
         return OUT_OF_MEMORY.error(detail=cause(error))
     hint = "Use another --engine, or set MOORAGE_DEBUG=1 to see where it failed."
     return ENGINE_REFUSED_MODEL.error(engine="OpenVINO", cause=cause(error), hint=hint)
-
-
-def _failure_of(error: BaseException) -> Finding:
-    if isinstance(error, MoorageError):
-        return error.finding
-    log.error("A request failed", exc_info=error)
-    return INTERNAL_ERROR.finding(cause=cause(error))

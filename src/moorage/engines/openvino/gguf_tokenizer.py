@@ -1,9 +1,11 @@
-"""The byte-level tokenizer and the sampling settings in a GGUF file's header."""
+"""The byte-level tokenizer and the sampling defaults in a GGUF file's header."""
 
 from typing import Any
 
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+
+from moorage.engines.text.sampling_params import gguf_defaults
 
 _CONTROL, _USER_DEFINED = 3, 4
 _WORDS = (
@@ -13,13 +15,6 @@ _WORDS = (
 _DIGITS_IN_A_WORD = {"llama-bpe": "{1,3}", "qwen2": ""}
 # llama.cpp ends an answer at these, whatever the header declares.
 _ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>")
-_SAMPLING = {
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "penalty_repeat": "repetition_penalty",
-}
 
 
 def tokenizer_of(keys: dict[str, Any]) -> Any:
@@ -30,7 +25,7 @@ def tokenizer_of(keys: dict[str, Any]) -> Any:
     merges = [tuple(merge.split(" ")) for merge in key("merges")]
     ids = {token: id_ for id_, token in enumerate(tokens)}
     backend = Tokenizer(models.BPE(ids, merges, ignore_merges=family == "llama-bpe"))
-    backend.pre_tokenizer, backend.decoder = _splitter(family), decoders.ByteLevel()
+    backend.pre_tokenizer, backend.decoder = _pre_tokenizer(family), decoders.ByteLevel()
     backend.add_tokens(
         [
             AddedToken(token, special=kind == _CONTROL, normalized=False)
@@ -54,20 +49,19 @@ def tokenizer_of(keys: dict[str, Any]) -> Any:
 def generation_config_of(keys: dict[str, Any]) -> Any:
     ends = [id_ for id_, token in enumerate(keys["tokenizer.ggml.tokens"]) if token in _ENDS]
     ends += [keys[k] for n in ("eot", "eom") if (k := f"tokenizer.ggml.{n}_token_id") in keys]
-    given = {v: keys[k] for n, v in _SAMPLING.items() if (k := f"general.sampling.{n}") in keys}
     config = transformers.GenerationConfig(eos_token_id=ends)
-    vars(config).update(given, do_sample="temperature" in given)
+    vars(config).update(gguf_defaults(keys))
     return config
 
 
-def _splitter(family: str) -> Any:
+def _pre_tokenizer(family: str) -> Any:
     steps: list[Any]
     if family in _DIGITS_IN_A_WORD:
         words = Regex(_WORDS.replace("DIGITS", _DIGITS_IN_A_WORD[family]))
         steps = [pre_tokenizers.Split(words, "isolated")]
     else:
         steps = [pre_tokenizers.Digits(individual_digits=True)] if family == "smollm" else []
-    spell = pre_tokenizers.ByteLevel(
+    byte_level = pre_tokenizers.ByteLevel(
         add_prefix_space=False, use_regex=family not in _DIGITS_IN_A_WORD
     )
-    return pre_tokenizers.Sequence([*steps, spell])
+    return pre_tokenizers.Sequence([*steps, byte_level])

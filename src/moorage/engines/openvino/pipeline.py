@@ -10,7 +10,7 @@ import psutil
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.wording import size
-from moorage.engines.openvino.source import Source
+from moorage.engines.openvino.convert import ConvertedModel
 from moorage.engines.openvino.spec import SPEC
 from moorage.planning.machine import cpu_has_bfloat16, free_memory, usable_cores
 from moorage.planning.placement import PARAMETER_BYTES, Hardware, cache_tokens, choose_dtype
@@ -27,15 +27,15 @@ _QUANTISED = ("int8", "Q4_0", "Q8_0")
 log = logging.getLogger(__name__)
 
 
-class Pipelines:
+class PipelineFactory:
     """Builds pipelines that are all alike, since one that has raised must be replaced."""
 
-    def __init__(self, plan: Plan | GgufPlan, source: Source) -> None:
-        self._source, self._options = source, plan.options
-        self._quantised = source.weight_type in _QUANTISED
-        saved = "bfloat16" if self._quantised else source.weight_type
+    def __init__(self, plan: Plan | GgufPlan, model: ConvertedModel) -> None:
+        self._model, self._options = model, plan.options
+        self._quantised = model.weight_type in _QUANTISED
+        saved = "bfloat16" if self._quantised else model.weight_type
         self._dtype = choose_dtype(plan.options.dtype, saved, Hardware(cpu_has_bfloat16()))
-        self._token_bytes = int(source.cache_width * PARAMETER_BYTES[self._dtype])
+        self._token_bytes = int(model.cache_width * PARAMETER_BYTES[self._dtype])
         free = max(0, free_memory() - SPEC.memory_needed(plan, cpu_has_bfloat16()))
         self.context, self._blocks = self._sizes(free)
 
@@ -43,7 +43,7 @@ class Pipelines:
     def summary(self) -> str:
         cache = size(self._blocks * _BLOCK * self._token_bytes)
         return (
-            f"{self._source.weight_type} weights in OpenVINO, {self._dtype} arithmetic"
+            f"{self._model.weight_type} weights in OpenVINO, {self._dtype} arithmetic"
             f"{' on 8-bit activations' * self._rounds_activations}, context {self.context}, "
             f"continuous batching, {cache} of {self._dtype} cache"
         )
@@ -56,8 +56,8 @@ class Pipelines:
         asked = os.environ.get("OMP_NUM_THREADS", "")
         threads = int(asked) if asked.isdecimal() else usable_cores()
         return openvino_genai.ContinuousBatchingPipeline(
-            self._source.weights,
-            openvino_genai.Tokenizer(self._source.folder),
+            self._model.weights,
+            openvino_genai.Tokenizer(self._model.folder),
             schedule,
             "CPU",
             INFERENCE_PRECISION_HINT=_TYPES[self._dtype],
@@ -75,7 +75,7 @@ class Pipelines:
         return self._quantised and self._options.dtype == "auto" and self._dtype == "float32"
 
     def _sizes(self, free: int) -> tuple[int, int]:
-        options, positions = self._options, self._source.config.max_position_embeddings
+        options, positions = self._options, self._model.config.max_position_embeddings
         wanted = options.max_context or positions
         if positions and wanted > positions:
             raise INVALID_OPTION.error(

@@ -1,12 +1,17 @@
-"""Talk to a server with OpenAI's routes."""
+"""Talk to a server with OpenAI's routes, and spell a chat as its API does."""
 
+import base64
+import io
 import json
 from collections.abc import AsyncGenerator
 from typing import Any
 
 import httpx
 
+from moorage.core.requests import Chat, Image, Message
 from moorage.core.wording import shorten
+from moorage.engines.media import decode_image
+from moorage.engines.text.chat import tool_spec
 
 Json = dict[str, Any]
 
@@ -25,7 +30,7 @@ class RefusedError(Exception):
 
 
 class Client:
-    """Raises `RefusedError` for an answer that is one, and `httpx.TransportError` for none."""
+    """Raises `RefusedError` for an error response, and `httpx.TransportError` for no response."""
 
     def __init__(self, http: httpx.AsyncClient) -> None:
         self._http = http
@@ -83,3 +88,33 @@ def _content(response: httpx.Response) -> Any:
     if response.is_error:
         raise RefusedError(response.status_code, content, response.headers.get("retry-after", ""))
     return content
+
+
+def chat_body(chat: Chat) -> Json:
+    body: Json = {"messages": [_message(message) for message in chat.messages]}
+    if chat.tools:
+        body["tools"] = [tool_spec(tool) for tool in chat.tools]
+    if chat.template_options:
+        body["chat_template_kwargs"] = dict(chat.template_options)
+    return body
+
+
+def _message(message: Message) -> Json:
+    entry: Json = {"role": message.role, "content": message.text}
+    if any(isinstance(part, Image) for part in message.parts):
+        entry["content"] = [_part(part) for part in message.parts]
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        for c in message.tool_calls
+    ]
+    optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
+    return entry | {key: value for key, value in optional.items() if value}
+
+
+def _part(part: str | Image) -> Json:
+    """An image is sent as an upright PNG, since a server would fetch a URL, and lacks decoders."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    decode_image(part).save(file := io.BytesIO(), "PNG", compress_level=1)
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}

@@ -1,29 +1,49 @@
 """Fit a chat to whatever the model's template accepts, losing none of it."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from moorage.catalog.problems.payload import CHAT_REFUSED
+from moorage.catalog.problems.payload import CHAT_REFUSED, INVALID_PAYLOAD
 from moorage.core.requests import Chat, Message, Tool
 from moorage.core.wording import shorten
 
 PLAIN_STOP = "\nUser:"
+PLAIN_NOTICE = "This model has no chat template, so messages are given as plain text."
+# Arguments of apply_chat_template itself: a request must not supply a template of its own.
+_RESERVED_OPTIONS = {
+    *("chat_template", "conversation", "tools", "tokenize", "add_generation_prompt"),
+    *("continue_final_message", "padding", "truncation", "max_length", "tokenizer_kwargs"),
+    *("processor_kwargs", "messages", "self"),
+}
 
 
-def render(chat: Chat, apply: Callable[[Chat], str], template: str) -> str:
-    """`apply` runs the model's template, whose source is `template`."""
-    if "tools" not in template:
+def apply_template(templated: Any, chat: Chat, *, typed_parts: bool) -> str:
+    """`templated` is the tokenizer or the processor, whichever has the template."""
+    for name in chat.template_options:
+        if name in _RESERVED_OPTIONS or name.startswith("return_"):
+            raise INVALID_PAYLOAD.error(
+                reason=f"chat_template_kwargs cannot set '{name}'.",
+                hint="Give only variables that the model's template reads.",
+            )
+    if "tools" not in str(templated.chat_template):
         chat = tools_as_text(chat)
     attempts = [chat]
     if any(message.role == "system" for message in chat.messages):
         attempts.append(system_merged(chat))
     for attempt in attempts:
         try:
-            text = apply(attempt)
-        # A template is a program: a message it dislikes can end in any exception.
+            text: str = templated.apply_chat_template(
+                template_messages(attempt.messages, typed_parts=typed_parts),
+                tools=[tool_spec(tool) for tool in attempt.tools] or None,
+                tokenize=False,
+                add_generation_prompt=not attempt.continue_final_message,
+                continue_final_message=attempt.continue_final_message,
+                **attempt.template_options,
+            )
+        # A template is a program, so a message that it rejects can raise any exception.
         except Exception as error:
             if attempt is attempts[-1]:
                 raise CHAT_REFUSED.error(cause=shorten(str(error))) from error

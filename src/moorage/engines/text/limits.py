@@ -1,9 +1,6 @@
 """How much of the context a prompt and its answer may take, for any engine."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from moorage.catalog.problems.payload import CONTEXT_EXCEEDED, INVALID_PAYLOAD
+from moorage.catalog.problems.payload import CONTEXT_EXCEEDED, INPUT_TOO_LONG
 from moorage.core.requests import Generate
 
 
@@ -21,34 +18,13 @@ def too_long(tokens: object, context: int, new_tokens: int | None = None) -> Exc
     return CONTEXT_EXCEEDED.error(tokens=tokens, answer=answer, context=context, hint=hint)
 
 
-def length_bound(
-    given: Mapping[str, Any], defaults: Mapping[str, Any], end: str, taken: int
-) -> int | None:
-    """A bound on the new tokens. `max_length` and `min_length` count the prompt too."""
-    for source in (given, defaults):
-        if f"{end}_new_tokens" in source:
-            return int(source[f"{end}_new_tokens"])
-        if f"{end}_length" in source and (source is given or source[f"{end}_length"] > taken):
-            return int(source[f"{end}_length"]) - taken
-    return None
-
-
-def max_new_tokens(request: Generate, defaults: Mapping[str, Any], taken: int, context: int) -> int:
-    asked, room = request.sampling, context - taken
-    if request.require_room and (asked.max_new_tokens or 0) > room:
-        raise too_long(taken, context, asked.max_new_tokens)
-    given = {name: v for name in ("max_new_tokens", "max_length") if (v := getattr(asked, name))}
-    most = length_bound(given, defaults, "max", taken)
-    if most is not None and most < 1:
-        raise INVALID_PAYLOAD.error(
-            reason=f"max_length is {asked.max_length}, and it counts the prompt's {taken} tokens.",
-            hint="Use max_new_tokens, which counts only the answer.",
-        )
-    return min(room, most or max(request.default_new_tokens or room, asked.min_new_tokens or 0))
+def require_max_input(tokens: int, max_input: int | None) -> None:
+    if max_input and tokens > max_input:
+        raise INPUT_TOO_LONG.error(tokens=tokens, limit=max_input)
 
 
 def cut_to_fit(ids: list[int], request: Generate, context: int, opening: list[int]) -> list[int]:
-    """A decoder keeps the end of a prompt that is to be cut, and the tokens that open any."""
+    """Truncate a decoder's prompt if the request allows it, keeping `opening` and the end."""
     if request.truncate:
         answer = request.sampling.max_new_tokens or request.default_new_tokens or 1
         room = context - min(answer, context // 2)

@@ -38,6 +38,11 @@ class ToolCallFilter:
         return ("" if calls else kept), calls
 
 
+def new_call_id() -> str:
+    """Mistral's templates accept only ids of nine letters and digits."""
+    return uuid.uuid4().hex[:9]
+
+
 def parse_calls(text: str, tools: Sequence[Tool]) -> tuple[ToolCall, ...]:
     by_name = {tool.name: tool for tool in tools}
     calls = []
@@ -48,9 +53,8 @@ def parse_calls(text: str, tools: Sequence[Tool]) -> tuple[ToolCall, ...]:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             if call["name"] not in by_name or not isinstance(arguments, dict):
                 return ()
-            # Mistral's templates accept only ids of nine letters and digits.
-            call_id = uuid.uuid4().hex[:9]
-            calls.append(ToolCall(call_id, call["name"], json.dumps(arguments, ensure_ascii=False)))
+            written = json.dumps(arguments, ensure_ascii=False)
+            calls.append(ToolCall(new_call_id(), call["name"], written))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return ()
     return tuple(calls)

@@ -1,4 +1,4 @@
-"""The backend for embeddings, pooled as the model's sentence-transformers files say."""
+"""The engine for embeddings, pooled as the model's sentence-transformers files say."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,11 +12,11 @@ from moorage.artifact.configs import read_json
 from moorage.artifact.layout import escapes
 from moorage.catalog.problems.loading import LOAD_FAILED
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
-from moorage.core.requests import Embed, ModelRequest, Request
+from moorage.core.requests import Embed, ModelRequest
 from moorage.engines.protocol import RequestHandle
 from moorage.engines.text.limits import refuse_huge, too_long
-from moorage.engines.transformers.loaded import Loaded
-from moorage.engines.transformers.single_pass import Item, SinglePass
+from moorage.engines.transformers.load import LoadedModel
+from moorage.engines.transformers.single_pass import BatchItem, SinglePassEngine
 
 Stage = Callable[[Tensor], Tensor]
 
@@ -30,8 +30,8 @@ _POOLINGS: dict[str, Stage] = {
 }
 
 
-class Embedding(SinglePass):
-    def __init__(self, loaded: Loaded) -> None:
+class EmbeddingEngine(SinglePassEngine):
+    def __init__(self, loaded: LoadedModel) -> None:
         super().__init__(loaded)
         self._stages = _stages(loaded.plan.model.folder, loaded.plan.model.config)
         described = read_json(loaded.plan.model.folder / "sentence_bert_config.json")
@@ -40,12 +40,9 @@ class Embedding(SinglePass):
         )
         self._longest_token = max(map(len, loaded.processors[None].tokenizer.get_vocab()))
 
-    def warm_up_request(self) -> ModelRequest:
-        return Embed("Hello")
-
-    def accept(self, request: Request, adapter: str | None, handle: RequestHandle) -> None:
+    def add_request(self, request: ModelRequest, handle: RequestHandle) -> None:
         assert isinstance(request, Embed)
-        context, text = self.loaded.context, request.text
+        adapter, context, text = self.adapter_for(request), self.loaded.context, request.text
         if isinstance(text, str):
             text = text[: self._longest_token * context] if request.truncate else text
             refuse_huge(text, self._longest_token, context)
@@ -63,13 +60,13 @@ class Embedding(SinglePass):
                 reason=f"The input is empty, or has a token id beyond the model's {size}.",
                 hint="Send it as text.",
             )
-        item = Item(handle, adapter, (ids, request.pooled), tokens=len(ids))
+        item = BatchItem(handle, adapter, (ids, request.pooled), tokens=len(ids))
         if request.pooled and len(ids) > self._trained_length:
             cut_at = f"sentence-transformers would cut it at {self._trained_length} tokens"
             item.notices = (f"An input was read whole; {cut_at}, as truncation does here.",)
         self.queue.add(item)
 
-    def compute(self, items: list[Item]) -> list[Any]:
+    def compute(self, items: list[BatchItem]) -> list[Any]:
         model = self.loaded.model
         pad = getattr(model.config, "pad_token_id", None) or 0
         rows = [torch.tensor(item.value[0]) for item in items]
@@ -79,7 +76,7 @@ class Embedding(SinglePass):
         output = encoder(
             input_ids=ids.to(model.device), attention_mask=mask.long().to(model.device)
         )
-        self.vet_output(encoder, ids, output)
+        self.check_output(encoder, ids, output)
         answers = []
         for item, hidden in zip(items, output.last_hidden_state.float().cpu(), strict=True):
             value = hidden[: item.tokens]

@@ -1,60 +1,94 @@
-"""The transformers engine: one thread computes, and another prepares what has arrived."""
+"""What the transformers engine does for every family of tasks, and the choice among them."""
 
-import queue
-import threading
-import time
+import os
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Generic, TypeVar
 
-from moorage.core.requests import Request
-from moorage.engines.protocol import Cancel, Emit, RequestHandle
-from moorage.engines.transformers.core import Core
+import torch
+
+from moorage.core.findings import Finding
+from moorage.engines.protocol import WorkerEngine
+from moorage.engines.transformers.errors import explain_error
+from moorage.engines.transformers.load import LoadedModel, load_model
+from moorage.engines.transformers.spec import SPEC
+from moorage.planning.machine import usable_cores
 from moorage.planning.plan import Plan
 
-# Before starting a batch, wait for a pause of this length in the arrivals, but not for long.
-_QUIET_SECONDS = 0.003
-_GATHER_SECONDS = 0.25
+Item = TypeVar("Item")
 
 
-class TransformersEngine:
-    """Create it and call `run` on one thread: torch keeps a team of threads for each caller."""
+class TransformersEngine(WorkerEngine[Plan]):
+    """Create it and step it on one thread, because torch keeps a thread pool for each caller."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._arrivals: queue.Queue[tuple[Request, RequestHandle] | None] = queue.Queue()
-        self._last_arrival = 0.0
-        self._work = threading.Event()
-        self._closed = False
-        self._core = Core.start(plan)
-        self.info = self._core.info
+    # How it batches, for the summary.
+    batching = "batched"
 
-    def submit(self, request: Request, emit: Emit) -> Cancel:
-        handle = RequestHandle(emit)
-        self._last_arrival = time.monotonic()
-        self._arrivals.put((request, handle))
-        return handle.cancel
+    def __init__(self, loaded: LoadedModel) -> None:
+        super().__init__(SPEC, loaded.plan)
+        self.loaded = loaded
 
-    def run(self) -> None:
-        """Serve until `close`. Raises `MoorageError` if the process cannot compute any more."""
-        threading.Thread(target=self._take_in, name="intake", daemon=True).start()
-        while not self._closed:
-            self._work.clear()
-            if self._core.wants_company():
-                self._gather()
-            if not self._core.step():
-                self._work.wait()
+    def summary(self) -> str:
+        context = f", context {self.context}" if self.context else ""
+        return f"{self.loaded.placement}{context}, {self.batching}"
 
-    def close(self) -> None:
-        self._closed = True
-        self._arrivals.put(None)
-        self._work.set()
+    def explain_error(self, error: BaseException) -> Finding:
+        return explain_error(error)
 
-    def _gather(self) -> None:
-        deadline = time.monotonic() + _GATHER_SECONDS
-        while (now := time.monotonic()) < deadline and (
-            self._arrivals.unfinished_tasks or now < self._last_arrival + _QUIET_SECONDS
-        ):
-            time.sleep(0.001)
+    @torch.inference_mode()
+    def activate_default_adapter(self) -> None:
+        """Leave the model as a script that calls it directly expects it."""
+        self.loaded.adapters.activate(self.plan.model.default_adapter)
 
-    def _take_in(self) -> None:
-        while arrival := self._arrivals.get():
-            self._core.accept(*arrival)
-            self._arrivals.task_done()
-            self._work.set()
+
+def load_engine(plan: Plan, *, scripted: bool = False) -> TransformersEngine:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(usable_cores())
+    with torch.no_grad():
+        return create_engine(replace(load_model(plan), scripted=scripted))
+
+
+@torch.inference_mode()
+def create_engine(loaded: LoadedModel) -> TransformersEngine:
+    """Each family is imported on demand, because transformers' pipelines alone take seconds."""
+    if loaded.plan.task.generates:
+        from moorage.engines.transformers.generation import GenerationEngine
+
+        return GenerationEngine(loaded)
+    if loaded.plan.task.family == "embedding":
+        from moorage.engines.transformers.embedding import EmbeddingEngine
+
+        return EmbeddingEngine(loaded)
+    from moorage.engines.transformers.pipelines import PipelineEngine
+
+    return PipelineEngine(loaded)
+
+
+class BatchQueue(Generic[Item]):
+    """Compatible requests are taken from it together. Any thread may add, and one takes."""
+
+    def __init__(
+        self, is_finished: Callable[[Item], bool], fits: Callable[[list[Item], Item], bool]
+    ):
+        self._is_finished, self._fits = is_finished, fits
+        self._arrivals: deque[Item] = deque()
+        self._waiting: list[Item] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._arrivals or self._waiting)
+
+    def add(self, item: Item) -> None:
+        self._arrivals.append(item)
+
+    def take(self) -> list[Item]:
+        """The oldest item, and every later one that fits with it."""
+        while self._arrivals:
+            self._waiting.append(self._arrivals.popleft())
+        batch: list[Item] = []
+        rest: list[Item] = []
+        for item in self._waiting:
+            if not self._is_finished(item):
+                (batch if not batch or self._fits(batch, item) else rest).append(item)
+        self._waiting = rest
+        return batch

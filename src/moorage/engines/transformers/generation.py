@@ -1,4 +1,4 @@
-"""The backend for tasks that write text: sends each request down the path that can serve it."""
+"""The engine for tasks that write text, by continuous batching wherever that is possible."""
 
 import logging
 
@@ -6,10 +6,12 @@ import torch
 
 from moorage.artifact.lora import change_to_base
 from moorage.catalog.problems.running import OUT_OF_MEMORY
-from moorage.core.requests import Chat, Generate, Message, ModelRequest, Request, Sampling
+from moorage.core.requests import Generate, ModelRequest
 from moorage.core.wording import size
-from moorage.engines.media import blank_image
 from moorage.engines.protocol import RequestHandle
+from moorage.engines.text.grammar import GrammarCompiler
+from moorage.engines.text.sampling_params import model_defaults
+from moorage.engines.text.vocabulary import Vocabulary
 from moorage.engines.transformers.batched_generate import BatchedGenerate
 from moorage.engines.transformers.continuous_batching.batcher import ContinuousBatcher
 from moorage.engines.transformers.continuous_batching.contiguous_cache import ContiguousKVCache
@@ -21,16 +23,12 @@ from moorage.engines.transformers.continuous_batching.eligibility import (
 )
 from moorage.engines.transformers.continuous_batching.model_runner import model_forward
 from moorage.engines.transformers.continuous_batching.scheduler import Scheduler
-from moorage.engines.transformers.grammar import Grammars
-from moorage.engines.transformers.job import Job
-from moorage.engines.transformers.loaded import Loaded
-from moorage.engines.transformers.packing import pack_for_cpu
-from moorage.engines.transformers.prompts import DecoderPrompts, Seq2SeqPrompts
-from moorage.engines.transformers.reception import receive
-from moorage.engines.transformers.sampler import Sampler
-from moorage.engines.transformers.settings import model_defaults
-from moorage.engines.transformers.vision import VisionPrompts
-from moorage.engines.transformers.vocabulary import Vocabulary
+from moorage.engines.transformers.engine import TransformersEngine
+from moorage.engines.transformers.inputs import Seq2SeqInputProcessor, TensorInputProcessor
+from moorage.engines.transformers.load import LoadedModel
+from moorage.engines.transformers.prepack import prepack_for_cpu
+from moorage.engines.transformers.sampler import RequestState, Sampler
+from moorage.engines.transformers.vision import VisionInputProcessor
 from moorage.planning.machine import free_memory
 from moorage.planning.placement import cache_tokens
 
@@ -43,83 +41,85 @@ _LEAST_CONTEXT = 64
 log = logging.getLogger(__name__)
 
 
-class Generation:
-    def __init__(self, loaded: Loaded) -> None:
-        self._loaded = loaded
-        self._family = loaded.plan.task.family
-        self._defaults = model_defaults(loaded.model, loaded.plan.task.name)
+class GenerationEngine(TransformersEngine):
+    batching = "batched generate"
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        super().__init__(loaded)
+        self._family, configs = (
+            loaded.plan.task.family,
+            (loaded.model.config, loaded.model.generation_config),
+        )
+        self._defaults = model_defaults(*configs, loaded.plan.task.name)
         self.default_beams = int(self._defaults.get("num_beams", 1))
-        self.context: int | None = loaded.context
-        self.batching = "batched generate"
+        self.context = loaded.context
         self._base_notices = tuple(
             f"This is not the base model: {adapter.name} {change}."
             for adapter in loaded.plan.model.adapters
             if (change := change_to_base(adapter.config))
         )
         vocabularies = {
-            name: Vocabulary(parts.tokenizer, loaded.model, loaded.adapters.vocabulary_size(name))
+            name: Vocabulary(parts.tokenizer, *configs, loaded.adapters.vocabulary_size(name))
             for name, parts in loaded.processors.items()
         }
         if self._family == "seq2seq":
-            pack_for_cpu(loaded, fuse=False)
-        self._tuned = self._tune(vocabularies[None]) if self._family == "decoder" else None
-        self._batched = BatchedGenerate(loaded, self._tuned.step if self._tuned else lambda: None)
-        self._prompts = {name: self._prompts_for(name, each) for name, each in vocabularies.items()}
-        self._grammars = {name: Grammars(each) for name, each in vocabularies.items()}
+            prepack_for_cpu(loaded, fuse=False)
+        self._continuous = (
+            self._start_continuous(vocabularies[None]) if self._family == "decoder" else None
+        )
+        self._batched = BatchedGenerate(
+            loaded, self._continuous.step if self._continuous else lambda: None
+        )
+        self._inputs = {
+            name: self._input_processor(name, each) for name, each in vocabularies.items()
+        }
+        self._grammars = {name: GrammarCompiler(each) for name, each in vocabularies.items()}
 
-    def warm_up_request(self) -> ModelRequest:
-        prompt = Chat((Message("user", (blank_image(),)),)) if self._family == "vision" else "Hello"
-        return Generate(prompt, Sampling(max_new_tokens=2, do_sample=False))
-
-    def accept(self, request: Request, adapter: str | None, handle: RequestHandle) -> None:
+    def add_request(self, request: ModelRequest, handle: RequestHandle) -> None:
         assert isinstance(request, Generate)
-        job = self._job(request, adapter, handle)
+        adapter = self.adapter_for(request)
+        inputs = self._inputs[adapter]
+        prompt, params, output = inputs.process(request, handle)
+        matcher = self._grammars[adapter].compile(request.grammar) if request.grammar else None
+        seen = () if inputs.is_encoder_decoder else prompt.ids
+        sampler = Sampler(params, seen, request.logprobs, matcher)
+        state = RequestState(adapter, inputs, prompt, params, sampler, output)
         if adapter is None:
-            job.transcript.notices += self._base_notices
-        if self._tuned and not job.settings.generate_options:
-            self._tuned.add(job)
+            state.output.notices += self._base_notices
+        if self._continuous and not state.params.generate_options:
+            self._continuous.add(state)
             return
-        if self._tuned:
-            lacking = ", ".join(job.settings.generate_options)
-            job.transcript.notices += (f"Served by batched generate, which alone has {lacking}.",)
-        self._batched.queue.add(job)
+        if self._continuous:
+            lacking = ", ".join(state.params.generate_options)
+            state.output.notices += (f"Served by batched generate, which alone has {lacking}.",)
+        self._batched.queue.add(state)
 
-    def wants_company(self) -> bool:
+    def should_wait_for_batch(self) -> bool:
         return bool(self._batched.queue)
 
+    @torch.inference_mode()
     def step(self) -> bool:
-        stepped = self._tuned.step() if self._tuned else False
+        stepped = self._continuous.step() if self._continuous else False
         return self._batched.step() or stepped
 
-    def _job(self, request: Generate, adapter: str | None, handle: RequestHandle) -> Job:
-        prompts, separate = self._prompts[adapter], self._loaded.model.config.is_encoder_decoder
-        prompt, settings, transcript = receive(
-            request, handle, self._loaded.plan, prompts, self._defaults, encoder_decoder=separate
-        )
-        constraint = self._grammars[adapter].constrain(request.grammar) if request.grammar else None
-        sampler = Sampler(settings, () if separate else prompt.ids, request.logprobs, constraint)
-        return Job(adapter, prompts, prompt, settings, sampler, transcript)
-
-    def _prompts_for(self, adapter: str | None, vocabulary: Vocabulary) -> DecoderPrompts:
-        assert self.context
-        shared = (vocabulary, self._loaded.plan.task.name, self.context)
+    def _input_processor(self, adapter: str | None, vocabulary: Vocabulary) -> TensorInputProcessor:
         if self._family == "vision":
-            reads_text = self._loaded.model.config.model_type != "vision-encoder-decoder"
-            return VisionPrompts(*shared, self._loaded.processors[adapter].processor, reads_text)
-        if self._family == "seq2seq":
-            return Seq2SeqPrompts(*shared, self._defaults.get("prefix", ""))
-        return DecoderPrompts(*shared)
+            processor = self.loaded.processors[adapter].processor
+            return VisionInputProcessor(self, vocabulary, self._defaults, processor)
+        kind = Seq2SeqInputProcessor if self._family == "seq2seq" else TensorInputProcessor
+        return kind(self, vocabulary, self._defaults)
 
-    def _tune(self, vocabulary: Vocabulary) -> ContinuousBatcher | None:
-        loaded, options = self._loaded, self._loaded.plan.options
+    def _start_continuous(self, vocabulary: Vocabulary) -> ContinuousBatcher | None:
+        """Prepack the weights, and allocate the KV cache if the model is eligible."""
+        loaded, options = self.loaded, self.loaded.plan.options
         probe = [token % vocabulary.size for token in (vocabulary.encode(_PROBE) * 12)[:12]]
         try:
             samples = check_eligibility(loaded, probe)
         except IneligibleError as reason:
             self.batching = f"batched generate, not continuous batching: this model {reason}"
-            pack_for_cpu(loaded, fuse=False)
+            prepack_for_cpu(loaded, fuse=False)
             return None
-        pack_for_cpu(loaded, fuse=True)
+        prepack_for_cpu(loaded, fuse=True)
 
         gpus = {key.device for key, _ in samples if key.is_cuda}
         free = (
@@ -150,9 +150,9 @@ class Generation:
             # bitsandbytes is fast only for one token at a time.
             draft_token_budget=0 if options.quantize else _CHEAP_STEP_TOKENS,
         )
-        network = (
+        forward_fn = (
             model_forward(loaded.model)
             if loaded.scripted
             else fastest_forward(loaded.model, samples, probe)
         )
-        return ContinuousBatcher(loaded, network, kind(samples, capacity), scheduler)
+        return ContinuousBatcher(loaded, forward_fn, kind(samples, capacity), scheduler)

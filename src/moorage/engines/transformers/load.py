@@ -3,6 +3,8 @@
 import logging
 import pickle
 import re
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +14,18 @@ import transformers
 from moorage.artifact.configs import loadable
 from moorage.catalog.problems import loading
 from moorage.catalog.problems.running import OUT_OF_MEMORY
-from moorage.core.findings import MoorageError
+from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause, some
+from moorage.engines.text.processors import Processors, load_processors
 from moorage.engines.transformers.adapters import Adapters, label_count, read_adapter
-from moorage.engines.transformers.faults import is_out_of_memory
+from moorage.engines.transformers.errors import explain_non_finite, is_out_of_memory
 from moorage.engines.transformers.hardware import device_arguments, survey
-from moorage.engines.transformers.loaded import Loaded
-from moorage.engines.transformers.processors import load_processors
 from moorage.planning.placement import choose_dtype, saved_dtype, weight_bytes
 from moorage.planning.plan import Plan
+
+_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
+# For models with no limit of their own, such as T5 and Mamba.
+_DEFAULT_CONTEXT = 4096
 
 log = logging.getLogger(__name__)
 # On import, which PEFT brings about, it asks for an optional kernel that nothing here needs.
@@ -28,7 +33,44 @@ for _name in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
     logging.getLogger(_name).setLevel(logging.ERROR)
 
 
-def load(plan: Plan) -> Loaded:
+@dataclass
+class LoadedModel:
+    plan: Plan
+    model: Any
+    adapters: Adapters
+    # For each adapter, and under None for the base model.
+    processors: dict[str | None, Processors]
+    # A user's script gets the model, and may hook or swap its layers.
+    scripted: bool = False
+
+    @cached_property
+    def non_finite(self) -> Finding:
+        """Why this model's output is NaN. It is cached, because it reads every weight."""
+        return explain_non_finite(self.model, saved_dtype(self.plan.model))
+
+    @cached_property
+    def position_limit(self) -> int | None:
+        config = self.model.config.get_text_config()
+        limits = (getattr(config, key, None) for key in _LENGTH_KEYS)
+        limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+        # RoBERTa's family counts positions from past the padding index.
+        embeddings = getattr(self.model.base_model, "embeddings", None)
+        offset = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+        return limit - offset - 1 if limit and offset is not None else limit
+
+    @property
+    def context(self) -> int:
+        return self.plan.options.max_context or self.position_limit or _DEFAULT_CONTEXT
+
+    @property
+    def placement(self) -> str:
+        devices = sorted({str(parameter.device) for parameter in self.model.parameters()})
+        dtype = str(self.model.dtype).removeprefix("torch.")
+        quantized = f"{self.plan.options.quantize} weights, " if self.plan.options.quantize else ""
+        return f"{quantized}{dtype} on {' and '.join(devices)}"
+
+
+def load_model(plan: Plan) -> LoadedModel:
     try:
         return _load(plan)
     except MoorageError:
@@ -44,7 +86,7 @@ def load(plan: Plan) -> Loaded:
         raise loading.LOAD_FAILED.error(cause=cause(error)) from error
 
 
-def _load(plan: Plan) -> Loaded:
+def _load(plan: Plan) -> LoadedModel:
     adapter_weights = {adapter.name: read_adapter(adapter) for adapter in plan.model.adapters}
     with loadable(plan.model.folder) as folder:
         config = _config(plan, folder)
@@ -65,7 +107,7 @@ def _load(plan: Plan) -> Loaded:
     if plan.options.quantize == "nf4":
         _keep_4bit_layout(model)
     adapters = Adapters(model, plan.model.adapters, adapter_weights)
-    loaded = Loaded(plan, model.eval().requires_grad_(False), adapters, processors)
+    loaded = LoadedModel(plan, model.eval().requires_grad_(False), adapters, processors)
     if loaded.position_limit and loaded.context > loaded.position_limit:
         raise loading.INVALID_OPTION.error(
             option="--max-context",
@@ -165,10 +207,10 @@ def _require_every_weight(
 
 
 def _require_every_layer_used(plan: Plan, model: Any, report: dict[str, Any]) -> None:
-    """Spare heads are normal. Spare copies of a layer that the model has mean a wrong config."""
+    """An unused head is normal, but an unused decoder layer means that the config is wrong."""
     if getattr(model.config.get_text_config(), "num_nextn_predict_layers", 0):
         return  # These follow the last layer, and serve only speculative decoding.
     own = dict(model.named_parameters())
-    spare = [n for n in report["unexpected_keys"] if re.sub(r"\.\d+\.", ".0.", n, count=1) in own]
-    if spare:
-        raise loading.UNUSED_WEIGHTS.error(plan.model.folder, names=some(sorted(spare)))
+    unused = [n for n in report["unexpected_keys"] if re.sub(r"\.\d+\.", ".0.", n, count=1) in own]
+    if unused:
+        raise loading.UNUSED_WEIGHTS.error(plan.model.folder, names=some(sorted(unused)))

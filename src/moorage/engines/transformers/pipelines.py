@@ -1,4 +1,4 @@
-"""The backend for transformers' pipeline tasks on text, images and speech."""
+"""The engine for transformers' pipeline tasks on text, images and speech."""
 
 import base64
 import io
@@ -12,21 +12,21 @@ import soundfile
 import transformers
 
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
-from moorage.core.requests import Audio, Image, ModelRequest, Predict, Request
+from moorage.core.requests import Audio, Image, ModelRequest, Predict
 from moorage.core.wording import shorten
 from moorage.engines.media import blank_image, decode_audio, decode_image, silence
 from moorage.engines.protocol import RequestHandle
 from moorage.engines.text.limits import refuse_huge, too_long
-from moorage.engines.transformers.faults import is_out_of_memory
-from moorage.engines.transformers.loaded import Loaded
-from moorage.engines.transformers.processors import Processors
-from moorage.engines.transformers.single_pass import Item, SinglePass
+from moorage.engines.text.processors import Processors
+from moorage.engines.transformers.errors import is_out_of_memory
+from moorage.engines.transformers.load import LoadedModel
+from moorage.engines.transformers.single_pass import BatchItem, SinglePassEngine
 
 _WINDOW_SECONDS = 30
 
 
-class Pipelines(SinglePass):
-    def __init__(self, loaded: Loaded) -> None:
+class PipelineEngine(SinglePassEngine):
+    def __init__(self, loaded: LoadedModel) -> None:
         super().__init__(loaded)
         self._task = loaded.plan.task
         self._pipelines = {
@@ -46,9 +46,9 @@ class Pipelines(SinglePass):
             parameters["generate_kwargs"] = {"max_new_tokens": 2}
         return Predict(item, parameters)
 
-    def accept(self, request: Request, adapter: str | None, handle: RequestHandle) -> None:
+    def add_request(self, request: ModelRequest, handle: RequestHandle) -> None:
         assert isinstance(request, Predict)
-        item = Item(handle, adapter, request.item, dict(request.parameters))
+        item = BatchItem(handle, self.adapter_for(request), request.item, dict(request.parameters))
         if self._task.medium == "text" and self._task.long_input != "window":
             self._check_length(item)
         elif isinstance(item.value, Image):
@@ -60,7 +60,7 @@ class Pipelines(SinglePass):
             item.kind = item.handle
         self.queue.add(item)
 
-    def compute(self, items: list[Item]) -> list[Any]:
+    def compute(self, items: list[BatchItem]) -> list[Any]:
         pipeline, options = self._pipelines[items[0].adapter], deepcopy(items[0].options)
         inputs = [self._decode_media(item.value) for item in items]
         if self._task.labels_in_input:
@@ -91,7 +91,7 @@ class Pipelines(SinglePass):
             )
         return stock_pipeline(self.loaded, processors)
 
-    def _check_length(self, item: Item) -> None:
+    def _check_length(self, item: BatchItem) -> None:
         context, options = self.loaded.context, item.options
         truncates = options.get("truncation") or self._task.long_input == "truncate"
         if options.get("stride", 0) > context // 2:
@@ -119,7 +119,7 @@ class Pipelines(SinglePass):
             return decode_audio(value, self.loaded.processors[None].feature_extractor.sampling_rate)
         return decode_image(value) if isinstance(value, Image) else value
 
-    def _prepare_audio(self, item: Item) -> None:
+    def _prepare_audio(self, item: BatchItem) -> None:
         """Group recordings by length, and have long speech transcribed in chunks."""
         model, options = self.loaded.model, item.options
         seconds = soundfile.info(io.BytesIO(item.value.data)).duration
@@ -137,7 +137,7 @@ class Pipelines(SinglePass):
                 options["chunk_length_s"] = _WINDOW_SECONDS
 
 
-def stock_pipeline(loaded: Loaded, processors: Processors) -> Any:
+def stock_pipeline(loaded: LoadedModel, processors: Processors) -> Any:
     """transformers' own pipeline for the task, around a model that is already placed."""
     model, task = loaded.model, loaded.plan.task.name
     given = {

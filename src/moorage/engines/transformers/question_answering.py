@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.engines.media import decode_image
-from moorage.engines.transformers.processors import Processors
+from moorage.engines.text.processors import Processors
 
 _WINDOWS_AT_ONCE = 16
 

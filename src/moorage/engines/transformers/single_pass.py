@@ -1,24 +1,25 @@
-"""The shared part of backends that answer with one forward pass: queueing and batching."""
+"""The shared part of the engines that answer with one forward pass: queueing and batching."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moorage.core.events import Failed, Result
 from moorage.core.findings import MoorageError
 from moorage.engines.protocol import RequestHandle
-from moorage.engines.transformers.batches import BatchQueue
-from moorage.engines.transformers.faults import failure_of
-from moorage.engines.transformers.loaded import Loaded
+from moorage.engines.transformers.engine import BatchQueue, TransformersEngine
+from moorage.engines.transformers.errors import explain_error
+from moorage.engines.transformers.load import LoadedModel
 
 _BATCH_TOKENS = 8192
 
 
 @dataclass(eq=False, slots=True)
-class Item:
+class BatchItem:
     handle: RequestHandle
     adapter: str | None
     value: Any
@@ -29,35 +30,35 @@ class Item:
     notices: tuple[str, ...] = ()
 
 
-class SinglePass(ABC):
-    default_beams = 1
-    batching = "batched"
-
-    def __init__(self, loaded: Loaded) -> None:
-        self.loaded = loaded
-        self.context: int | None = loaded.context if loaded.plan.task.medium == "text" else None
-        self.queue: BatchQueue[Item] = BatchQueue(lambda item: item.handle.cancelled, self._fits)
-        loaded.model.register_forward_hook(self.vet_output)
+class SinglePassEngine(TransformersEngine):
+    def __init__(self, loaded: LoadedModel) -> None:
+        super().__init__(loaded)
+        self.context = loaded.context if loaded.plan.task.medium == "text" else None
+        self.queue: BatchQueue[BatchItem] = BatchQueue(
+            lambda item: item.handle.cancelled, self._fits
+        )
+        loaded.model.register_forward_hook(self.check_output)
 
     @abstractmethod
-    def compute(self, items: list[Item]) -> list[Any]:
+    def compute(self, items: list[BatchItem]) -> list[Any]:
         """An answer for each of these items, which agree in adapter, options and kind."""
 
-    def wants_company(self) -> bool:
+    def should_wait_for_batch(self) -> bool:
         return bool(self.queue)
 
+    @torch.inference_mode()
     def step(self) -> bool:
         items = self.queue.take()
         if items:
             self._run(items)
         return bool(items)
 
-    def _run(self, items: list[Item]) -> None:
+    def _run(self, items: list[BatchItem]) -> None:
         try:
             self.loaded.adapters.activate(items[0].adapter)
             values = self.compute(items)
         except BaseException as error:  # A panic in tokenizers' Rust is no `Exception`.
-            finding = failure_of(error)
+            finding = explain_error(error)
             if len(items) == 1:
                 items[0].handle.emit(Failed(finding))
                 return
@@ -68,7 +69,7 @@ class SinglePass(ABC):
             for item, value in zip(items, values, strict=True):
                 item.handle.emit(Result(value, item.tokens, len(items), item.notices))
 
-    def _fits(self, batch: list[Item], item: Item) -> bool:
+    def _fits(self, batch: list[BatchItem], item: BatchItem) -> bool:
         first, rows = batch[0], len(batch) + 1
         padded = rows * max(each.tokens for each in (*batch, item))
         # Padding costs as much as text, so a long text does not take short ones along.
@@ -79,7 +80,7 @@ class SinglePass(ABC):
             and padded <= min(_BATCH_TOKENS, 2 * useful + 256)
         )
 
-    def vet_output(self, _model: Any, _inputs: Any, output: Any) -> None:
+    def check_output(self, _model: Any, _inputs: Any, output: Any) -> None:
         """NaN scores would otherwise pass as 'nothing found', and NumPy has no bfloat16."""
         for name in ("logits", "start_logits", "last_hidden_state", "waveform", "predicted_depth"):
             value = getattr(output, name, None)

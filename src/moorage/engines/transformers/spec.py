@@ -39,9 +39,9 @@ class TransformersSpec(WorkerSpec):
         return ("tokenizing", "transformers", *["quantize"] * quantized)
 
     def load(self, plan: Plan) -> WorkerEngine[Plan]:
-        from moorage.engines.transformers.engine import TransformersEngine
+        from moorage.engines.transformers.engine import load_engine
 
-        return TransformersEngine(plan)
+        return load_engine(plan)
 
 
 SPEC = TransformersSpec()

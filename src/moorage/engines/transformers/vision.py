@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,31 +10,39 @@ from moorage.catalog.problems.payload import INVALID_IMAGE, INVALID_PAYLOAD
 from moorage.core.requests import Chat, Generate, Image, Message
 from moorage.core.wording import cause
 from moorage.engines.media import decode_image
+from moorage.engines.text.chat import apply_template
 from moorage.engines.text.handwritten import DEFAULT_QUESTION, IMAGE_MARKERS, messages_about
+from moorage.engines.text.input_processor import Prompt
 from moorage.engines.text.limits import refuse_huge, too_long
-from moorage.engines.transformers.prompts import DecoderPrompts, Prompt, apply_template
-from moorage.engines.transformers.vocabulary import Vocabulary
+from moorage.engines.text.vocabulary import Vocabulary
+from moorage.engines.transformers.engine import TransformersEngine
+from moorage.engines.transformers.inputs import TensorInputProcessor
 
 
-class VisionPrompts(DecoderPrompts):
+class VisionInputProcessor(TensorInputProcessor):
     def __init__(
-        self, vocabulary: Vocabulary, task: str, context: int, processor: Any, reads_text: bool
+        self,
+        engine: TransformersEngine,
+        vocabulary: Vocabulary,
+        defaults: Mapping[str, Any],
+        processor: Any,
     ) -> None:
-        super().__init__(vocabulary, task, context)
-        self._processor, self._reads_text = processor, reads_text
+        super().__init__(engine, vocabulary, defaults)
+        self._processor = processor
+        self._reads_text = engine.loaded.model.config.model_type != "vision-encoder-decoder"
         self._has_template = bool(getattr(processor, "chat_template", None))
         self._image_token = str(getattr(processor, "image_token", "") or "")
         self._markers = re.compile(
             "|".join(filter(None, (re.escape(self._image_token), IMAGE_MARKERS.pattern)))
         )
-        self._end_of_turn = vocabulary.end_of_turn(processor, typed_parts=True)
+        self._end_of_turn = vocabulary.find_end_of_turn(processor, typed_parts=True)
         # Padding is a setting of the shared tokenizer, and two threads call the processor.
         self._lock = threading.Lock()
         vocabulary.tokenizer.padding_side = "left"
         if vocabulary.tokenizer.pad_token is None:
             vocabulary.tokenizer.pad_token_id = vocabulary.pad_id
 
-    def prepare(self, request: Generate) -> Prompt:
+    def encode(self, request: Generate) -> Prompt:
         chat = request.prompt
         if isinstance(chat, tuple) or request.truncate:
             raise INVALID_PAYLOAD.error(
@@ -47,10 +55,8 @@ class VisionPrompts(DecoderPrompts):
         text, images = self._text(chat), tuple(chat.images)
         notices: tuple[str, ...] = ()
         if text is not None and not self._reads_text:
-            text, notices = (
-                None,
-                ("This model only describes images, and was not given the prompt.",),
-            )
+            text = None
+            notices = ("This model only describes images, and was not given the prompt.",)
         refuse_huge(text or "", self.vocabulary.longest_token, self.context)
         # Captioners, which have no template, cannot be given a padded prompt.
         kind = (bool(images), self._splits(images), None if self._has_template else text)
@@ -112,10 +118,10 @@ class VisionPrompts(DecoderPrompts):
         return None if question == DEFAULT_QUESTION else question
 
     def _splits(self, images: Sequence[Image]) -> bool:
-        """SmolVLM's family enlarges even a thumbnail into 17 tiles: more time, no more detail."""
-        settings = getattr(self._processor, "image_processor", None)
-        tile = getattr(settings, "max_image_size", None)
-        if not getattr(settings, "do_image_splitting", False) or not tile:
+        """SmolVLM's family would enlarge even a thumbnail into 17 tiles, and gain no detail."""
+        image_processor = getattr(self._processor, "image_processor", None)
+        tile = getattr(image_processor, "max_image_size", None)
+        if not getattr(image_processor, "do_image_splitting", False) or not tile:
             return True
 
         def needs_tiles(image: Image) -> bool:

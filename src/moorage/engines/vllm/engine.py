@@ -1,109 +1,124 @@
-"""Answer Moorage's requests with a running vLLM. Text, in and out, is handled as in any engine."""
+"""Answer Moorage's requests with a running vLLM, which is given token ids and returns token ids."""
 
 import asyncio
+import logging
 import math
+import secrets
+import signal
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from pathlib import Path
 
 import httpx
 
-from moorage.artifact.model import BASE
 from moorage.catalog.problems.gguf import ENGINE_FAILED
-from moorage.catalog.problems.payload import INVALID_GRAMMAR, INVALID_PAYLOAD, UNKNOWN_ADAPTER
+from moorage.catalog.problems.payload import INVALID_GRAMMAR, INVALID_PAYLOAD
 from moorage.catalog.problems.running import NON_FINITE_LOGITS
-from moorage.core.events import Event, Finished
-from moorage.core.requests import Generate, Request, Sampling
-from moorage.core.wording import choices
-from moorage.engines.protocol import Emit, EngineInfo, RequestHandle
+from moorage.core.events import MIN_LOGPROB
+from moorage.core.findings import Finding
+from moorage.core.requests import Generate, ModelRequest
+from moorage.engines.protocol import Emit, RequestHandle, ServerEngine
 from moorage.engines.remote.client import Client, Json, RefusedError
-from moorage.engines.text.transcript import Choice, Transcript
-from moorage.engines.transformers.reception import receive
-from moorage.engines.vllm.language import Language
-from moorage.engines.vllm.parameters import completion_body
+from moorage.engines.text.grammar import JSON_STYLE, validate_grammar
+from moorage.engines.text.input_processor import InputProcessor
+from moorage.engines.text.output_processor import SampledToken, TokenOutputProcessor
+from moorage.engines.text.sampling_params import SamplingParams
+from moorage.engines.vllm import server
+from moorage.engines.vllm.crash_log import explain_crash
+from moorage.engines.vllm.sizing import detect_resources, size_engine
+from moorage.engines.vllm.spec import PENALTIES, SAMPLING_FIELDS, SPEC
+from moorage.engines.vllm.tokenizer import load_tokenizers
+from moorage.planning.placement import max_model_len
 from moorage.planning.plan import Plan
 
-# JSON has neither -inf nor NaN.
-_LEAST_LOGPROB = -9999.0
-_SEE_LOG = "Set MOORAGE_DEBUG=1 to see its log."
+# vLLM raises a lower one to this.
+_LEAST_TEMPERATURE = 0.01
+# The tokens in a chunk, where nobody waits for each.
+_STREAM_INTERVAL = 16
+
+log = logging.getLogger(__name__)
 
 
-def served_names(plan: Plan) -> dict[str | None, str]:
-    """vLLM's names for the base and the adapters, since the user's may be any text."""
-    adapters = enumerate(plan.model.adapters)
-    return {None: BASE, **{adapter.name: f"adapter-{n}" for n, adapter in adapters}}
+class VllmEngine(ServerEngine[Plan]):
+    context: int
+    # The watchdog catches this, and ends all of vLLM's processes.
+    stop_signal = signal.SIGTERM
+    # Each of those processes adds a traceback of its own to the one that matters.
+    crash_log_lines = 600
 
-
-class Vllm:
-    def __init__(
-        self, plan: Plan, language: Language, client: Client, context: int, how: str
-    ) -> None:
-        self._plan, self._language, self._client = plan, language, client
-        self._names = served_names(plan)
-        for prompts in language.prompts.values():
-            prompts.context = context
-        adapters = [adapter.name for adapter in plan.model.adapters]
-        self.info = EngineInfo(
-            name=plan.model.name,
-            task=plan.task,
-            adapters=(*adapters, BASE) if adapters else (),
-            aliases=(plan.options.model,),
-            context=context,
-            summary=f"{plan.task.name}, {how}, context {context}",
-        )
-
-    async def warm_up(self, dtype: str) -> None:
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(SPEC, plan)
+        self._program = server.find_program(plan.options.vllm)
+        self._sizes = size_engine(plan, detect_resources())
+        self._served_names = server.served_names(plan)
         hint = "Try --dtype float32, and check that the config belongs to the weights."
-        sampling = Sampling(max_new_tokens=2, do_sample=False)
-        for adapter in self.info.adapters or (BASE,):
-            events: list[Event] = []
-            await self.answer(Generate("Hello", sampling, adapter, logprobs=0), events.append)
-            last = events[-1]
-            assert isinstance(last, Finished)
-            if any(token.logprob == _LEAST_LOGPROB for token in last.tokens):
-                raise NON_FINITE_LOGITS.error(dtype=dtype, hint=hint)
+        self.non_finite = NON_FINITE_LOGITS.finding(dtype=self._sizes.dtype, hint=hint)
+        # They are read once, while vLLM starts.
+        reader = ThreadPoolExecutor(1, "tokenizer")
+        self._tokenizers = reader.submit(load_tokenizers, plan)
+        reader.shutdown(wait=False)
 
-    async def answer(self, request: Request, emit: Emit) -> None:
+    def summary(self) -> str:
+        return f"{self._sizes}, context {self.context}"
+
+    def command(self, socket: Path) -> list[str]:
+        return server.server_command(self._program, self.plan, self._sizes, socket)
+
+    def environment(self, folder: Path) -> dict[str, str]:
+        return server.server_environment(self._program, self._sizes, folder)
+
+    def explain_crash(self, crash_log: str, *, started: bool) -> Finding | None:
+        return explain_crash(crash_log, started=started)
+
+    async def connect(self, client: Client) -> None:
+        tokenizers = await asyncio.wrap_future(self._tokenizers)
+        self._client = client
+        self.context = (await client.get("/v1/models"))["data"][0]["max_model_len"]
+        whole = self.plan.options.max_context or max_model_len(self.plan.model.config) or 0
+        if self.context < whole:
+            log.warning("vLLM limits the context to %d of %d tokens", self.context, whole)
+        self._inputs = {
+            adapter: InputProcessor(self, vocabulary, tokenizers.defaults)
+            for adapter, vocabulary in tokenizers.vocabularies.items()
+        }
+
+    async def answer(self, request: ModelRequest, emit: Emit) -> None:
         assert isinstance(request, Generate)
-        body, transcript = await asyncio.to_thread(self._prepare, request, emit)
+        body, output = await asyncio.to_thread(self._prepare, request, emit)
         try:
-            await self._read(body, transcript, request.logprobs or 0)
+            await self._read(body, output, request.logprobs or 0)
         except RefusedError as error:
             if error.status >= 500:
                 await self._require_alive()
-            raise _explained(error, request) from error
+            raise _explain_refusal(error, request) from error
 
-    def _prepare(self, request: Generate, emit: Emit) -> tuple[Json, Transcript]:
-        name = request.adapter or self._plan.model.default_adapter
-        name = None if name == BASE else name
-        if name not in self._names:
-            hint = choices(str(name), self.info.adapters or [BASE])
-            raise UNKNOWN_ADAPTER.error(name=name, hint=hint)
-        prompts = self._language.prompts[name]
-        prompt, settings, transcript = receive(
-            request, RequestHandle(emit), self._plan, prompts, self._language.defaults
-        )
-        body = completion_body(request, settings, prompts.vocabulary.size)
-        return body | {"model": self._names[name], "prompt": prompt.ids}, transcript
+    def _prepare(self, request: Generate, emit: Emit) -> tuple[Json, TokenOutputProcessor]:
+        adapter = self.adapter_for(request)
+        inputs = self._inputs[adapter]
+        prompt, params, output = inputs.process(request, RequestHandle(emit))
+        body = completion_body(request, params, inputs.vocabulary.size)
+        return body | {"model": self._served_names[adapter], "prompt": prompt.ids}, output
 
-    async def _read(self, body: Json, transcript: Transcript, alternatives: int) -> None:
-        last: list[Choice] = []
+    async def _read(self, body: Json, output: TokenOutputProcessor, alternatives: int) -> None:
+        last: list[SampledToken] = []
         reason = None
         async with aclosing(self._client.chunks("/v1/completions", body)) as chunks:
             async for chunk in chunks:
                 if usage := chunk.get("usage"):
                     details = usage.get("prompt_tokens_details") or {}
-                    transcript.cached_tokens = details.get("cached_tokens") or 0
+                    output.cached_tokens = details.get("cached_tokens") or 0
                 for part in chunk.get("choices") or ():
                     # The counts come after the last tokens, and the last event needs them.
                     if reason := part.get("finish_reason"):
-                        last = [*_choices(part, alternatives)]
-                    elif _ends(transcript, _choices(part, alternatives)):
+                        last = [*_sampled_tokens(part, alternatives)]
+                    elif _add_tokens(output, _sampled_tokens(part, alternatives)):
                         return
-        if _ends(transcript, iter(last)):
+        if _add_tokens(output, iter(last)):
             return
         if reason not in ("stop", "length"):
             raise RefusedError(500, f"it ended the answer with '{reason}'")
-        transcript.finish("eos" if reason == "stop" else "length")
+        output.finish("eos" if reason == "stop" else "length")
 
     async def _require_alive(self) -> None:
         """When its engine dies, vLLM's server fails each request before it ends too."""
@@ -113,32 +128,70 @@ class Vllm:
             raise httpx.ConnectError("vLLM's engine has ended") from error
 
 
-def _ends(transcript: Transcript, chosen: Iterator[Choice]) -> bool:
-    while not transcript.over and (choice := next(chosen, None)):
-        transcript.add(choice)
-    return transcript.over
+def completion_body(request: Generate, params: SamplingParams, vocabulary_size: int) -> Json:
+    body: Json = {
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "stream_interval": 1 if request.stream or params.stop else _STREAM_INTERVAL,
+        "return_token_ids": True,
+        "max_tokens": params.max_new_tokens,
+        "stop_token_ids": sorted(params.eos_token_id),
+        # Those ids are all that ends an answer, but a finished grammar needs vLLM's own.
+        "ignore_eos": not request.grammar,
+        "min_tokens": 0 if request.grammar else params.min_new_tokens,
+        "temperature": 0,
+        **{name: getattr(params, name) for name in PENALTIES},
+    }
+    if params.do_sample and params.temperature >= _LEAST_TEMPERATURE and params.top_p:
+        body |= {
+            **{name: getattr(params, name) for name in SAMPLING_FIELDS},
+            "top_k": params.top_k if params.top_k < vocabulary_size else 0,
+            "seed": params.seed % 2**63,
+        }
+        if request.sampling.seed is not None:
+            # A reused prefix changes the rounding, and with it what a seed draws.
+            body["cache_salt"] = secrets.token_hex(16)
+    if params.logit_bias:
+        body["logit_bias"] = {str(token): bias for token, bias in params.logit_bias.items()}
+    if request.logprobs is not None:
+        body |= {"logprobs": request.logprobs, "return_tokens_as_token_ids": True}
+    if grammar := request.grammar:
+        # vLLM is told to use llguidance too, so what passes here is enforced in full.
+        value = validate_grammar(grammar, JSON_STYLE)
+        if grammar.kind == "json":
+            value = {"x-guidance": JSON_STYLE} | ({} if value is True else value)
+        body["structured_outputs"] = {grammar.kind: value}
+    return body
 
 
-def _choices(part: Json, alternatives: int) -> Iterator[Choice]:
+def _add_tokens(output: TokenOutputProcessor, tokens: Iterator[SampledToken]) -> bool:
+    """Whether the request is now finished."""
+    while not output.finished and (sampled := next(tokens, None)):
+        output.add_token(sampled)
+    return output.finished
+
+
+def _sampled_tokens(part: Json, alternatives: int) -> Iterator[SampledToken]:
     scores = part.get("logprobs")
     for position, token in enumerate(part.get("token_ids") or ()):
         if not scores:
-            yield Choice(token)
+            yield SampledToken(token)
             continue
         listed = (scores["top_logprobs"][position] or {}).items()
         others = [(int(name.removeprefix("token_id:")), _finite(each)) for name, each in listed]
         likeliest = sorted(others, key=lambda other: -other[1])[:alternatives]
-        yield Choice(token, _finite(scores["token_logprobs"][position]), tuple(likeliest))
+        yield SampledToken(token, _finite(scores["token_logprobs"][position]), tuple(likeliest))
 
 
 def _finite(logprob: float | None) -> float:
     broken = logprob is None or not math.isfinite(logprob)
-    return _LEAST_LOGPROB if broken else max(_LEAST_LOGPROB, logprob or 0.0)
+    return MIN_LOGPROB if broken else max(MIN_LOGPROB, logprob or 0.0)
 
 
-def _explained(error: RefusedError, request: Generate) -> Exception:
+def _explain_refusal(error: RefusedError, request: Generate) -> Exception:
     if error.status >= 500:
-        return ENGINE_FAILED.error(engine="vLLM", cause=error.message, hint=_SEE_LOG)
+        hint = "Set MOORAGE_DEBUG=1 to see its log."
+        return ENGINE_FAILED.error(engine="vLLM", cause=error.message, hint=hint)
     if request.grammar and any(w in error.message.lower() for w in ("grammar", "schema", "regex")):
         return INVALID_GRAMMAR.error(cause=error.message)
     reason = f"vLLM refuses the request: {error.message}"

@@ -20,15 +20,15 @@ from moorage.planning.placement import (
 from moorage.planning.plan import Plan
 
 # On a CPU the cache comes in blocks of 128 tokens, of which one is never used.
-_SPARE_TOKENS = 256
+_EXTRA_TOKENS = 256
 _USUAL_CONTEXT = 8192
 # Where a config does not tell what a token needs.
 _USUAL_CACHE_BYTES = 2**30
-_USUAL_SHARE, _SPARE_SHARE = 0.9, 0.05
+_USUAL_SHARE, _SHARE_MARGIN = 0.9, 0.05
 
 
 @dataclass(frozen=True, slots=True)
-class Machine:
+class Resources:
     hardware: Hardware
     free_memory: int
     # Of each GPU's memory, the least that is free.
@@ -36,7 +36,7 @@ class Machine:
 
 
 @dataclass(frozen=True, slots=True)
-class Sizes:
+class VllmSizes:
     dtype: str
     on_gpu: bool
     devices: int
@@ -52,11 +52,11 @@ class Sizes:
         return f"{self.dtype} arithmetic in vLLM on {place}, {room}{self.dtype} cache"
 
 
-def this_machine() -> Machine:
+def detect_resources() -> Resources:
     """nvidia-smi tells what torch would. Without it, the GPUs are taken to be recent and free."""
     names = [name.strip() for name in visible_gpus()]
     if not names:
-        return Machine(Hardware(cpu_has_bfloat16()), free_memory())
+        return Resources(Hardware(cpu_has_bfloat16()), free_memory())
     query = ["--query-gpu=memory.free,memory.total,compute_cap", "--format=csv,noheader,nounits"]
     try:
         asked = ["nvidia-smi", f"--id={','.join(names)}", *query]
@@ -66,24 +66,26 @@ def this_machine() -> Machine:
         share = min(row[0] / row[1] for row in rows)
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
         gpus, share = [Gpu(n, 2**60, True) for n in range(len(names))], 1.0
-    return Machine(Hardware(False, tuple(gpus)), free_memory(), share)
+    return Resources(Hardware(False, tuple(gpus)), free_memory(), share)
 
 
-def size_engine(plan: Plan, machine: Machine) -> Sizes:
+def size_engine(plan: Plan, machine: Resources) -> VllmSizes:
     options, model, gpus = plan.options, plan.model, machine.hardware.gpus
     dtype = choose_dtype(options.dtype, saved_dtype(model), machine.hardware)
     weights, config = weight_bytes(model, dtype, None), model.config
-    share = round(max(_SPARE_SHARE, min(_USUAL_SHARE, machine.free_share - _SPARE_SHARE)), 2)
+    share = round(max(_SHARE_MARGIN, min(_USUAL_SHARE, machine.free_share - _SHARE_MARGIN)), 2)
     if gpus:
         room = min(gpu.free_bytes for gpu in gpus) * _USUAL_SHARE - GPU_RESERVE
         ways = [n for n in range(1, len(gpus[: options.max_gpus]) + 1) if divides(config, n)]
         fewest = next((n for n in ways if n * room >= weights), max(ways, default=1))
-        return Sizes(dtype, True, options.tensor_parallel or fewest, options.cache_memory, share)
+        return VllmSizes(
+            dtype, True, options.tensor_parallel or fewest, options.cache_memory, share
+        )
     cache = options.cache_memory or _USUAL_CACHE_BYTES
     token_bytes = kv_bytes_per_token(config, dtype)
     if token_bytes and not options.cache_memory:
         context = options.max_context or max_model_len(config) or _USUAL_CONTEXT
         free = max(0, machine.free_memory - weights)
         tokens = cache_tokens(token_bytes, free, context, options.max_batch, False, None)
-        cache = (tokens + _SPARE_TOKENS) * token_bytes
-    return Sizes(dtype, False, options.tensor_parallel or 1, cache, share)
+        cache = (tokens + _EXTRA_TOKENS) * token_bytes
+    return VllmSizes(dtype, False, options.tensor_parallel or 1, cache, share)

@@ -73,9 +73,9 @@ class VllmSpec(ServerSpec):
         return super().unsupported_fields(used) + [name for name, over in limits.items() if over]
 
     def load(self, plan: Plan) -> ServerEngine[Plan]:
-        from moorage.engines.vllm.server import VllmServer
+        from moorage.engines.vllm.engine import VllmEngine
 
-        return VllmServer(plan)
+        return VllmEngine(plan)
 
 
 def divides(config: Mapping[str, Any], ways: int) -> bool:

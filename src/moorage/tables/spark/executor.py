@@ -18,7 +18,7 @@ from moorage.core.findings import Finding, MoorageError
 from moorage.core.options import ModelOptions
 from moorage.planning.machine import usable_cores
 from moorage.tables.job import BatchJob, InputRow, RowResult
-from moorage.worker.deaths import explain_exit
+from moorage.worker.children import explain_exit
 from moorage.worker.rendezvous import require_private, socket_folder, start_if_vacant
 
 _POLL_SECONDS = 0.1

@@ -17,7 +17,7 @@ import httpx
 from moorage.artifact.package import MANIFEST
 from moorage.catalog.problems.running import NOT_READY
 from moorage.core.findings import Finding, MoorageError
-from moorage.worker.deaths import explain_exit
+from moorage.worker.children import explain_exit
 from moorage.worker.rendezvous import require_private, socket_folder, start_if_vacant
 
 _ATTEMPTS = 3

@@ -16,8 +16,7 @@ from moorage.artifact.package import is_intact, read_manifest, sha256_of
 from moorage.core.findings import Finding, MoorageError
 from moorage.planning.plan import Plan
 from moorage.targets.packing.contents import Files, files_in
-from moorage.worker.children import kill_group, spawn
-from moorage.worker.deaths import explain_exit
+from moorage.worker.children import explain_exit, kill_group, spawn
 
 _WEIGHTS = re.compile(
     r"model[^/]*\.safetensors(\.index\.json)?|pytorch_model[^/]*\.bin(\.index\.json)?"

@@ -8,34 +8,34 @@ from torch import Tensor
 from moorage.engines.transformers.continuous_batching.attention import KVCache
 from moorage.engines.transformers.continuous_batching.model_runner import ForwardFn, execute_model
 from moorage.engines.transformers.continuous_batching.scheduler import Chunk, Scheduler, Sequence
-from moorage.engines.transformers.faults import failure_of
-from moorage.engines.transformers.job import Job, advance
-from moorage.engines.transformers.loaded import Loaded
+from moorage.engines.transformers.errors import explain_error
+from moorage.engines.transformers.load import LoadedModel
+from moorage.engines.transformers.sampler import RequestState, sample_next_tokens
 
 
 class ContinuousBatcher:
     def __init__(
-        self, loaded: Loaded, forward_fn: ForwardFn, cache: KVCache, scheduler: Scheduler
+        self, loaded: LoadedModel, forward_fn: ForwardFn, cache: KVCache, scheduler: Scheduler
     ) -> None:
         self._loaded, self._forward_fn = loaded, forward_fn
         self._cache, self._scheduler = cache, scheduler
-        self._arrivals: deque[Job] = deque()
-        self._jobs: dict[Sequence, Job] = {}
+        self._arrivals: deque[RequestState] = deque()
+        self._states: dict[Sequence, RequestState] = {}
 
-    def add(self, job: Job) -> None:
+    def add(self, state: RequestState) -> None:
         """Safe from any thread."""
-        self._arrivals.append(job)
+        self._arrivals.append(state)
 
     def step(self) -> bool:
         """Give every running request one token; False when there is nothing to do."""
         while self._arrivals:
-            job = self._arrivals.popleft()
-            longest = len(job.prompt.ids) + job.settings.ending.max_new_tokens
-            sequence = Sequence(list(job.prompt.ids), longest, job.adapter)
-            self._jobs[sequence] = job
+            state = self._arrivals.popleft()
+            longest = len(state.prompt.ids) + state.params.max_new_tokens
+            sequence = Sequence(list(state.prompt.ids), longest, state.adapter)
+            self._states[sequence] = state
             self._scheduler.add(sequence)
-        for sequence in [s for s, job in self._jobs.items() if job.transcript.over]:
-            self._scheduler.remove(sequence, reusable=not self._jobs.pop(sequence).failed)
+        for sequence in [s for s, state in self._states.items() if state.output.finished]:
+            self._scheduler.remove(sequence, reusable=not self._states.pop(sequence).failed)
 
         step = self._scheduler.schedule()
         for copy in step.prefix_copies:
@@ -50,14 +50,14 @@ class ContinuousBatcher:
             self._loaded.adapters.activate(adapter)
             ready, logits = execute_model(self._forward_fn, self._cache, chunks)
         except Exception as error:
-            finding = failure_of(error)
+            finding = explain_error(error)
             for chunk in chunks:
-                self._jobs[chunk.sequence].fail(finding)
+                self._states[chunk.sequence].fail(finding)
             return
         for chunk in ready:
-            transcript = self._jobs[chunk.sequence].transcript
-            transcript.cached_tokens = chunk.sequence.cached_tokens or 0
-            transcript.batch_size = max(transcript.batch_size, len(chunks))
+            output = self._states[chunk.sequence].output
+            output.cached_tokens = chunk.sequence.cached_tokens or 0
+            output.batch_size = max(output.batch_size, len(chunks))
         self._sample(ready, logits)
 
     def _sample(self, ready: list[Chunk], logits: Tensor) -> None:
@@ -71,8 +71,8 @@ class ContinuousBatcher:
                 if len(pending) == len(logits)
                 else logits[[row + depth for _, row in pending]]
             )
-            tokens = advance(
-                [self._jobs[chunk.sequence] for chunk, _ in pending], rows, self._loaded
+            tokens = sample_next_tokens(
+                [self._states[chunk.sequence] for chunk, _ in pending], rows, self._loaded
             )
             accepted = []
             for (chunk, row), token in zip(pending, tokens, strict=True):

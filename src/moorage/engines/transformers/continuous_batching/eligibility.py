@@ -24,7 +24,7 @@ from moorage.engines.transformers.continuous_batching.model_runner import (
     model_forward,
 )
 from moorage.engines.transformers.continuous_batching.scheduler import Scheduler, Sequence
-from moorage.engines.transformers.loaded import Loaded
+from moorage.engines.transformers.load import LoadedModel
 
 _UNSUPPORTED_ATTENTION = {
     "softcap": "caps its attention scores",
@@ -39,7 +39,7 @@ class IneligibleError(Exception):
     """Completes the sentence 'This model ...'."""
 
 
-def check_eligibility(loaded: Loaded, probe: list[int]) -> KVSamples:
+def check_eligibility(loaded: LoadedModel, probe: list[int]) -> KVSamples:
     """Return a key and a value of each layer, or raise `IneligibleError`."""
     model, context = loaded.model, loaded.context
     _check_config(model, context)

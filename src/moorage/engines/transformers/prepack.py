@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from moorage.engines.transformers.kernels import Packed, choose_kernel
-from moorage.engines.transformers.loaded import Loaded
+from moorage.engines.transformers.load import LoadedModel
 
 # Layers that multiply the same input, and so can be one product.
 _SIBLINGS = ("q_proj", "k_proj", "v_proj")
@@ -58,7 +58,7 @@ class _SharedProduct:
         return self.packed.unpack().split_with_sizes(self._widths)[index]
 
 
-def pack_for_cpu(loaded: Loaded, *, fuse: bool) -> None:
+def prepack_for_cpu(loaded: LoadedModel, *, fuse: bool) -> None:
     """`fuse` is for models with standard attention layers, which take strided projections."""
     model: Any = loaded.model
     # DoRA and its kin, and a LoRA on a parameter, compute with the base weight itself.

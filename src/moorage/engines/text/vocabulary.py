@@ -12,14 +12,14 @@ def as_ids(value: int | list[int] | None) -> set[int]:
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, model: Any, size: int) -> None:
+    def __init__(self, tokenizer: Any, config: Any, generation_config: Any, size: int) -> None:
         """`size` is how many tokens the model has weights for."""
         self.tokenizer, self.size = tokenizer, size
         added = tokenizer.added_tokens_decoder
         special = {id_ for id_, token in added.items() if token.special}
         self.special_ids = frozenset(special | set(tokenizer.all_special_ids))
         self.special_by_text = {self.decode([id_]): id_ for id_ in self.special_ids}
-        declared = (tokenizer, model.generation_config, model.config.get_text_config(decoder=True))
+        declared = (tokenizer, generation_config, config.get_text_config(decoder=True))
         eos = set().union(*(as_ids(getattr(owner, "eos_token_id", None)) for owner in declared))
         if tokenizer.eos_token_id is None:  # Captioners borrow BERT's tokenizer.
             eos |= as_ids(tokenizer.sep_token_id)
@@ -27,6 +27,7 @@ class Vocabulary:
         usable = (id_ for id_ in (tokenizer.pad_token_id, *self.eos_ids) if id_ is not None)
         self.pad_id = next((id_ for id_ in usable if id_ < size), 0)
         self.longest_token = max(map(len, tokenizer.get_vocab()))
+        self.end_of_turn_ids = self.find_end_of_turn(tokenizer, typed_parts=False)
 
     def decode(self, ids: list[int]) -> str:
         text: str = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
@@ -39,10 +40,10 @@ class Vocabulary:
     @cached_property
     def opening_ids(self) -> list[int]:
         """What the tokenizer puts before a text. What it appends is for training, not prompts."""
-        bare, dressed = self.encode("a"), self.tokenizer.encode("a")
-        return list(dressed[: dressed.index(bare[0])]) if bare and bare[0] in dressed else []
+        bare, full = self.encode("a"), self.tokenizer.encode("a")
+        return list(full[: full.index(bare[0])]) if bare and bare[0] in full else []
 
-    def end_of_turn(self, templated: Any, typed_parts: bool) -> frozenset[int]:
+    def find_end_of_turn(self, templated: Any, typed_parts: bool) -> frozenset[int]:
         """The token that closes an answer in the template; fine-tunes often declare another EOS."""
         content = [{"type": "text", "text": _SENTINEL}] if typed_parts else _SENTINEL
         turns = [{"role": role, "content": content} for role in ("user", "assistant")]

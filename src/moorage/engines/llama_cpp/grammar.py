@@ -1,4 +1,4 @@
-"""A regular expression as a grammar in llama.cpp's GBNF."""
+"""Translate a regular expression or a JSON schema into what llama.cpp can enforce."""
 
 import re
 import sys
@@ -6,13 +6,35 @@ from importlib import import_module
 from typing import Any
 
 from moorage.catalog.problems.payload import INVALID_GRAMMAR
+from moorage.core.requests import Grammar
+from moorage.engines.text.grammar import validate_grammar
 
 _MAX_PATTERN = 10_000
 _MAX_REPEATS = 1000
 _CLASSES = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r" \t\n\r"}
 
+_ROOT = "moorage-root"
+_MAPS = ("properties", "$defs", "definitions")
+_NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_IGNORED = ("multipleOf", "patternProperties", "minProperties", "maxProperties")
+# A space alone, since JSON has to escape the other blanks.
+_JSON_CLASSES = {r"\d": "0-9", r"\w": "0-9A-Za-z_", r"\s": " "}
+_ESCAPE_OR_SET = re.compile(r"\\.|\[(?:\\.|[^]\\])*\]")
+
+
+def grammar_body(grammar: Grammar) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The keys of a request, and notices of what llama.cpp will not enforce."""
+    if grammar.kind == "regex":
+        return {"grammar": grammar_of_pattern(grammar.value)}, ()
+    # llama.cpp passes over what it does not understand, and some builds fetch a remote $ref.
+    schema, ignored = _translate_schema(validate_grammar(grammar, {"coerce_one_of": True}))
+    notice = f"llama.cpp does not enforce the schema's {', '.join(ignored)}: check the answer."
+    return {"json_schema": schema}, (notice,) if ignored else ()
+
 
 def grammar_of_pattern(pattern: str) -> str:
+    """The pattern in GBNF."""
     try:
         if len(pattern) > _MAX_PATTERN:
             raise ValueError(f"it is longer than {_MAX_PATTERN:,} characters")
@@ -87,3 +109,44 @@ def _require_writable(members: list[tuple[str, Any]]) -> None:
 
 def _character(code: int) -> str:
     return f"\\U{code:08X}"
+
+
+def _translate_schema(schema: Any) -> tuple[Any, list[str]]:
+    """The schema, and those of its keywords that will still have no effect."""
+    found: set[str] = set()
+    translated = _translate_node(schema, found)
+    if "$ref" in found:
+        # llama.cpp follows a reference to a part of the document, but none to the whole.
+        whole = {key: value for key, value in translated.items() if key != "$defs"}
+        translated = whole | {"$defs": {**translated.get("$defs", {}), _ROOT: whole}}
+    return translated, sorted(found - {"$ref"})
+
+
+def _translate_node(schema: Any, found: set[str]) -> Any:
+    if isinstance(schema, list):
+        return [_translate_node(each, found) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    translated = schema | {
+        key: _translate_node(schema[key], found) for key in _NESTED if key in schema
+    }
+    for key in _MAPS:
+        if isinstance(named := schema.get(key), dict):
+            translated[key] = {name: _translate_node(each, found) for name, each in named.items()}
+    if schema.get("$ref") == "#":
+        translated["$ref"] = f"#/$defs/{_ROOT}"
+        found.add("$ref")
+    if isinstance(pattern := schema.get("pattern"), str):
+        translated["pattern"] = pattern = _ESCAPE_OR_SET.sub(_expand_classes, pattern)
+        escapes = {each[1] for each in re.findall(r"\\.", pattern)}
+        if pattern[:1] + pattern[-1:] != "^$" or escapes & set("DWSbBpP"):
+            found.add("pattern")
+    whole_numbers = "integer" in str(schema.get("type")) and "number" not in str(schema["type"])
+    found.update(key for key in (*_IGNORED, *(() if whole_numbers else _BOUNDS)) if key in schema)
+    return translated
+
+
+def _expand_classes(match: re.Match[str]) -> str:
+    if match[0] in _JSON_CLASSES:
+        return f"[{_JSON_CLASSES[match[0]]}]"
+    return re.sub(r"\\.", lambda escape: _JSON_CLASSES.get(escape[0], escape[0]), match[0])

@@ -16,17 +16,17 @@ import psutil
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # vLLM renames its engine and its workers.
 _TITLE = "VLLM::"
-_LOOK_SECONDS = 0.25
-# Listing processes reads all of /proc, so it is done on only some looks.
-_LOOKS_TO_A_LISTING = 8
-# For the others to say what they saw.
-_LAST_WORDS_SECONDS = 1.5
+_POLL_SECONDS = 0.25
+# Listing processes reads all of /proc, so it is done on only some polls.
+_POLLS_PER_LISTING = 8
+# The others are given this long to log what they saw.
+_GRACE_SECONDS = 1.5
 
 
 def main(command: list[str]) -> int:
-    # Each of the front's threads signals as it dies, and handlers nest: so they take no lock.
-    told: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: told.append(number))
+    # Each of the front's threads signals as it dies, and handlers nest, so they take no lock.
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     if sys.platform == "linux":
         # Instead of SIGKILL, which would leave no time to end the others.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
@@ -37,29 +37,29 @@ def main(command: list[str]) -> int:
         print(f"OSError: {error}", flush=True)
         return 1
     try:
-        return _watch(server, told)
+        return _watch(server, signals)
     finally:
         _end_all()
 
 
-def _watch(server: "subprocess.Popen[bytes]", told: list[int]) -> int:
+def _watch(server: "subprocess.Popen[bytes]", signals: list[int]) -> int:
     """The exit status to pass on, in a shell's form."""
-    front, looks = os.getppid(), 0
-    vital: dict[psutil.Process, str] = {}
-    while server.poll() is None and not told and os.getppid() == front:
-        if looks % _LOOKS_TO_A_LISTING == 0:
-            vital |= _vital()
-        if lost := next((title for each, title in vital.items() if _is_dead(each)), None):
-            time.sleep(_LAST_WORDS_SECONDS)
+    front, polls = os.getppid(), 0
+    engines: dict[psutil.Process, str] = {}
+    while server.poll() is None and not signals and os.getppid() == front:
+        if polls % _POLLS_PER_LISTING == 0:
+            engines |= _engine_processes()
+        if lost := next((title for each, title in engines.items() if _is_dead(each)), None):
+            time.sleep(_GRACE_SECONDS)
             print(f"\nMoorage: {lost} has ended", flush=True)
             return 1
-        looks += 1
-        time.sleep(_LOOK_SECONDS)
+        polls += 1
+        time.sleep(_POLL_SECONDS)
     status = server.returncode or 0
     return 128 - status if status < 0 else status
 
 
-def _vital() -> dict[psutil.Process, str]:
+def _engine_processes() -> dict[psutil.Process, str]:
     found = {}
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -78,13 +78,13 @@ def _is_dead(process: psutil.Process) -> bool:
 
 def _end_all() -> None:
     """Python's resource tracker goes last, since it frees the others' shared memory as they end."""
-    for spared in ("resource_tracker", None):
-        family = psutil.Process().children(recursive=True)
-        for process in family:
+    for except_for in ("resource_tracker", None):
+        descendants = psutil.Process().children(recursive=True)
+        for process in descendants:
             with suppress(psutil.Error):
-                if not spared or spared not in " ".join(process.cmdline()):
+                if not except_for or except_for not in " ".join(process.cmdline()):
                     process.kill()
-        psutil.wait_procs(family, timeout=2)
+        psutil.wait_procs(descendants, timeout=2)
 
 
 if __name__ == "__main__":

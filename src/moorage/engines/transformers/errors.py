@@ -25,7 +25,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     ) or "can't allocate memory" in str(error)
 
 
-def failure_of(error: BaseException) -> Finding:
+def explain_error(error: BaseException) -> Finding:
     """The finding for requests that `error` has ended. Raises if it has ended the engine too."""
     if isinstance(error, EngineLostError):
         raise error

@@ -1,10 +1,15 @@
-"""As much of a transformers tokenizer as decoding needs, in a form that the front can hold."""
+"""A model's tokenizers and chat templates, for the front, which cannot import transformers."""
 
 import json
 import os
+import pickle
+import subprocess
+import sys
+import tempfile
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -14,10 +19,50 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from moorage.catalog.problems.gguf import ENGINE_REFUSED_MODEL
+from moorage.core.findings import Finding, MoorageError
+from moorage.core.wording import shorten
+from moorage.engines.text.vocabulary import Vocabulary
+from moorage.planning.plan import Plan
+
 # Its threads would not survive the fork that starts an engine, and it would say so each time.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 _END = "MOORAGE-END-OF-MESSAGE "
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenizers:
+    # By adapter, with None for the base.
+    vocabularies: dict[str | None, Vocabulary]
+    # The model's sampling defaults, which are read with them.
+    defaults: dict[str, Any]
+
+
+def load_tokenizers(plan: Plan) -> Tokenizers:
+    with tempfile.TemporaryDirectory(prefix="moorage-") as folder:
+        (file := Path(folder, "tokenizers")).write_bytes(pickle.dumps(plan))
+        ended = subprocess.run(
+            [sys.executable, "-P", "-m", "moorage.engines.vllm.read_tokenizers", file],
+            env=os.environ | {"HF_HUB_OFFLINE": "1"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,
+        )
+        if ended.returncode:
+            line = shorten(ended.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+            cause = f"reading its tokenizer ended with status {ended.returncode}. {line}"
+            raise MoorageError(unreadable(cause.strip()))
+        result: Tokenizers | Finding = pickle.loads(file.read_bytes())
+    if isinstance(result, Finding):
+        raise MoorageError(result)
+    return result
+
+
+def unreadable(cause: str) -> Finding:
+    return ENGINE_REFUSED_MODEL.finding(
+        engine="vLLM", cause=cause, hint="Use --engine transformers."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +106,7 @@ class PortableTokenizer:
         return begun if rest.startswith(" ") else begun.rstrip()
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """This block marks an answer for training, and changes no text."""
 
     tags = {"generation"}
@@ -98,7 +143,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **style
 def _compiled(source: str) -> Template:
     """In the dialect of transformers."""
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(

@@ -61,6 +61,20 @@ def load_processors(plan: Plan, base_folder: Path, config: Any) -> dict[str | No
     return loaded
 
 
+def load_without_weights(plan: Plan) -> tuple[Any, Any, dict[str | None, Processors]]:
+    """The config, the generation config and the processors, for an engine other than torch."""
+    with loadable(plan.model.folder) as folder:
+        trusted = plan.options.trust_remote_code
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        processors = load_processors(plan, folder, config)
+        generation_config = (
+            transformers.GenerationConfig.from_pretrained(folder)
+            if (folder / "generation_config.json").is_file()
+            else transformers.GenerationConfig.from_model_config(plan.model.config)
+        )
+    return config, generation_config, processors
+
+
 def _has_vocabulary(folder: Path) -> bool:
     kind = read_json(folder / "tokenizer_config.json").get("tokenizer_class")
     return kind in _SELF_CONTAINED or any(any(folder.glob(name)) for name in _VOCABULARIES)

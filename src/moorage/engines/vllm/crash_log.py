@@ -24,38 +24,38 @@ _ERROR = re.compile(r"(?:\b\w*(?:Error|Exception): |Value error, |: error: )(\S.
 _ECHO = re.compile(r"initialization failed|See (root cause|stack trace)|validation errors? for")
 
 
-def explain(last_words: str, *, started: bool) -> Finding | None:
-    def said(pattern: str) -> str:
-        return shorten(found[0].strip()) if (found := re.search(pattern, last_words)) else ""
+def explain_crash(crash_log: str, *, started: bool) -> Finding | None:
+    def find(pattern: str) -> str:
+        return shorten(found[0].strip()) if (found := re.search(pattern, crash_log)) else ""
 
     def refused(cause: str, hint: str) -> Finding:
         return ENGINE_REFUSED_MODEL.finding(engine="vLLM", cause=cause, hint=hint)
 
-    if line := said(_NO_ROOM):
+    if line := find(_NO_ROOM):
         return OUT_OF_MEMORY.finding(detail=line)
-    if line := said(r"CUDA error.*"):
+    if line := find(r"CUDA error.*"):
         return CUDA_FAULT.finding(cause=line)
-    if said(r"Fatal Python error: Illegal instruction"):
+    if find(r"Fatal Python error: Illegal instruction"):
         return ILLEGAL_INSTRUCTION.finding()
-    if said(r"died unexpectedly \(exit code: -9\)"):
+    if find(r"died unexpectedly \(exit code: -9\)"):
         return WORKER_KILLED.finding()
-    if line := said(r"(?<=Fatal Python error: ).*|Segfault encountered"):
+    if line := find(r"(?<=Fatal Python error: ).*|Segfault encountered"):
         return WORKER_CRASHED.finding(how=f"crashed inside vLLM ({line})")
     # vLLM seldom has the exit status yet when it reports a death.
-    lost = said(r"(?<=Worker proc )\S+(?= died)") or said(r"(?<=Moorage: VLLM::)\S+")
+    lost = find(r"(?<=Worker proc )\S+(?= died)") or find(r"(?<=Moorage: VLLM::)\S+")
     if started and lost:
         how = f"lost vLLM's {lost}. If its log gives no cause, memory may have run out"
         return WORKER_CRASHED.finding(how=how)
     if started:
         return None
-    if line := said(_NO_DEVICE):
+    if line := find(_NO_DEVICE):
         return refused(line, "This build needs a GPU: name another with --vllm, or another engine.")
-    if line := said(r"unrecognized arguments.*"):
+    if line := find(r"unrecognized arguments.*"):
         return refused(line, "This vLLM is too old or too new: name another with --vllm.")
-    if library := said(r"(?<=Error: )lib[\w.+-]+(?=: cannot open shared object file)"):
+    if library := find(r"(?<=Error: )lib[\w.+-]+(?=: cannot open shared object file)"):
         hint = "Install it, or name another build with --vllm."
         return MISSING_SYSTEM_LIBRARY.finding(name=library, hint=hint)
-    lines = (line for line in last_words.splitlines() if "WARNING" not in line)
+    lines = (line for line in crash_log.splitlines() if "WARNING" not in line)
     errors = [found[1] for line in lines if (found := _ERROR.search(line))]
     if causes := [error for error in errors if not _ECHO.search(error)]:
         hint = "Use another --engine, or set MOORAGE_DEBUG=1 to see its log."

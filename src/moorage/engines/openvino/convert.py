@@ -1,4 +1,4 @@
-"""A model's tokenizer and settings, and its files in the form that the pipeline loads."""
+"""Convert a model into the form that the pipeline loads, and keep the result in the cache."""
 
 import logging
 import os
@@ -14,15 +14,14 @@ import openvino
 import transformers
 
 from moorage.artifact.cache import cache_root, cached_folder, require_space
-from moorage.artifact.configs import loadable
 from moorage.artifact.gguf_header import read_all_keys
 from moorage.catalog.ggml import FILE_TYPES
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.core.wording import cause
 from moorage.engines.openvino import gguf_tokenizer
-from moorage.engines.openvino.graph import Decoder
+from moorage.engines.openvino.graph import DecoderGraph
 from moorage.engines.openvino.tensors import Tensors
-from moorage.engines.transformers.processors import load_processors
+from moorage.engines.text.processors import load_without_weights
 from moorage.planning.placement import kv_values_per_token, saved_dtype
 from moorage.planning.plan import GgufPlan, Plan
 
@@ -35,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class ConvertedModel:
     # Named as on a transformers model.
     config: Any
     generation_config: Any
@@ -48,39 +47,33 @@ class Source:
     cache_width: int
 
 
-def read_source(plan: Plan | GgufPlan) -> Source:
+def convert_model(plan: Plan | GgufPlan) -> ConvertedModel:
     return _from_gguf(plan) if isinstance(plan, GgufPlan) else _from_checkpoint(plan)
 
 
-def _from_checkpoint(plan: Plan) -> Source:
+def _from_checkpoint(plan: Plan) -> ConvertedModel:
     model, int8 = plan.model, plan.options.quantize == "int8"
-    with loadable(model.folder) as folder:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        tokenizer = load_processors(plan, folder, config)[model.default_adapter].tokenizer
-        generation = (
-            transformers.GenerationConfig.from_pretrained(folder)
-            if (folder / "generation_config.json").is_file()
-            else transformers.GenerationConfig.from_model_config(model.config)
-        )
+    config, generation, processors = load_without_weights(plan)
+    tokenizer = processors[model.default_adapter].tokenizer
 
     def convert(into: Path) -> None:
         log.info("Converting %s for OpenVINO, once", model.name)
         require_space(into, model.weights.stored_bytes + _BESIDE_WEIGHTS, "The converted model")
         # The graph borrows their memory, so they must outlive the saving.
         tensors = Tensors(model, int8=int8)
-        graph = Decoder(config, tensors).model()
+        graph = DecoderGraph(config, tensors).model()
         openvino.save_model(graph, into / "openvino_model.xml", compress_to_fp16=False)
         _write_detokenizer(tokenizer, into)
 
     folders = model.folder, *(adapter.folder for adapter in model.adapters)
     files = [*model.weights.files, *(f for each in folders for f in _own_files(each))]
-    converted = _kept("openvino", files, int8, convert)
+    converted = _cached("openvino", files, int8, convert)
     width = kv_values_per_token(config.to_dict())
     weight_type = "int8" if int8 else saved_dtype(model)
-    return Source(config, generation, tokenizer, converted, converted, weight_type, width)
+    return ConvertedModel(config, generation, tokenizer, converted, converted, weight_type, width)
 
 
-def _from_gguf(plan: GgufPlan) -> Source:
+def _from_gguf(plan: GgufPlan) -> ConvertedModel:
     header, path = plan.model.header, plan.model.parts[0]
     keys = read_all_keys(path)
     tokenizer = gguf_tokenizer.tokenizer_of(keys)
@@ -94,13 +87,15 @@ def _from_gguf(plan: GgufPlan) -> Source:
         # The pipeline knows a GGUF file by its suffix, and Ollama's have none.
         (into / "model.gguf").symlink_to(path.resolve())
 
-    folder = _kept("openvino-gguf", [path], None, link)
+    folder = _cached("openvino-gguf", [path], None, link)
     generation = gguf_tokenizer.generation_config_of(keys)
     weight_type, width = (
         FILE_TYPES[header.number("general.file_type")],
         kv_values_per_token(header),
     )
-    return Source(config, generation, tokenizer, folder, folder / "model.gguf", weight_type, width)
+    return ConvertedModel(
+        config, generation, tokenizer, folder, folder / "model.gguf", weight_type, width
+    )
 
 
 def _own_files(folder: Path) -> list[Path]:
@@ -108,7 +103,7 @@ def _own_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.suffix in suffixes)
 
 
-def _kept(kind: str, files: Iterable[Path], form: object, fill: Callable[[Path], None]) -> Path:
+def _cached(kind: str, files: Iterable[Path], form: object, fill: Callable[[Path], None]) -> Path:
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     converter = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     try:

@@ -458,6 +458,16 @@ def input_fn_without_the_content_type():
 
 
 @gives("hook-signature")
+def predict_fn_with_a_third_parameter():
+    script("def predict_fn(data, model, tokenizer): ...")["predict_fn"]({}, None)
+
+
+@gives("hook-failed", near_miss_of=["hook-signature"])
+def wrong_call_inside_predict_fn():
+    script("def predict_fn(data, model): return sorted(data, by=len)")["predict_fn"]({}, None)
+
+
+@gives("hook-signature")
 def predict_without_the_input():
     pyfunc("def predict(self, context, model_input, history): ...").predict(["Hello"])
 
@@ -492,7 +502,7 @@ def key_that_the_body_lacks():
     script("def predict_fn(data, model): return data['input_text']")["predict_fn"]({}, None)
 
 
-@gives("hook-failed", near_miss_of=["script-syntax", "hook-signature"])
+@gives("hook-failed", near_miss_of=["script-syntax"])
 def unknown_error_in_the_script():
     script("def input_fn(body, content_type): return int(body)")["input_fn"]("invalid", "")
 

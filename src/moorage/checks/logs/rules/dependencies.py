@@ -134,7 +134,7 @@ VERSION_CONFLICT = LogRule(
         "got an unexpected keyword argument 'cache_position'",
         "Failed to import transformers.*",
         "Could not import module *. Are this object's requirements defined correctly",
-        "ImportError: **",
+        "ImportError: *",  # Any other ImportError.
         "KeyError: 'rope_type'",
         "cannot be called on meta tensors",
         "got an unexpected keyword argument 'num_logits_to_keep'",

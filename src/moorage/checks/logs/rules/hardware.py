@@ -19,7 +19,7 @@ OUT_OF_MEMORY = LogRule(
         "DefaultCPUAllocator: ** memory",
         "Cannot allocate memory",
         "std::bad_alloc",
-        "MemoryError: **",
+        "MemoryError: *",
         "Out of memory: Killed process",
         "Reason: OOMKilled",
         "ran out of memory",

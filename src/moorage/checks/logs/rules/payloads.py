@@ -63,7 +63,7 @@ INVALID_PAYLOAD = LogRule(
         "Unable to evaluate payload provided",
         "Unable to parse payload",
         'Received client error (400) from * with message "Invalid JSON',
-        "JSONDecodeError: **",
+        "JSONDecodeError: *",
         "Expecting value: line 1 column 1",
         "Extra data: line 2 column 1",
         "Expecting property name enclosed in double quotes",

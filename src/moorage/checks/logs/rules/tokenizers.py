@@ -97,7 +97,7 @@ CHAT_REFUSED = LogRule(
 INVALID_CHAT_TEMPLATE = LogRule(
     "invalid-chat-template",
     Signature(
-        "Template error: **",
+        "Template error: *",
         "TemplateSyntaxError: *",
         "jinja2.exceptions.UndefinedError",
         "failed to parse chat template",

@@ -28,7 +28,7 @@ TRUNCATED_WEIGHTS = LogRule(
         "Error while deserializing header: *",
         "Error while deserializing: *",
         "InvalidHeaderLength",
-        "PytorchStreamReader failed **",
+        "PytorchStreamReader failed *",
         "failed finding central directory",
         "unexpected EOF, expected * more bytes",
         "pickle data was truncated",

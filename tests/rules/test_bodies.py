@@ -7,6 +7,7 @@ from support.rules import (
     check,
     config,
     edit,
+    env,
     examples,
     fails,
     handler,
@@ -17,6 +18,7 @@ from support.rules import (
     path_option,
     payload,
     put,
+    script,
     script_alone,
     update,
 )
@@ -60,7 +62,24 @@ def body_file(name, content):
     return [put(f"../{name}", content), path_option("payload", f"../{name}")]
 
 
+def sends(megabytes, deploy=""):
+    return script(f"""
+        from sagemaker.huggingface import HuggingFaceModel
+        from sagemaker.serverless import ServerlessInferenceConfig
+
+        predictor = HuggingFaceModel(transformers_version="4.51").deploy(1, {deploy})
+        predictor.predict({{"inputs": "a" * {megabytes * 10**6}}})
+    """)
+
+
+SERVERLESS = "serverless_inference_config=ServerlessInferenceConfig()"
+LARGER_LIMIT = env(MMS_MAX_REQUEST_SIZE="30000000")
+
 test_transport = examples(
+    pair("body-too-large", bad=sends(7), good=sends(6), says="Raise MMS_MAX_REQUEST_SIZE"),
+    pair("body-too-large", bad=sends(5, SERVERLESS), good=sends(4, SERVERLESS), says="serverless"),
+    fails("body-too-large", sends(7), LARGER_LIMIT, says="as botocore declares it"),
+    fails("body-too-large", sends(17), {"target": "databricks"}, says="Databricks takes 16.8 MB"),
     pair("body-too-large", payload({"inputs": "a" * 2_000_001}), bad=TGI, says="PAYLOAD_LIMIT"),
     pair("unsupported-content-type", body_file("b.jsonl", '{"inputs": "a"}\n' * 2), bad=STOCK),
     fails("unsupported-content-type", body_file("b.csv", "a"), TGI, says="only application/json"),

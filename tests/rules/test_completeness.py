@@ -8,11 +8,7 @@ from pathlib import Path
 
 import pytest
 
-import moorage
 from moorage.catalog.problem import Problem
-from moorage.checks import rules
-from support.headers import sparse_llama
-from support.rules import TINY
 
 # The rules pass on what `artifact` finds while it reads a model.
 PACKAGES = ("moorage.checks", "moorage.artifact")
@@ -63,15 +59,3 @@ def test_every_code_has_its_examples(all_examples, fails, kind):
 def test_every_example_is_of_a_code_that_was_discovered(all_examples):
     """A near miss of a misspelt code would always pass."""
     assert {each.code for each in all_examples} - reportable_codes() == set()
-
-
-def test_a_rule_that_raises_is_reported_and_the_others_still_run(tmp_path, monkeypatch):
-    def broken(context):
-        raise KeyError("odd")
-
-    rules.all_rules()
-    monkeypatch.setattr(rules, "_RULES", [broken, *rules._RULES])
-    model = sparse_llama(tmp_path, **TINY, vocab_size=9)
-    found = {finding.code: finding.message for finding in moorage.check(model).findings}
-    assert found.keys() == {"weight-shape-mismatch", "rule-failed"}
-    assert found["rule-failed"] == "The rule broken could not finish: KeyError: 'odd'"

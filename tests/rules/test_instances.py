@@ -152,6 +152,13 @@ test_memory = examples(
 )
 
 test_the_handler_decides_the_load = examples(
+    fails(
+        "out-of-memory",
+        LLAMA_7B,
+        instance("ml.g5.4xlarge"),
+        loads("device_map='auto'"),
+        says="may not fit",
+    ),
     pair(
         "out-of-memory",
         LLAMA_7B,

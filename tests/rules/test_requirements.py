@@ -12,6 +12,7 @@ from support.rules import (
     fails,
     handler,
     ignore,
+    only,
     pair,
     put,
     requirements,
@@ -101,6 +102,13 @@ test_pins = examples(
 )
 
 test_imports = examples(
+    pair(
+        "not-checked",
+        imports("import timm"),
+        requirements("timm"),
+        bad=only("code/inference.py"),
+        says="Name the whole folder.",
+    ),
     pair("script-import", imports("import peft"), bad=container("4.28"), good=container("4.37")),
     pair("script-import", imports("import timm"), good=requirements("timm"), says="Add timm to"),
     pair("script-import", imports("import own"), good=OWN, says="or ship own.py"),

@@ -23,7 +23,7 @@ from moorage.api.variables import Variables
 from moorage.api.workers import WORKERS, Workers
 from moorage.artifact.locate import is_hub_id, model_name
 from moorage.catalog.problems.files import PATH_NOT_FOUND
-from moorage.catalog.variables import TRUTHS
+from moorage.catalog.servers import BOOLEANS
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.server.admission import Limits
@@ -79,7 +79,7 @@ def serve(
     limits = _limits(api_key, max_requests, max_body, variables)
     chosen_port = variables.text("SAGEMAKER_BIND_TO_PORT") or 8080 if port is None else port
     as_container = runs_as_container(model is not None)
-    installs = variables.choice(TRUTHS, "MOORAGE_INSTALL_REQUIREMENTS")
+    installs = variables.choice(BOOLEANS, "MOORAGE_INSTALL_REQUIREMENTS")
 
     engine = Pool(variables.number(WORKERS) or 1)
     app = create_app(engine, limits, Fetcher(hosts), lambda: engine.restarts)

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from moorage.artifact.script import DEFAULT_PROGRAM
 from moorage.catalog.problems.handler import IGNORED_SETTING
+from moorage.catalog.servers import BOOLEANS, DTYPES, NO_EFFECT, QUANTIZE, TGI_ONLY_QUANTIZE
 from moorage.catalog.tasks import find_task
-from moorage.catalog.variables import DTYPES, NO_EFFECT, QUANTIZE, TGI_ONLY_QUANTIZE, TRUTHS
 from moorage.checks.rules.variables import INVALID_VARIABLE, MULTI_MODEL
 from moorage.core.findings import MoorageError
 from moorage.core.wording import choices, shorten
@@ -73,7 +73,7 @@ class Variables:
             "task": self._task,
             "revision": lambda: self.text("HF_MODEL_REVISION") if on_hub else None,
             "trust_remote_code": lambda: self.choice(
-                TRUTHS, "HF_TRUST_REMOTE_CODE", "HF_MODEL_TRUST_REMOTE_CODE", "TRUST_REMOTE_CODE"
+                BOOLEANS, "HF_TRUST_REMOTE_CODE", "HF_MODEL_TRUST_REMOTE_CODE", "TRUST_REMOTE_CODE"
             ),
             "quantize": self._quantize,
             "dtype": lambda: self.choice(DTYPES, "DTYPE"),
@@ -85,9 +85,9 @@ class Variables:
 
     def apply(self) -> None:
         """Refuse unsupported settings, warn of ignored ones, and configure the libraries."""
-        if self.choice(TRUTHS, "SAGEMAKER_MULTI_MODEL"):
+        if self.choice(BOOLEANS, "SAGEMAKER_MULTI_MODEL"):
             raise MULTI_MODEL.error()
-        self.choice(TRUTHS, "SAGEMAKER_BATCH")
+        self.choice(BOOLEANS, "SAGEMAKER_BATCH")
         self.choice(_STRATEGIES, "SAGEMAKER_BATCH_STRATEGY")
         if self.choice(_LOG_LEVELS, "SAGEMAKER_CONTAINER_LOG_LEVEL") == logging.DEBUG:
             logging.getLogger("moorage").setLevel(logging.DEBUG)

@@ -18,7 +18,7 @@ from moorage.catalog.problems.files import (
     NOT_A_MODEL,
     UNKNOWN_ADAPTER_BASE,
 )
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import BASE_OF_WHOLE_MODEL, INVALID_OPTION
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import some
@@ -39,11 +39,7 @@ def resolve(
         model = _base_of(name, files, options, command_with_base, reader)
         model = replace(model, adapters=(adapter,), default_adapter=name)
     elif options.base:
-        raise INVALID_OPTION.error(
-            option="--base",
-            reason=f"{options.model} is a whole model, not an adapter.",
-            hint="Leave --base out. To put an adapter on this model, use --adapter.",
-        )
+        raise BASE_OF_WHOLE_MODEL.error(source=options.model)
     else:
         model = _read_model(name, files)
     for option in options.adapter:
@@ -86,11 +82,8 @@ def _read_model(name: str, files: ModelFiles) -> Model:
     config = files.json("config.json", strict=True)
     if not (shards := files.shard_names(strict=True)):
         others = sorted(path.name for path in folder.iterdir() if path.suffix in WEIGHT_SUFFIXES)
-        raise MISSING_WEIGHTS.error(
-            folder,
-            expected="model.safetensors, pytorch_model.bin or an index of shards",
-            found=f", and found only {some(others)}" if others else "",
-        )
+        found = f", and found only {some(others)}" if others else ""
+        raise MISSING_WEIGHTS.error(folder, found=found)
     for fault in files.weight_faults():
         raise MoorageError(fault)
     parameters, dtype = measure(files.tensors.values())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from moorage.catalog.tasks import TASKS
 
 # The least version of each package; empty where any will do.
-Least = dict[str, str]
+MinVersions = dict[str, str]
 
 FOUR_BIT = {"transformers": "4.30", "bitsandbytes": "0.39", "accelerate": "0.20.2"}
 EIGHT_BIT = {"transformers": "4.22", "bitsandbytes": "", "accelerate": ""}
@@ -18,7 +18,7 @@ ADAPTER = {"transformers": "4.33", "peft": "0.5"}
 GROUPED_QUERY = {"transformers": "4.31", "tgi": "0.9.3"}
 SAFETENSORS = {"transformers": "4.23", "safetensors": ""}
 # By the type in rope_scaling. Older versions accept only `type` and `factor`.
-ROPE_TYPES: dict[str, Least] = {
+ROPE_TYPES: dict[str, MinVersions] = {
     "llama3": {"transformers": "4.43", "tgi": "2.2"},
     "yarn": {"transformers": "4.43"},
     "longrope": {"transformers": "4.43"},
@@ -29,7 +29,7 @@ ROPE_PARAMETERS = {"transformers": "5.0"}
 MERGES_AS_PAIRS = {"transformers": "4.45", "tgi": "2.3"}
 METASPACE_SCHEME = {"transformers": "4.40", "tgi": "2.0.2"}
 
-QUANTIZATIONS: dict[str, Least] = {
+QUANTIZATIONS: dict[str, MinVersions] = {
     "aqlm": {"transformers": "4.38", "aqlm": ""},
     "awq": {"transformers": "4.35", "autoawq": "", "accelerate": "", "tgi": "1.1"},
     "compressed-tensors": {"transformers": "4.45", "compressed-tensors": "", "tgi": "2.4.1"},
@@ -89,14 +89,14 @@ LORA_KEYS = {
 }
 
 # Keywords of from_pretrained and pipeline.
-LOADING_KEYWORDS: dict[str, Least] = {
+LOADING_KEYWORDS: dict[str, MinVersions] = {
     "attn_implementation": {"transformers": "4.36"},
     "device_map": {"transformers": "4.20", "accelerate": ""},
     "gguf_file": {"transformers": "4.41", "gguf": ""},
     "use_flash_attention_2": {"transformers": "4.34", "flash-attn": ""},
 }
 DTYPE_KEYWORD = {"transformers": "4.56"}
-METHODS: dict[str, Least] = {
+METHODS: dict[str, MinVersions] = {
     "apply_chat_template": {"transformers": "4.34"},
     "merge_and_unload": {"peft": "0.3"},
     "torch.compile": {"torch": "2.0"},
@@ -142,7 +142,7 @@ FIRST_WHEELS = {
 }
 
 
-class Clash(NamedTuple):
+class Conflict(NamedTuple):
     """Two packages that pip installs together, and that then fail."""
 
     one: str
@@ -151,14 +151,19 @@ class Clash(NamedTuple):
     remedy: str
 
 
-_GONE = "it imports cached_download, which huggingface-hub 0.26 removed"
-CLASHES = (
-    Clash("numpy>=2", "torch<2.3", "that torch was built for numpy 1", "numpy<2"),
-    Clash("sentence-transformers<2.3", "huggingface-hub>=0.26", _GONE, "sentence-transformers>=3"),
-    Clash("diffusers<0.29", "huggingface-hub>=0.26", _GONE, "diffusers>=0.29"),
-    Clash("peft>=0.14", "transformers<4.43", "it imports EncoderDecoderCache", "peft<0.14"),
-    Clash("peft>=0.18", "transformers<4.52", "it imports modeling_layers", "peft<0.18"),
-    Clash("peft>=0.15,<0.18", "transformers>=5", "it imports HybridCache", "peft>=0.18"),
+_NO_CACHED_DOWNLOAD = "it imports cached_download, which huggingface-hub 0.26 removed"
+CONFLICTS = (
+    Conflict("numpy>=2", "torch<2.3", "that torch was built for numpy 1", "numpy<2"),
+    Conflict(
+        "sentence-transformers<2.3",
+        "huggingface-hub>=0.26",
+        _NO_CACHED_DOWNLOAD,
+        "sentence-transformers>=3",
+    ),
+    Conflict("diffusers<0.29", "huggingface-hub>=0.26", _NO_CACHED_DOWNLOAD, "diffusers>=0.29"),
+    Conflict("peft>=0.14", "transformers<4.43", "it imports EncoderDecoderCache", "peft<0.14"),
+    Conflict("peft>=0.18", "transformers<4.52", "it imports modeling_layers", "peft<0.18"),
+    Conflict("peft>=0.15,<0.18", "transformers>=5", "it imports HybridCache", "peft>=0.18"),
 )
 # MLflow's transformers flavor names pipelines that transformers 5 removed, before this version.
 MLFLOW_FOR_TRANSFORMERS_5 = "3.10"

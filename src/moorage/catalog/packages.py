@@ -12,7 +12,7 @@ def _lists(table: dict[str, str]) -> dict[str, list[str]]:
 
 
 # Generous, over many releases: a name too many only hides a finding.
-BRINGS = _lists(
+DEPENDENCIES = _lists(
     {
         "accelerate": "torch huggingface-hub safetensors psutil numpy",
         "auto-gptq": "peft datasets sentencepiece rouge gekko",
@@ -66,9 +66,9 @@ BRINGS = _lists(
     }
 )
 # So many packages need these that one which is not known here is likely to bring them.
-OFTEN_BROUGHT = ("pydantic", "httpx", "requests", "numpy", "pyyaml", "tqdm", "jinja2")
+COMMON_DEPENDENCIES = ("pydantic", "httpx", "requests", "numpy", "pyyaml", "tqdm", "jinja2")
 # In any environment that pip made.
-ALWAYS = ("pip", "setuptools", "wheel")
+PREINSTALLED = ("pip", "setuptools", "wheel")
 # In the toolkit images without a pin, by the first image's transformers.
 UNPINNED_IN_IMAGES = _lists(
     {
@@ -86,7 +86,7 @@ PERHAPS_IN_IMAGES = (
     *("opencv-python-headless", "h5py", "nltk", "intel-extension-for-pytorch"),
 )
 # Moorage gives a script modules that stand in for these.
-STOOD_IN_FOR = (
+SUPPLIED_BY_MOORAGE = (
     "sagemaker-huggingface-inference-toolkit",
     "sagemaker-inference",
     "multi-model-server",
@@ -156,7 +156,7 @@ USED_INDIRECTLY = (
 )
 NEVER_PUBLISHED = ("os", "sys", "json", "re", "time", "io", "math", "random", "pickle", "base64")
 # Scripts often import these, and other packages seldom install them.
-SELDOM_BROUGHT = (
+RARE_DEPENDENCIES = (
     *("evaluate", "faiss", "flash-attn", "langchain", "onnxruntime", "optimum", "sagemaker"),
     *("spacy", "tensorflow", "trl", "unsloth", "vllm", "xformers", "xgboost"),
 )
@@ -166,11 +166,11 @@ def providers(module: str) -> list[str]:
     return PROVIDERS.get(module) or [module.lower().replace("_", "-")]
 
 
-def with_brought(names: Iterable[str]) -> set[str]:
+def with_dependencies(names: Iterable[str]) -> set[str]:
     found = set(names)
-    more = {brought for name in found for brought in BRINGS.get(name, ())} - found
-    return with_brought(found | more) if more else found
+    more = {brought for name in found for brought in DEPENDENCIES.get(name, ())} - found
+    return with_dependencies(found | more) if more else found
 
 
 def in_any_image() -> set[str]:
-    return with_brought(name for inside in UNPINNED_IN_IMAGES.values() for name in inside)
+    return with_dependencies(name for inside in UNPINNED_IN_IMAGES.values() for name in inside)

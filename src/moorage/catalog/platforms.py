@@ -1,4 +1,7 @@
-"""The platforms that the rules know. A target from a plug-in is none of them."""
+"""The platforms that the rules know, and their limits. A target from a plug-in is none of them.
+
+The limits are from botocore's service models and the two vendors' guides.
+"""
 
 from dataclasses import dataclass
 
@@ -32,3 +35,30 @@ DATABRICKS = Platform(
     bfloat16_gpus="GPU_MEDIUM or larger",
 )
 PLATFORMS = {platform.name: platform for platform in (SAGEMAKER, DATABRICKS)}
+
+REQUEST_SECONDS = 60
+# botocore still declares the first; the hosting FAQ gives the second.
+DECLARED_BODY = 6_291_456
+REALTIME_BODY = 25 * 2**20
+SERVERLESS_BODY = 4 * 2**20
+ASYNC_BODY = 2**30
+DATABRICKS_BODY = 16 * 2**20
+# The servers' own defaults, which a variable raises.
+TOOLKIT_BODY = 6_553_500
+TGI_BODY = 2_000_000
+
+SERVERLESS_MEGABYTES = range(1024, 6145, 1024)
+SERVERLESS_DISK = 5 * 2**30
+# Where an instance has no disk of its own, and no volume_size is given.
+DEFAULT_VOLUME_GB = 30
+# By the SageMaker SDK's names.
+SETTING_RANGES = {
+    "memory_size_in_mb": SERVERLESS_MEGABYTES,
+    "max_concurrency": range(1, 201),
+    "volume_size": range(1, 513),
+    "container_startup_health_check_timeout": range(60, 3601),
+    "model_data_download_timeout": range(60, 3601),
+}
+
+VARIABLE_BYTES = 1024
+ALL_VARIABLES_BYTES = 32 * 1024

@@ -13,7 +13,7 @@ Table = Literal["model_types", "tasks", "names"]
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class ReleaseRange:
     """The first minor release that has something, and the first that has it no more."""
 
     added: Version
@@ -34,17 +34,17 @@ def members(table: Table) -> list[str]:
     return " ".join(_tables()[table].values()).split()
 
 
-def span_of(table: Table, member: str) -> Span | None:
+def release_range(table: Table, member: str) -> ReleaseRange | None:
     for span, listed in _tables()[table].items():
         if f" {member} " in f" {listed} ":
             first, last = span.split("-")
             removed = releases()[releases().index(Version(last)) + 1] if last else None
             # The table starts at one release, and what that has is older still.
-            return Span(Version("0" if Version(first) == releases()[0] else first), removed)
+            return ReleaseRange(Version("0" if Version(first) == releases()[0] else first), removed)
     return None
 
 
-def needs_of(version: Version) -> dict[str, SpecifierSet]:
+def dependencies_of(version: Version) -> dict[str, SpecifierSet]:
     """The bounds that the first release of this minor version puts on Python and libraries."""
     needs = _tables()["needs"].get(f"{version.major}.{version.minor}", {})
     return {name: SpecifierSet(bounds) for name, bounds in needs.items()}

@@ -94,6 +94,15 @@ class Program:
     imports: list[Import] = field(default_factory=list)
     # The arguments of its `%pip install` lines, each with its location.
     installs: list[tuple[str, str]] = field(default_factory=list)
+    # What each function returns.
+    results: dict[str, Any] = field(default_factory=dict)
+    # Whether code that was not read, such as that of `%run`, may define names.
+    is_partial: bool = False
+    # The cells that could not be parsed.
+    faults: list[Finding] = field(default_factory=list)
+    # What its `%%writefile` cells hold.
+    written: list["Program"] = field(default_factory=list)
+    written_requirements: list[Requirements] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

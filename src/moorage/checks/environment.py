@@ -15,7 +15,8 @@ from packaging.version import Version
 
 from moorage.catalog import packages
 from moorage.catalog.containers import Container, find_container, is_spelling, toolkit_images
-from moorage.catalog.releases import needs_of, releases
+from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
+from moorage.catalog.releases import dependencies_of, releases
 from moorage.checks.context import (
     CheckContext,
     Import,
@@ -39,8 +40,8 @@ _LINUX = {
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
-    """A line that applies on the endpoint."""
+class InstallRequirement:
+    """A line of the requirements whose markers apply on the endpoint."""
 
     name: str
     requirement: Requirement
@@ -55,10 +56,10 @@ class Wanted:
 
 
 @dataclass(frozen=True, slots=True)
-class Installed:
+class InstalledPackage:
     version: Version | None = None
     # The line that decided the version; None where the base did.
-    by: Wanted | None = None
+    by: InstallRequirement | None = None
 
 
 @dataclass(slots=True)
@@ -67,9 +68,9 @@ class Environment:
     name: str
     container: Container | None = None
     python: Version | None = None
-    base: dict[str, Installed] = field(default_factory=dict)
-    installed: dict[str, Installed] = field(default_factory=dict)
-    wanted: list[Wanted] = field(default_factory=list)
+    base: dict[str, InstalledPackage] = field(default_factory=dict)
+    installed: dict[str, InstalledPackage] = field(default_factory=dict)
+    requirements: list[InstallRequirement] = field(default_factory=list)
     # Whether the base is known well enough to say that something is absent.
     listed: bool = False
     # Whether a requirement may bring packages that are not known here.
@@ -84,7 +85,7 @@ class Environment:
         return "moorage" in self.base
 
     def version(self, package: str) -> Version | None:
-        return self.installed.get(package, Installed()).version
+        return self.installed.get(package, InstalledPackage()).version
 
     def lacks(self, package: str) -> bool:
         perhaps = self.container and package in packages.PERHAPS_IN_IMAGES
@@ -96,12 +97,12 @@ class Environment:
 
 
 def version_of(context: CheckContext, package: str) -> Version | None:
-    """After the requirements. None if the package is absent, or its version unknown."""
+    """The version once the requirements are installed; None if it is absent or unknown."""
     return environment_of(context).version(canonicalize_name(package))
 
 
 def environment_of(context: CheckContext, *, local: bool = False) -> Environment:
-    """The endpoint's. With `local`, or where nothing is deployed, that of the user's notebook."""
+    """The endpoint's environment, or the notebook's with `local` or when nothing is deployed."""
     local = local or context.deployment.target is None
     found = (
         Environment("this machine", file="the requirements", is_local=True)
@@ -113,17 +114,18 @@ def environment_of(context: CheckContext, *, local: bool = False) -> Environment
     else:
         alone = context.deployment.target is None
         files = [file for file in context.requirements if alone or file.scope == "notebook"]
-    found.wanted = list(wanted_in(files, found.python))
+    found.requirements = list(applicable_requirements(files, found.python))
     found.installed, found.upgrades = dict(found.base), context.upgrades
     # Without a script, Moorage keeps its own engine.
     keeps_engine = found.is_moorage and context.models and not context.served_programs
-    for wanted in found.wanted:
+    for wanted in found.requirements:
         if not (keeps_engine and wanted.name in ENGINE_LIBRARIES):
             found.installed[wanted.name] = _resolve(wanted, found)
-    brought = packages.with_brought(found.installed)
-    found.installed = dict.fromkeys(brought, Installed()) | found.installed
+    brought = packages.with_dependencies(found.installed)
+    found.installed = dict.fromkeys(brought, InstalledPackage()) | found.installed
     found.open_ended = any(
-        each.requirement.extras or each.name not in packages.BRINGS for each in found.wanted
+        each.requirement.extras or each.name not in packages.DEPENDENCIES
+        for each in found.requirements
     ) or any(_hides_packages(line) for file in files for line in file.lines)
     return found
 
@@ -139,7 +141,7 @@ def installed_files(context: CheckContext) -> list[Requirements]:
     return [file for file in files if not file.where.startswith(hub)]
 
 
-def floor_of(bounds: SpecifierSet) -> Version | None:
+def lower_bound(bounds: SpecifierSet) -> Version | None:
     lower = (b.version.removesuffix(".*") for b in bounds if b.operator in ("==", ">=", ">", "~="))
     return max(map(Version, lower), default=None)
 
@@ -150,7 +152,9 @@ def supplies(package: str, module: str) -> bool:
     return package in packages.providers(module) or module.lower().partition("_")[0] in words
 
 
-def wanted_in(files: Iterable[Requirements], python: Version | None) -> Iterator[Wanted]:
+def applicable_requirements(
+    files: Iterable[Requirements], python: Version | None
+) -> Iterator[InstallRequirement]:
     machine = _LINUX | {"python_version": str(python or "3.12")}
     machine["python_full_version"] = machine["python_version"] + ".9"
     for line in (line for file in files for line in file.lines):
@@ -158,7 +162,7 @@ def wanted_in(files: Iterable[Requirements], python: Version | None) -> Iterator
         # A marker that cannot be evaluated says nothing about this machine.
         with suppress(ValueError, KeyError):
             if requirement and (not requirement.marker or requirement.marker.evaluate(machine)):
-                yield Wanted(canonicalize_name(requirement.name), requirement, line)
+                yield InstallRequirement(canonicalize_name(requirement.name), requirement, line)
 
 
 def container_of(context: CheckContext) -> Container | None:
@@ -169,31 +173,31 @@ def container_of(context: CheckContext) -> Container | None:
 
 
 def _base(context: CheckContext) -> Environment:
-    if context.deployment.target == "databricks":
+    if context.deployment.target == DATABRICKS.name:
         return _databricks(context)
     if not context.is_stock:
-        names = ("moorage", *packages.STOOD_IN_FOR, *packages.ALWAYS)
-        base = dict.fromkeys(names, Installed()) | {n: _own(n) for n in ENGINE_LIBRARIES}
+        names = ("moorage", *packages.SUPPLIED_BY_MOORAGE, *packages.PREINSTALLED)
+        base = dict.fromkeys(names, InstalledPackage()) | {n: _own(n) for n in ENGINE_LIBRARIES}
         return Environment("Moorage's environment", base=base, listed=True)
     image = container_of(context)
     if image is None:
         return Environment("the container")
-    base = {name: Installed(Version(v) if v else None) for name, v in image.packages.items()}
+    base = {name: InstalledPackage(Version(v) if v else None) for name, v in image.packages.items()}
     if listed := image.kind == "toolkit":
         for since, inside in packages.UNPINNED_IN_IMAGES.items():
             if Version(image.version) >= Version(since):
-                base |= dict.fromkeys((*inside, *packages.ALWAYS), Installed())
+                base |= dict.fromkeys((*inside, *packages.PREINSTALLED), InstalledPackage())
     if image.kind == "tgi":
-        base["tgi"] = Installed(Version(image.version) if image.version else None)
+        base["tgi"] = InstalledPackage(Version(image.version) if image.version else None)
     if "tensorflow_version" in context.deployment.settings:
-        base |= dict.fromkeys(("tensorflow", "keras", "torch"), Installed())
+        base |= dict.fromkeys(("tensorflow", "keras", "torch"), InstalledPackage())
     python = Version(image.python) if image.python else None
     return Environment(str(image), image, python, base, listed=listed)
 
 
 def _databricks(context: CheckContext) -> Environment:
     found = Environment("MLflow", file="the model's requirements")
-    found.base = dict.fromkeys(("mlflow", *packages.ALWAYS), Installed())
+    found.base = dict.fromkeys(("mlflow", *packages.PREINSTALLED), InstalledPackage())
     calls = (call for program in context.programs for call in program.calls)
     # With no list, or only extras, MLflow infers the rest from the notebook.
     found.listed = bool(installed_files(context)) and not any(
@@ -201,7 +205,7 @@ def _databricks(context: CheckContext) -> Environment:
     )
     described = context.mlflow.description if context.mlflow else {}
     with suppress(KeyError, TypeError, ValueError):
-        found.base["mlflow"] = Installed(Version(str(described["mlflow_version"])))
+        found.base["mlflow"] = InstalledPackage(Version(str(described["mlflow_version"])))
     with suppress(KeyError, TypeError, ValueError):
         python = Version(str(described["flavors"]["python_function"]["python_version"]))
         found.python = Version(f"{python.major}.{python.minor}")
@@ -209,36 +213,36 @@ def _databricks(context: CheckContext) -> Environment:
 
 
 @functools.cache
-def _own(package: str) -> Installed:
+def _own(package: str) -> InstalledPackage:
     try:
-        return Installed(Version(metadata.version(package)))
+        return InstalledPackage(Version(metadata.version(package)))
     except metadata.PackageNotFoundError:
-        return Installed()
+        return InstalledPackage()
 
 
-def _resolve(wanted: Wanted, environment: Environment) -> Installed:
+def _resolve(wanted: InstallRequirement, environment: Environment) -> InstalledPackage:
     """pip keeps what satisfies a line, and otherwise takes the newest release that does."""
     bounds, present = wanted.requirement.specifier, environment.installed.get(wanted.name)
     if wanted.requirement.url:
-        return Installed(None, wanted)
+        return InstalledPackage(None, wanted)
     if present and present.version and bounds.contains(present.version, prereleases=True):
         return present
     if wanted.pin:
-        return Installed(wanted.pin, wanted)
+        return InstalledPackage(wanted.pin, wanted)
     if wanted.name == "transformers":
-        return Installed(_newest_transformers(bounds, environment.python), wanted)
-    return Installed(_ceiling(bounds), wanted)
+        return InstalledPackage(_newest_transformers(bounds, environment.python), wanted)
+    return InstalledPackage(_upper_bound(bounds), wanted)
 
 
 def _newest_transformers(bounds: SpecifierSet, python: Version | None) -> Version | None:
     for release in reversed(releases()):
-        runs = python is None or needs_of(release)["python"].contains(f"{python}.9")
+        runs = python is None or dependencies_of(release)["python"].contains(f"{python}.9")
         if runs and any(bounds.contains(f"{release}.{patch}") for patch in range(7)):
             return release
     return None
 
 
-def _ceiling(bounds: SpecifierSet) -> Version | None:
+def _upper_bound(bounds: SpecifierSet) -> Version | None:
     """The minor version that the bounds hold a package to, if they name one."""
     for bound in bounds:
         if bound.operator in ("<=", "==") or (
@@ -256,7 +260,7 @@ def _hides_packages(line: RequirementLine) -> bool:
 
 
 def running_programs(context: CheckContext) -> list[Program]:
-    """On the endpoint. A training script may lie beside the handler, and never be imported."""
+    """The programs that the endpoint imports, which a training script beside them is not."""
     if context.handler is None:
         return context.served_programs
     reached = [program for program in context.programs if program.role == "handler"]
@@ -270,7 +274,7 @@ def running_programs(context: CheckContext) -> list[Program]:
     return reached
 
 
-def placed_programs(context: CheckContext) -> Iterator[tuple[Program, Environment]]:
+def programs_with_environments(context: CheckContext) -> Iterator[tuple[Program, Environment]]:
     endpoint, local = environment_of(context), environment_of(context, local=True)
     yield from ((program, endpoint) for program in running_programs(context))
     yield from ((program, local) for program in context.programs if program.role == "script")
@@ -279,7 +283,7 @@ def placed_programs(context: CheckContext) -> Iterator[tuple[Program, Environmen
 def endpoint_imports(context: CheckContext) -> Iterator[tuple[Program, Import]]:
     for program in running_programs(context):
         yield from ((program, each) for each in program.imports)
-    if context.deployment.target == "databricks":
+    if context.deployment.target == DATABRICKS.name:
         for program in (program for program in context.programs if program.role == "script"):
             used = _modules_of_wrappers(program.tree)
             yield from ((program, each) for each in program.imports if each.module in used)
@@ -306,13 +310,13 @@ def _modules_of_wrappers(tree: ast.Module) -> set[str]:
 
 def has_loader(context: CheckContext) -> bool:
     """Whether the user's own code, and not the server, loads the model."""
-    if context.deployment.target != "sagemaker":
+    if context.deployment.target != SAGEMAKER.name:
         return bool(context.programs)
     nodes = ast.walk(context.handler.tree) if context.handler else ()
     return any("model_fn" in (getattr(n, "name", None), getattr(n, "id", None)) for n in nodes)
 
 
-def files_brought(context: CheckContext) -> list[str]:
+def known_files(context: CheckContext) -> list[str]:
     """The location of every file that was seen."""
     snapshots = [model.snapshot for model in context.models]
     snapshots += [context.mlflow.snapshot] if context.mlflow else []

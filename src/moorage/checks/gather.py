@@ -18,13 +18,7 @@ from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.catalog.problems.packages import DAMAGED_PACKAGE
 from moorage.checks.context import CheckContext, Deployment
-from moorage.checks.programs import (
-    deployment_of,
-    read_mlflow,
-    read_program,
-    requirements_in,
-    with_written,
-)
+from moorage.checks.programs import deployment_of, read_mlflow, read_program, requirements_in
 from moorage.checks.requirements import read_requirements
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
@@ -94,7 +88,8 @@ class _ContextBuilder:
         self._seen.add(identity)
         try:
             if where.lower().endswith(_PROGRAMS):
-                self._context.programs += with_written([read_program(content, where, role)])
+                program = read_program(content, where, role)
+                self._context.programs += [program, *program.written]
             else:
                 self._context.requirements.append(read_requirements(content, where))
         except MoorageError as error:

@@ -1,4 +1,4 @@
-"""Which server will run the model, on what, and with which settings."""
+"""What the rules ask about a deployment: its server, instance, variables, loader and bodies."""
 
 import ast
 import re
@@ -6,19 +6,24 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from moorage.artifact.model_files import ModelFiles
-from moorage.catalog.hooks import HOOKS
 from moorage.catalog.instances import Instance, find_instance, serverless
+from moorage.catalog.platforms import DATABRICKS
+from moorage.catalog.servers import BOOLEANS, HOOKS
 from moorage.catalog.tasks import Task, get_task
 from moorage.checks.context import Call, CheckContext, Payload, Program
 from moorage.checks.environment import container_of
 from moorage.checks.programs.values import named
 
+QUESTION_KEYS = ("prompt", "text", "question")
+_READING_HOOKS = {"input_fn", "predict_fn", "transform_fn"}
+_UNREADABLE = ("broken-archive", "lfs-pointer", "unsafe-archive")
+
 
 def server_of(context: CheckContext) -> str | None:
     """A key of `SERVER_NAMES`. None for a local script, and for an image that is not known."""
     deployment = context.deployment
-    if deployment.target == "databricks":
-        return "mlflow" if _is_handmade(context) else "moorage"
+    if deployment.target == DATABRICKS.name:
+        return "mlflow" if _is_own_pyfunc(context) else "moorage"
     if not context.is_stock:
         return "moorage" if deployment.target else None
     if container := container_of(context):
@@ -37,38 +42,40 @@ def is_serverless(context: CheckContext) -> bool:
     return "memory_size_in_mb" in context.deployment.settings
 
 
-def place_of(context: CheckContext, *names: str) -> str | None:
+def location_of(context: CheckContext, *names: str) -> str | None:
     """Where the user's script sets the first of these."""
     locations = context.deployment.locations
     return next((locations[name] for name in names if name in locations), None)
 
 
-def text_of(context: CheckContext, *names: str) -> str | None:
+def env_text(context: CheckContext, *names: str) -> str | None:
     """The first of these variables that has a known value. An empty one is unset."""
     values = (context.deployment.env.get(name) for name in names)
     texts = (str(value).strip() for value in values if isinstance(value, str | int | float))
     return next(filter(None, texts), None)
 
 
-def count_of(context: CheckContext, *names: str) -> int | None:
-    text = text_of(context, *names) or ""
+def env_count(context: CheckContext, *names: str) -> int | None:
+    text = env_text(context, *names) or ""
     return int(text) if text.isdecimal() and len(text) < 16 else None
 
 
 def hooks_of(context: CheckContext) -> set[str]:
-    """The hooks that will run. Where a script may exist unseen, any of them may."""
+    """The hooks that will run. If there may be a script that was not read, that is all of them."""
     server = server_of(context)
     if server not in ("toolkit", "moorage"):
         return set()
     if context.handler:
-        return {name for node in ast.walk(context.handler.tree) if (name := _bound(node)) in HOOKS}
-    unseen = not context.models and not text_of(context, "HF_MODEL_ID")
+        return {
+            name for node in ast.walk(context.handler.tree) if (name := _bound_name(node)) in HOOKS
+        }
+    unseen = not context.models and not env_text(context, "HF_MODEL_ID")
     unseen &= any(name.startswith("s3:") for name in context.deployment.model_names)
     return set(HOOKS) if unseen or context.deployment.settings.get("entry_point") else set()
 
 
 def asked_task(context: CheckContext) -> str | None:
-    return context.options.task or text_of(context, "HF_TASK")
+    return context.options.task or env_text(context, "HF_TASK")
 
 
 def architecture_of(model: ModelFiles) -> str:
@@ -86,8 +93,8 @@ def task_of(context: CheckContext) -> Task | None:
 
 
 def model_names(context: CheckContext) -> list[str]:
-    """What the user's files call the model, which is all that is known of one out of reach."""
-    names = [text_of(context, "HF_MODEL_ID") or "", *context.deployment.model_names]
+    """What the user's files call the model, which is all that is known if it cannot be read."""
+    names = [env_text(context, "HF_MODEL_ID") or "", *context.deployment.model_names]
     names += (text for text in written_strings(context.programs) if text.endswith(".gguf"))
     if not context.models and not context.programs:
         names.append(context.options.model)
@@ -104,7 +111,7 @@ def mlflow_flavors(context: CheckContext) -> dict[str, Any]:
     return named(context.mlflow.description.get("flavors") if context.mlflow else None)
 
 
-def _is_handmade(context: CheckContext) -> bool:
+def _is_own_pyfunc(context: CheckContext) -> bool:
     if context.mlflow:
         loader = named(mlflow_flavors(context).get("python_function")).get("loader_module")
         return not str(loader).startswith("moorage")
@@ -112,7 +119,7 @@ def _is_handmade(context: CheckContext) -> bool:
     return context.is_stock or any(module.startswith("mlflow") for module in modules)
 
 
-def _bound(node: ast.AST) -> str:
+def _bound_name(node: ast.AST) -> str:
     if isinstance(node, ast.alias):
         return node.asname or node.name
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
@@ -120,31 +127,28 @@ def _bound(node: ast.AST) -> str:
     return node.name if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else ""
 
 
-_CUT_SHORT = ("broken-archive", "lfs-pointer", "unsafe-archive")
-
-
-def whole_snapshots(context: CheckContext) -> list[ModelFiles]:
-    """Models, bases and adapters. Of an archive that breaks off, nothing can be called missing."""
+def intact_models(context: CheckContext) -> list[ModelFiles]:
+    """Models, bases and adapters, but for broken archives, where any file may seem missing."""
     models = (*context.models, *(model.base for model in context.models), *context.adapters)
     return [
         model
         for model in models
-        if model and not any(fault.code in _CUT_SHORT for fault in model.snapshot.faults)
+        if model and not any(fault.code in _UNREADABLE for fault in model.snapshot.faults)
     ]
 
 
 def served_models(context: CheckContext) -> list[ModelFiles]:
-    return [m for m in whole_snapshots(context) if any(m is each for each in context.models)]
+    return [m for m in intact_models(context) if any(m is each for each in context.models)]
 
 
 def loaded_models(context: CheckContext) -> list[ModelFiles]:
-    """Those whose own weights are loaded: for an adapter, its base."""
+    """The models whose own weights are loaded. For an adapter, that is its base."""
     wholes = [model.whole for model in served_models(context)]
-    return [model for model in whole_snapshots(context) if any(model is each for each in wholes)]
+    return [model for model in intact_models(context) if any(model is each for each in wholes)]
 
 
-def server_kind(context: CheckContext) -> str:
-    """moorage, a kind of container, or script where the user's own code runs the model."""
+def loader_of(context: CheckContext) -> str:
+    """What reads the model's files: "moorage", a kind of container, or the user's own "script"."""
     if context.deployment.target is None or context.mlflow:
         return "script"
     if not context.is_stock:
@@ -154,7 +158,7 @@ def server_kind(context: CheckContext) -> str:
 
 
 def model_fn(context: CheckContext) -> ast.FunctionDef | None:
-    if not context.handler or server_kind(context) not in ("moorage", "toolkit"):
+    if not context.handler or loader_of(context) not in ("moorage", "toolkit"):
         return None
     functions = (node for node in context.handler.tree.body if isinstance(node, ast.FunctionDef))
     return next((function for function in functions if function.name == "model_fn"), None)
@@ -176,10 +180,10 @@ def loads_as_saved(context: CheckContext, loader: str = "Model|Config|pipeline")
             for call in ast.walk(function)
             if isinstance(call, ast.Call)
         )
-    if server_kind(context) == "script":
+    if loader_of(context) == "script":
         loads = calls_named(context, "from_pretrained", "pipeline")
         return any(re.search(f"^transformers\\..*({loader})", call.name) for call in loads)
-    # Then the archive need bring only code.
+    # If the model comes from the Hub, the archive needs only code.
     from_hub = context.deployment.env.get("HF_MODEL_ID")
     return not from_hub or str(from_hub).startswith("/") or _is_source(context, from_hub)
 
@@ -206,17 +210,12 @@ def calls_named(context: CheckContext, *names: str) -> Iterator[Call]:
 def trusts_code(context: CheckContext) -> bool:
     names = ("HF_TRUST_REMOTE_CODE", "HF_MODEL_TRUST_REMOTE_CODE", "TRUST_REMOTE_CODE")
     values = (str(context.deployment.env.get(name) or "0").lower() for name in names)
-    refusals = ("0", "n", "no", "f", "false", "off")
-    return context.options.trust_remote_code or any(value not in refusals for value in values)
-
-
-READING_HOOKS = {"input_fn", "predict_fn", "transform_fn"}
-QUESTION_KEYS = ("prompt", "text", "question")
+    return context.options.trust_remote_code or any(BOOLEANS.get(value, True) for value in values)
 
 
 def json_payloads(context: CheckContext) -> list[Payload]:
-    """Those that the server reads by itself, and no hook of the user's."""
-    if hooks_of(context) & READING_HOOKS:
+    """The JSON bodies that the server reads itself, because no hook of the user's does."""
+    if hooks_of(context) & _READING_HOOKS:
         return []
     return [
         payload
@@ -225,7 +224,7 @@ def json_payloads(context: CheckContext) -> list[Payload]:
     ]
 
 
-def objects(context: CheckContext) -> Iterator[tuple[dict[str, Any], str]]:
+def json_objects(context: CheckContext) -> Iterator[tuple[dict[str, Any], str]]:
     """Each such body that is an object, with its location."""
     for payload in json_payloads(context):
         if isinstance(payload.body, dict):

@@ -6,12 +6,11 @@ from typing import Any
 from packaging.version import Version
 
 from moorage.catalog.instances import DATABRICKS_WORKERS
-from moorage.catalog.servers import TGI_QUANTIZE, WORKER_VARIABLES
-from moorage.catalog.variables import DTYPES, QUANTIZE, TRUTHS
+from moorage.catalog.servers import BOOLEANS, DTYPES, QUANTIZE, TGI_QUANTIZE, WORKER_VARIABLES
 from moorage.checks.context import Call, CheckContext, Symbol
 from moorage.checks.environment import container_of, version_of
 from moorage.checks.footprint import footprint_of
-from moorage.checks.hosting import all_calls, count_of, hooks_of, server_of, text_of
+from moorage.checks.hosting import all_calls, env_count, env_text, hooks_of, server_of
 from moorage.checks.programs.mlflow import served_calls
 from moorage.engines.registry import named_engine
 from moorage.planning.fit import Load
@@ -25,7 +24,7 @@ _KEEPS_DTYPE = {"pipeline": Version("4.52"), "from_pretrained": Version("5.0.0rc
 
 
 @dataclass(frozen=True, slots=True)
-class Loading:
+class LoadSite:
     load: Load
     # The call that loads the model, where the user's code does.
     call: Call | None = None
@@ -33,7 +32,7 @@ class Loading:
     remark: str = ""
 
 
-def loading_of(context: CheckContext) -> Loading | None:
+def loading_of(context: CheckContext) -> LoadSite | None:
     """None where the user's code loads the model in a way that cannot be followed."""
     server = server_of(context)
     call = next(filter(_loads_model, running_calls(context)), None)
@@ -44,7 +43,7 @@ def loading_of(context: CheckContext) -> Loading | None:
         return None
     if server == "toolkit":
         return toolkit_loading(context)
-    return Loading(_by_moorage(context) if server == "moorage" else _by_engine(context, server))
+    return LoadSite(_by_moorage(context) if server == "moorage" else _by_engine(context, server))
 
 
 def running_calls(context: CheckContext) -> list[Call]:
@@ -61,13 +60,13 @@ def running_calls(context: CheckContext) -> list[Call]:
     return calls if local and not any(call.last_name == "deploy" for call in calls) else []
 
 
-def toolkit_loading(context: CheckContext) -> Loading:
+def toolkit_loading(context: CheckContext) -> LoadSite:
     load = Load(_default_dtype(context, "pipeline"), gpus=1, workers=_workers(context))
-    trusts = TRUTHS.get((text_of(context, "HF_TRUST_REMOTE_CODE") or "").lower())
-    if trusts and text_of(context, "HF_MODEL_ID"):
-        return Loading(replace(load, dtype="saved", gpus=None))
+    trusts = BOOLEANS.get((env_text(context, "HF_TRUST_REMOTE_CODE") or "").lower())
+    if trusts and env_text(context, "HF_MODEL_ID"):
+        return LoadSite(replace(load, dtype="saved", gpus=None))
     remark = f" The toolkit loads in {load.dtype}, on one device." if load.dtype != "saved" else ""
-    return Loading(load, remark=remark)
+    return LoadSite(load, remark=remark)
 
 
 def load_keywords(call: Call) -> dict[str, Any]:
@@ -82,7 +81,7 @@ def _dtype_named(value: Any) -> str | None:
 
 def engine_quantize(context: CheckContext) -> str:
     names = ("HF_MODEL_QUANTIZE", "QUANTIZE", "OPTION_QUANTIZE", "SM_VLLM_QUANTIZATION")
-    return (text_of(context, *names) or "").lower()
+    return (env_text(context, *names) or "").lower()
 
 
 def names_cpu_engine(context: CheckContext) -> bool:
@@ -102,7 +101,7 @@ def _workers(context: CheckContext) -> int | None:
     if server == "mlflow":
         return DATABRICKS_WORKERS
     given = context.deployment.settings.get("model_server_workers")
-    count = count_of(context, *WORKER_VARIABLES) or (given if isinstance(given, int) else None)
+    count = env_count(context, *WORKER_VARIABLES) or (given if isinstance(given, int) else None)
     return count if server == "toolkit" else count or 1
 
 
@@ -123,13 +122,13 @@ def _loads_model(call: Call) -> bool:
     return call.last_name in _KEEPS_DTYPE and not any(word in call.name for word in _NOT_MODELS)
 
 
-def _by_llama(call: Call) -> Loading:
+def _by_llama(call: Call) -> LoadSite:
     tokens = call.keywords.get("n_ctx", 512)
     gpus = None if call.keywords.get("n_gpu_layers") else 0
-    return Loading(Load(gpus=gpus, tokens=tokens if isinstance(tokens, int) else None), call)
+    return LoadSite(Load(gpus=gpus, tokens=tokens if isinstance(tokens, int) else None), call)
 
 
-def _by_transformers(context: CheckContext, call: Call) -> Loading | None:
+def _by_transformers(context: CheckContext, call: Call) -> LoadSite | None:
     keywords = load_keywords(call)
     config = keywords.get("quantization_config")
     readable = isinstance(config, Call) and config.last_name == "BitsAndBytesConfig"
@@ -144,29 +143,29 @@ def _by_transformers(context: CheckContext, call: Call) -> Loading | None:
         quantize, remark = None, f" transformers {version} cannot load in 4 bits."
     spreads = keywords.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential")
     # A dtype that is chosen at run time is most likely one of 16 bits.
-    return Loading(Load(dtype or "float16", quantize, None if spreads else 1), call, remark)
+    return LoadSite(Load(dtype or "float16", quantize, None if spreads else 1), call, remark)
 
 
 def _by_moorage(context: CheckContext) -> Load:
     options = context.options
-    dtype = DTYPES.get((text_of(context, "DTYPE") or "").lower(), "auto")
-    method = (text_of(context, "HF_MODEL_QUANTIZE", "QUANTIZE") or "").lower()
+    dtype = DTYPES.get((env_text(context, "DTYPE") or "").lower(), "auto")
+    method = (env_text(context, "HF_MODEL_QUANTIZE", "QUANTIZE") or "").lower()
     return Load(
         dtype if options.dtype == "auto" else options.dtype,
         options.quantize or QUANTIZE.get(method),
-        0 if stays_on_cpu(context) else count_of(context, "SM_NUM_GPUS") or None,
+        0 if stays_on_cpu(context) else env_count(context, "SM_NUM_GPUS") or None,
         _workers(context) if context.handler else 1,
-        options.max_context or count_of(context, "MAX_TOTAL_TOKENS"),
+        options.max_context or env_count(context, "MAX_TOTAL_TOKENS"),
     )
 
 
 def _by_engine(context: CheckContext, server: str | None) -> Load:
     shards = ("SM_NUM_GPUS", "NUM_SHARD", "TENSOR_PARALLEL_DEGREE", "OPTION_TENSOR_PARALLEL_DEGREE")
     if server == "vllm":
-        gpus: int | None = count_of(context, "SM_VLLM_TENSOR_PARALLEL_SIZE") or 1
+        gpus: int | None = env_count(context, "SM_VLLM_TENSOR_PARALLEL_SIZE") or 1
     else:
-        gpus = count_of(context, *shards) or None
-    dtype = _dtype_named(text_of(context, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE"))
-    tokens = count_of(context, "MAX_TOTAL_TOKENS", "OPTION_MAX_MODEL_LEN", "SM_VLLM_MAX_MODEL_LEN")
+        gpus = env_count(context, *shards) or None
+    dtype = _dtype_named(env_text(context, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE"))
+    tokens = env_count(context, "MAX_TOTAL_TOKENS", "OPTION_MAX_MODEL_LEN", "SM_VLLM_MAX_MODEL_LEN")
     quantize = TGI_QUANTIZE.get(engine_quantize(context))
     return Load(dtype if dtype and dtype != "saved" else "float16", quantize, gpus, 1, tokens)

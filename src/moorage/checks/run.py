@@ -1,15 +1,14 @@
-"""Run every rule on a context."""
+"""Run every rule, and order the findings."""
 
 import logging
+from typing import get_args
 
 from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext
 from moorage.checks.rules import all_rules
-from moorage.checks.versions import with_one_way_up
-from moorage.core.findings import Finding, MoorageError
+from moorage.checks.versions import merge_upgrade_fixes
+from moorage.core.findings import Finding, MoorageError, Severity
 from moorage.core.wording import cause
-
-_GRAVITY = ("error", "warning", "note")
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ RULE_FAILED = Problem(
 
 
 def run_rules(context: CheckContext) -> list[Finding]:
-    """The gravest first. A rule that fails costs only itself."""
+    """Errors come first. A rule that raises is reported, and the others still run."""
     findings = list(context.findings)
     for rule in all_rules():
         try:
@@ -35,9 +34,9 @@ def run_rules(context: CheckContext) -> list[Finding]:
         except Exception as error:
             log.debug("A rule failed", exc_info=error)
             findings.append(RULE_FAILED.finding(rule=rule.__name__, cause=cause(error)))
-    return sorted(dict.fromkeys(with_one_way_up(findings, context.upgrades)), key=_rank)
+    return sorted(dict.fromkeys(merge_upgrade_fixes(findings, context.upgrades)), key=_rank)
 
 
 def _rank(finding: Finding) -> tuple[int, bool]:
     """No change of code or versions helps while the model's own files are broken."""
-    return _GRAVITY.index(finding.severity), finding.category not in ("layout", "weights")
+    return get_args(Severity).index(finding.severity), finding.category not in ("layout", "weights")

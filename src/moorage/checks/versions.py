@@ -1,4 +1,4 @@
-"""Compare what a model or a script needs with an environment, and word the way out."""
+"""Compare what a model or a script needs with an environment, and word the fix."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,7 +13,7 @@ from moorage.checks.environment import Environment
 from moorage.checks.rules import as_warning
 from moorage.core.findings import Finding
 
-FIVE = Version("5")
+TRANSFORMERS_5 = Version("5")
 
 
 LIBRARY_TOO_OLD = Problem(
@@ -32,17 +32,18 @@ LIBRARY_ABSENT = Problem(
 )
 
 
-def unmet(
+def missing_support(
     environment: Environment,
     what: str,
     least: Mapping[str, str],
     at: str | None,
     problem: Problem = LIBRARY_TOO_OLD,
 ) -> Iterator[Finding]:
+    """Report each package that `what` needs and that is missing, or older than in `least`."""
     for package, needed in least.items():
         version = environment.version(package)
         if version and needed and version < Version(needed):
-            hint = way_up(environment, package, Version(needed))
+            hint = upgrade_fix(environment, package, Version(needed))
             facts = {"origin": environment.origin(package), "version": version, "hint": hint}
             yield problem.finding(at, what=what, package=package, needed=needed, **facts)
         elif package != "tgi" and all(
@@ -51,7 +52,7 @@ def unmet(
             line = f"{package}>={needed}" if needed else package
             facts = {"base": environment.name, "line": line, "file": environment.file}
             found = LIBRARY_ABSENT.finding(at, what=what, package=package, **facts)
-            yield as_warning(found) if environment.open_ended else found
+            yield as_warning(found, when=environment.open_ended)
 
 
 LIBRARY_TOO_NEW = Problem(
@@ -64,13 +65,13 @@ LIBRARY_TOO_NEW = Problem(
 )
 
 
-def outlived(
+def removed_support(
     environment: Environment, what: str, removed: Version, at: str | None, instead: str = ""
 ) -> Iterator[Finding]:
-    """For something that transformers has removed."""
+    """Report `what` if the environment's transformers has removed it."""
     version = environment.version("transformers")
     if version and version >= removed:
-        pin = require(environment, "transformers", f"transformers<{removed}")
+        pin = requirement_edit(environment, "transformers", f"transformers<{removed}")
         yield LIBRARY_TOO_NEW.finding(
             at,
             what=what,
@@ -82,22 +83,22 @@ def outlived(
         )
 
 
-def require(environment: Environment, package: str, line: str) -> str:
+def requirement_edit(environment: Environment, package: str, line: str) -> str:
     """The edit that gives the environment this line, as a sentence without its end."""
-    present = next((each for each in environment.wanted if each.name == package), None)
+    present = next((each for each in environment.requirements if each.name == package), None)
     if present:
         return f"Replace {present.line.shown} with {line}"
     return f"Add {line} to {environment.file}"
 
 
-def way_up(environment: Environment, package: str, needed: Version) -> str:
-    fix = _way_up(environment, package, needed)
+def upgrade_fix(environment: Environment, package: str, needed: Version) -> str:
+    fix = _upgrade_fix(environment, package, needed)
     environment.upgrades[fix] = (environment.name, package), needed
     return fix
 
 
-def with_one_way_up(findings: list[Finding], upgrades: Upgrades) -> list[Finding]:
-    """Of several fixes for one package, all give the highest, which alone mends them all."""
+def merge_upgrade_fixes(findings: list[Finding], upgrades: Upgrades) -> list[Finding]:
+    """Give every finding about one package the highest upgrade, which fixes them all."""
     fixes = sorted({each.fix for each in findings} & upgrades.keys(), key=upgrades.__getitem__)
     highest = {upgrades[fix][0]: fix for fix in fixes}
     return [
@@ -106,13 +107,13 @@ def with_one_way_up(findings: list[Finding], upgrades: Upgrades) -> list[Finding
     ]
 
 
-def _way_up(environment: Environment, package: str, needed: Version) -> str:
+def _upgrade_fix(environment: Environment, package: str, needed: Version) -> str:
     image = environment.container
     if image and image.kind != "toolkit":
         return f"Use an image with {package} {needed} or later."
     line = f"{package}>={needed}"
     if package != "transformers" or not image:
-        return f"{require(environment, package, line)}."
+        return f"{requirement_edit(environment, package, line)}."
     enough = (each.version for each in TOOLKIT_IMAGES if Version(each.version) >= needed)
     if (newer := next(enough, None)) is None:
         return "Serve it with `moorage deploy`: no image of AWS has that version."

@@ -9,9 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from moorage.artifact.script import Script
-from moorage.catalog.problems.handler import HOOK_FAILED, HOOK_REFUSED, SCRIPT_IMPORT
+from moorage.catalog.problems.handler import (
+    HOOK_FAILED,
+    HOOK_REFUSED,
+    RELATIVE_IMPORT,
+    SCRIPT_IMPORT,
+)
 from moorage.catalog.problems.running import CUDA_FAULT, OUT_OF_MEMORY
-from moorage.catalog.problems.versions import RELATIVE_IMPORT
 from moorage.core.findings import EngineLostError, Finding, MoorageError
 from moorage.core.wording import cause, shorten
 

@@ -14,7 +14,7 @@ from moorage.artifact.package import Manifest
 from moorage.catalog.instances import Instance
 from moorage.catalog.problems.deploying import LEFT_BEHIND
 from moorage.catalog.problems.loading import INVALID_OPTION
-from moorage.catalog.variables import TRUTHS
+from moorage.catalog.servers import BOOLEANS
 from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of
 from moorage.checks.hosting import task_of
@@ -166,7 +166,7 @@ def diagnose(text: str, where: str, otherwise: Finding) -> Finding:
 def is_secret(name: str, value: str) -> bool:
     """A reference such as `{{secrets/SCOPE/KEY}}` is not a secret, and neither is a yes or no."""
     secret = _SECRET_NAME.search(name) or _WITH_PASSWORD.search(value)
-    return bool(secret) and not value.startswith("{{secrets/") and value.lower() not in TRUTHS
+    return bool(secret) and not value.startswith("{{secrets/") and value.lower() not in BOOLEANS
 
 
 def redact_variables(environment: Mapping[str, str]) -> dict[str, str]:

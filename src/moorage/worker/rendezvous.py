@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from moorage.catalog.problems.databricks import FOLDER_NOT_PRIVATE
+from moorage.catalog.problems.packages import FOLDER_NOT_PRIVATE
 
 # A socket's whole path may have about 107 bytes.
 _LONGEST_PARENT = 50

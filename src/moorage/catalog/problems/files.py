@@ -79,7 +79,8 @@ INVALID_CONFIG = Problem(
 MISSING_WEIGHTS = Problem(
     "missing-weights",
     "weights",
-    "There are no weights that transformers can load: expected {expected}{found}.",
+    "There are no weights that transformers can load: expected model.safetensors, "
+    "pytorch_model.bin or an index of shards{found}.",
     "Save the model with save_pretrained, and keep every file that it writes.",
     about="No weights were found under a name that the loader knows.",
 )

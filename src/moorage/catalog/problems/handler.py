@@ -66,3 +66,8 @@ IGNORED_SETTING = Problem(
     "warning",
     about="A setting has no effect on this server.",
 )
+
+RELATIVE_IMPORT = SCRIPT_IMPORT.variant(
+    message="The script imports from '{module}', but it is loaded as a module of no package.",
+    fix="Leave out the dots: the script's own folder is importable.",
+)

@@ -10,6 +10,10 @@ INVALID_OPTION = Problem(
     about="An option is unknown, or has a value that cannot be used.",
     remedy="Correct or remove it.",
 )
+BASE_OF_WHOLE_MODEL = INVALID_OPTION.variant(
+    message="--base: {source} is a whole model, not an adapter.",
+    fix="Leave --base out. To put an adapter on this model, use --adapter.",
+)
 MISSING_EXTRA = Problem(
     "missing-extra",
     "dependencies",
@@ -87,6 +91,12 @@ UNINITIALISED_WEIGHTS = Problem(
     about="The checkpoint lacks weights that the architecture needs.",
     remedy="Load it with the class that saved it, or save the whole model again.",
 )
+INCOMPLETE_CHECKPOINT = UNINITIALISED_WEIGHTS.variant(
+    fix="Use a checkpoint that was saved whole and trained for this task."
+)
+SAVED_WITH_LORA = UNINITIALISED_WEIGHTS.variant(
+    fix="It was saved with its LoRA layers in place: call merge_and_unload() first."
+)
 WEIGHT_SHAPE_MISMATCH = Problem(
     "weight-shape-mismatch",
     "weights",
@@ -123,6 +133,10 @@ UNSUPPORTED_ADAPTER = Problem(
     "{hint}",
     about="The server cannot apply this kind of adapter as it is set up.",
     remedy="Merge it into its base with merge_and_unload().",
+)
+PROMPT_ADAPTER = UNSUPPORTED_ADAPTER.variant(
+    message="The adapter '{name}' works through the prompt, not the weights.",
+    fix="Use a LoRA adapter.",
 )
 LOAD_FAILED = Problem(
     "load-failed",

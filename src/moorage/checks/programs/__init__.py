@@ -2,6 +2,6 @@
 
 from moorage.checks.programs.deployment import deployment_of
 from moorage.checks.programs.mlflow import read_mlflow, requirements_in
-from moorage.checks.programs.reading import read_program, with_written
+from moorage.checks.programs.reading import read_program
 
-__all__ = ["deployment_of", "read_mlflow", "read_program", "requirements_in", "with_written"]
+__all__ = ["deployment_of", "read_mlflow", "read_program", "requirements_in"]

@@ -40,7 +40,7 @@ _INVOCATIONS = ("invoke_endpoint", "invoke_endpoint_with_response_stream")
 
 
 def deployment_of(programs: Sequence[Program]) -> Deployment:
-    reader = _Reader()
+    reader = _DeploymentReader()
     for program in programs:
         if program.role == "script":
             reader.read(program)
@@ -72,7 +72,7 @@ def _is_model(value: Any) -> bool:
     return generic or is_call(value, *_MODELS)
 
 
-class _Reader:
+class _DeploymentReader:
     def __init__(self) -> None:
         self.found = Deployment()
 

@@ -11,7 +11,7 @@ from moorage.checks.programs import constants, values
 _PATH_JOINERS = ("os.path.join", "pathlib.Path", "Path")
 
 
-class Expressions:
+class ExpressionEvaluator:
     """No container is changed in place, so a call keeps the values that it was made with."""
 
     def __init__(self, locate: Callable[[int], str]) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 from moorage.artifact.snapshot import Snapshot
 from moorage.catalog.problem import Problem
 from moorage.checks.context import Call, MlflowModel, Program, RequirementLine, Requirements
-from moorage.checks.programs.reading import Source
 from moorage.checks.programs.values import argument, is_call, named
 from moorage.checks.requirements import requirement_line
 from moorage.core.wording import cause
@@ -69,10 +68,8 @@ def methods_of(program: Program, *bases: str) -> list[ast.FunctionDef]:
 
 def served_calls(program: Program) -> list[Call]:
     # `__init__` runs where the model is logged.
-    names = {method.name for method in methods_of(program, "PythonModel", *CHAT_BASES)} - {
-        "__init__"
-    }
-    names |= {"load_context", "_load_pyfunc"}
+    methods = {method.name for method in methods_of(program, "PythonModel", *CHAT_BASES)}
+    names = methods - {"__init__"} | {"load_context", "_load_pyfunc"}
     for _ in range(3):
         names |= {call.name for call in program.calls if call.function in names}
     return [call for call in program.calls if call.function in names]
@@ -84,11 +81,7 @@ def requirements_in(program: Program) -> list[Requirements]:
     for call in logged_models(program)[-1:]:
         lines = [requirement_line(text, call.location) for text in _logged(call)]
         found.append(Requirements(call.location, lines))
-    for cell in program.written_requirements if isinstance(program, Source) else ():
-        texts = enumerate(line.partition(" #")[0].strip() for line in cell.lines)
-        lines = [requirement_line(t, cell.locate(i)) for i, t in texts if t and t[0] != "#"]
-        found.append(Requirements(cell.locate(0), lines))
-    return [each for each in found if each.lines]
+    return [each for each in (*found, *program.written_requirements) if each.lines]
 
 
 def _installed(program: Program) -> Iterator[RequirementLine]:

@@ -4,35 +4,17 @@ import ast
 import textwrap
 import warnings
 from bisect import bisect_right
-from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, Literal
 
-from moorage.catalog.hooks import HOOKS
 from moorage.catalog.problem import Problem
-from moorage.checks.context import Program
+from moorage.catalog.servers import HOOKS
+from moorage.checks.context import Program, Requirements
 from moorage.checks.programs.cells import SCRIPT_SYNTAX, Cell, cells_of
-from moorage.checks.programs.flow import Flow, Function
-from moorage.core.findings import Finding
+from moorage.checks.programs.interpreter import Function, Interpreter
+from moorage.checks.requirements import requirement_line
 
 _UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
-
-
-@dataclass(slots=True)
-class Source(Program):
-    """A program with what only the rules on code need."""
-
-    is_notebook: bool = False
-    # Whether code that was not read, such as that of `%run`, may define names.
-    is_partial: bool = False
-    # What each function returns.
-    results: dict[str, Any] = field(default_factory=dict)
-    # The cells that could not be parsed.
-    faults: list[Finding] = field(default_factory=list)
-    # What `%%writefile` cells hold.
-    written: list["Source"] = field(default_factory=list)
-    written_requirements: list[Cell] = field(default_factory=list)
 
 
 def read_program(content: bytes, where: str, role: str | None) -> Program:
@@ -47,12 +29,6 @@ def read_program(content: bytes, where: str, role: str | None) -> Program:
             if is_served or cells[0].python() == text:
                 raise _syntax_fault(SCRIPT_SYNTAX.error, cells[0], error) from error
     return _notebook(where, cells)
-
-
-def with_written(programs: Iterable[Program]) -> list[Source]:
-    """Each once, with the files that notebooks write."""
-    read = [program for program in programs if isinstance(program, Source)]
-    return list({id(each): each for one in read for each in (one, *one.written)}.values())
 
 
 def parse(source: str | bytes) -> ast.Module:
@@ -84,7 +60,7 @@ CELL_SYNTAX = Problem(
 )
 
 
-def _notebook(where: str, cells: list[Cell]) -> Source:
+def _notebook(where: str, cells: list[Cell]) -> Program:
     body, faults, offset = [], [], 0
     for cell in cells:
         if not cell.magic[0]:
@@ -95,7 +71,7 @@ def _notebook(where: str, cells: list[Cell]) -> Source:
         offset += len(cell.lines)
     program = _program(where, "script", cells, body)
     lines = [line.lstrip() for cell in cells for line in cell.lines]
-    program.is_notebook, program.faults = True, faults
+    program.faults = faults
     program.is_partial = bool(faults) or any(
         line.startswith(("%run", "%store", "%load ", "%%capture ", "%pylab")) for line in lines
     )
@@ -107,13 +83,15 @@ def _notebook(where: str, cells: list[Cell]) -> Source:
     return program
 
 
-def _add_written(notebook: Source, cell: Cell) -> None:
+def _add_written(notebook: Program, cell: Cell) -> None:
     _, arguments, index = cell.magic
     *options, name = arguments.split() or [""]
     path = PurePath(name.strip("'\""))
     content = Cell(cell.place, cell.first + index + 1, cell.lines[index + 1 :])
     if path.name == "requirements.txt":
-        notebook.written_requirements.append(content)
+        texts = enumerate(line.partition(" #")[0].strip() for line in content.lines)
+        lines = [requirement_line(t, content.locate(i)) for i, t in texts if t and t[0] != "#"]
+        notebook.written_requirements.append(Requirements(content.locate(0), lines))
     # What is appended is only a part of its file.
     elif path.suffix == ".py" and not options:
         try:
@@ -124,7 +102,7 @@ def _add_written(notebook: Source, cell: Cell) -> None:
             notebook.written.append(_program(f"{cell.place}:/{path}", None, [content], body))
 
 
-def _program(where: str, role: str | None, cells: list[Cell], body: list[ast.stmt]) -> Source:
+def _program(where: str, role: str | None, cells: list[Cell], body: list[ast.stmt]) -> Program:
     starts = [1]
     for cell in cells[:-1]:
         starts.append(starts[-1] + len(cell.lines))
@@ -133,11 +111,13 @@ def _program(where: str, role: str | None, cells: list[Cell], body: list[ast.stm
         index = max(bisect_right(starts, line) - 1, 0)
         return cells[index].locate(line - starts[index]) if cells else where
 
-    tree, flow = ast.Module(body, []), Flow(locate)
-    flow.follow(tree)
-    imports = list(dict.fromkeys(flow.imports))
+    tree, interpreter = ast.Module(body, []), Interpreter(locate)
+    interpreter.follow(tree)
+    imports = list(dict.fromkeys(interpreter.imports))
     its_role = _role(where, role, body)
-    return Source(where, its_role, tree, locate, flow.calls, imports, results=flow.results)
+    return Program(
+        where, its_role, tree, locate, interpreter.calls, imports, results=interpreter.results
+    )
 
 
 def _role(

@@ -15,6 +15,17 @@ from moorage.catalog.problem import Problem
 from moorage.checks.context import CheckContext
 from moorage.core.findings import Finding
 
+# A module of rules can import from here what every rule needs.
+__all__ = [
+    "NOT_CHECKED",
+    "CheckContext",
+    "Finding",
+    "Problem",
+    "as_warning",
+    "platform_rule",
+    "rule",
+]
+
 Rule = Callable[[CheckContext], Iterable[Finding]]
 
 _RULES: list[Rule] = []

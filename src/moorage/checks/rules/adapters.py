@@ -8,25 +8,27 @@ from packaging.version import Version
 from moorage.artifact.locate import model_name
 from moorage.artifact.model_files import ModelFiles
 from moorage.artifact.weights import Tensor
-from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import MISSING_ADAPTER_FILES, UNKNOWN_ADAPTER_BASE
-from moorage.catalog.problems.loading import ADAPTER_MISMATCH, INVALID_OPTION, UNSUPPORTED_ADAPTER
-from moorage.checks.context import CheckContext
+from moorage.catalog.problems.loading import (
+    ADAPTER_MISMATCH,
+    BASE_OF_WHOLE_MODEL,
+    PROMPT_ADAPTER,
+    UNSUPPORTED_ADAPTER,
+)
 from moorage.checks.environment import environment_of
 from moorage.checks.hosting import (
     calls_named,
     hooks_of,
+    intact_models,
     is_causal_lm,
+    loader_of,
     loads_as_saved,
     model_fn,
     served_models,
-    server_kind,
-    whole_snapshots,
 )
-from moorage.checks.rules import as_warning, rule
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.rules.tensors import EMPTY_TENSORS
 from moorage.checks.vocabulary import adapter_rows, tokenizer_home, vocabulary_of
-from moorage.core.findings import Finding
 from moorage.core.options import ModelOptions
 from moorage.core.wording import size, some
 
@@ -40,7 +42,7 @@ _IN_LAYER = re.compile(r".*?\.(\d+\..+)\.q?weight")
 
 def _adapters(context: CheckContext) -> Iterator[tuple[ModelFiles, ModelFiles | None]]:
     """Each with the model that it goes on, if that is at hand."""
-    for model in whole_snapshots(context):
+    for model in intact_models(context):
         if any(model is adapter for adapter in context.adapters):
             if not model.gguf:
                 yield model, context.model.whole if context.model else None
@@ -56,10 +58,6 @@ EMPTY_ADAPTER = Problem(
     "A checkpoint folder of the run may still have the weights.",
     about="The adapter's weights file is empty. Training scripts that override the model's "
     "state_dict write such a file.",
-)
-PROMPT_ADAPTER = UNSUPPORTED_ADAPTER.variant(
-    message="The adapter '{name}' works through the prompt, not the weights.",
-    fix="Use a LoRA adapter.",
 )
 
 
@@ -80,7 +78,7 @@ def adapter_is_whole(context: CheckContext) -> Iterator[Finding]:
         elif empty := [n for n, tensor in (entry.tensors or {}).items() if tensor.shape == (0,)]:
             yield EMPTY_TENSORS.finding(adapter.where(name), count=len(empty), names=some(empty))
         elif (
-            server_kind(context) == "moorage"
+            loader_of(context) == "moorage"
             and not model_fn(context)
             and (adapter.adapter_config.get("peft_type") in _PROMPT_LEARNING)
         ):
@@ -89,12 +87,6 @@ def adapter_is_whole(context: CheckContext) -> Iterator[Finding]:
 
 def _name(adapter: ModelFiles) -> str:
     return model_name(adapter.snapshot.source)
-
-
-BASE_OF_WHOLE_MODEL = INVALID_OPTION.variant(
-    message="--base: {source} is a whole model, not an adapter.",
-    fix="Leave --base out. To put an adapter on this model, use --adapter.",
-)
 
 
 @rule
@@ -134,7 +126,7 @@ def unused_by_model_fn(options: ModelOptions, where: object) -> list[Finding]:
 
 @rule
 def script_uses_the_options(context: CheckContext) -> Iterator[Finding]:
-    if context.handler and server_kind(context) == "moorage" and "model_fn" in hooks_of(context):
+    if context.handler and loader_of(context) == "moorage" and "model_fn" in hooks_of(context):
         yield from unused_by_model_fn(context.options, context.handler.where)
 
 
@@ -157,7 +149,7 @@ ADAPTER_WITHOUT_MODEL = Problem(
 
 @rule
 def stock_server_applies_the_adapter(context: CheckContext) -> Iterator[Finding]:
-    kind = server_kind(context)
+    kind = loader_of(context)
     imports = (each for program in context.served_programs for each in program.imports)
     by_script = any(each.module.partition(".")[0] == "peft" for each in imports)
     if kind in ("moorage", "script") or by_script or any(calls_named(context, "load_adapter")):

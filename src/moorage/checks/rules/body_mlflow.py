@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
-from moorage.checks.context import CheckContext
 from moorage.checks.hosting import json_payloads, server_of
-from moorage.checks.rules import rule
+from moorage.checks.rules import CheckContext, Finding, rule
 from moorage.checks.rules.body_shape import DROPPED_KEYS
-from moorage.core.findings import Finding
 from moorage.core.wording import some
 
 _BARE = {"messages", "prompt", "input"}

@@ -5,27 +5,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from moorage.artifact.model_files import ModelFiles
-from moorage.catalog.limits import REQUEST_SECONDS
-from moorage.catalog.platforms import SAGEMAKER
-from moorage.catalog.problem import Problem
+from moorage.catalog.platforms import REQUEST_SECONDS, SAGEMAKER
 from moorage.catalog.problems.payload import CONTEXT_EXCEEDED, INVALID_PAYLOAD
 from moorage.catalog.servers import IMAGE_TOKENS, PROMPT_MARKERS
-from moorage.checks.context import CheckContext
 from moorage.checks.footprint import context_length, footprint_of
 from moorage.checks.hosting import (
     QUESTION_KEYS,
-    count_of,
+    env_count,
     hooks_of,
     instance_of,
+    json_objects,
     model_names,
-    objects,
     parameters_of,
     server_of,
     task_of,
 )
 from moorage.checks.loads import loading_of
-from moorage.checks.rules import as_warning, rule
-from moorage.core.findings import Finding
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.planning.fit import memory_needed
 
 # Each new token reads every weight once, so the memory's bytes a second bound the speed. The GPUs'
@@ -46,7 +42,7 @@ MISSING_IMAGE_TOKEN = Problem(
 @rule
 def prompt_places_image(context: CheckContext) -> Iterator[Finding]:
     token = image_token(context) if server_of(context) == "toolkit" else None
-    for body, at in objects(context):
+    for body, at in json_objects(context):
         if token and body.get("inputs") and any(token not in text for text in _questions(body)):
             yield MISSING_IMAGE_TOKEN.finding(at, token=token)
 
@@ -63,7 +59,7 @@ def prompt_has_mask(context: CheckContext) -> Iterator[Finding]:
     token = _mask_token(model) if model else None
     if not (task and task.needs_mask and isinstance(token, str)) or hooks_of(context):
         return
-    for body, at in objects(context):
+    for body, at in json_objects(context):
         if any(token not in text for text in _texts(body.get("inputs"))):
             yield MISSING_MASK.finding(at, token=token)
 
@@ -83,7 +79,7 @@ FOREIGN_PROMPT = Problem(
 def prompt_is_in_own_format(context: CheckContext) -> Iterator[Finding]:
     # Moorage takes a question about a picture out of any family's markup.
     own = [] if not context.is_stock and image_token(context) else _own_markers(context)
-    for body, at in objects(context) if own else ():
+    for body, at in json_objects(context) if own else ():
         text = " ".join([*_questions(body), *_texts(body.get("inputs"))])
         used = [marker for marker in PROMPT_MARKERS if marker in text]
         if used and not set(used) & set(own):
@@ -99,12 +95,12 @@ PROMPT_TOO_LONG = CONTEXT_EXCEEDED.variant(fix="Shorten or truncate it.")
 @rule
 def request_fits_context(context: CheckContext) -> Iterator[Finding]:
     server, task = server_of(context), task_of(context)
-    set_here = count_of(context, "MAX_TOTAL_TOKENS") if server in ("tgi", "moorage") else None
+    set_here = env_count(context, "MAX_TOTAL_TOKENS") if server in ("tgi", "moorage") else None
     limit = context.options.max_context or set_here or context_length(context)
     generates = server == "tgi" or bool(task and task.family == "decoder")
     # Moorage truncates an encoder's long input where it can.
     encodes = server == "toolkit" and task and task.trained_head and task.long_input == "refuse"
-    for body, at in objects(context) if generates or encodes else ():
+    for body, at in json_objects(context) if generates or encodes else ():
         given, new = parameters_of(body), _new_tokens(body) if generates else 0
         # Each word is at least one token.
         words = max((len(text.split()) for text in _texts(body.get("inputs"))), default=0)
@@ -135,7 +131,9 @@ ANSWER_TOO_SLOW = Problem(
 @rule
 def answer_comes_in_time(context: CheckContext) -> Iterator[Finding]:
     instance, mode = instance_of(context), context.deployment.settings.get("mode")
-    asked = [(_new_tokens(body), at) for body, at in objects(context) if not body.get("stream")]
+    asked = [
+        (_new_tokens(body), at) for body, at in json_objects(context) if not body.get("stream")
+    ]
     if not (asked and instance and instance.platform == SAGEMAKER.name) or mode in (
         "async",
         "batch",

@@ -5,22 +5,19 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from moorage.catalog import servers
-from moorage.catalog.problem import Problem
-from moorage.catalog.problems.payload import INVALID_PAYLOAD
+from moorage.catalog.problems.payload import INVALID_PAYLOAD, UNKNOWN_PARAMETER
 from moorage.catalog.tasks import Task
-from moorage.checks.context import CheckContext
 from moorage.checks.hosting import (
     QUESTION_KEYS,
-    count_of,
+    env_count,
     hooks_of,
+    json_objects,
     json_payloads,
-    objects,
     parameters_of,
     server_of,
     task_of,
 )
-from moorage.checks.rules import as_warning, rule
-from moorage.core.findings import Finding
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.core.wording import some
 
 _OPENAI_KEYS = {"messages", "prompt", "input"}
@@ -74,7 +71,7 @@ DROPPED_QUESTION = DROPPED_KEYS.variant(
 @rule
 def keys_reach_model(context: CheckContext) -> Iterator[Finding]:
     server, task = server_of(context), task_of(context)
-    for body, at in objects(context) if server in ("toolkit", "tgi") else ():
+    for body, at in json_objects(context) if server in ("toolkit", "tgi") else ():
         kept = ("inputs", "parameters", "stream") if server == "tgi" else ("inputs", "parameters")
         dropped = [key for key in body if key not in kept]
         if "inputs" in body and dropped:
@@ -84,11 +81,8 @@ def keys_reach_model(context: CheckContext) -> Iterator[Finding]:
             )
 
 
-REFUSED_PARAMETER = Problem(
-    "unknown-parameter",
-    "payload",
-    "{who} does not know the parameter {names}.{detail}",
-    "Leave it out.",
+REFUSED_PARAMETER = UNKNOWN_PARAMETER.variant(
+    message="{who} does not know the parameter {names}.{detail}", fix="Leave it out."
 )
 MISSPELT_PARAMETER = REFUSED_PARAMETER.variant(fix="Write '{meant}' for '{name}'.")
 
@@ -100,7 +94,7 @@ def parameters_are_known(context: CheckContext) -> Iterator[Finding]:
     if "model_fn" in hooks_of(context) or not (server == "tgi" or generates):
         return
     known = servers.TGI_PARAMETERS if server == "tgi" else servers.GENERATE_PARAMETERS
-    for body, at in objects(context):
+    for body, at in json_objects(context):
         if not (unknown := [name for name in parameters_of(body) if _is_unknown(name, server)]):
             continue
         meant = _INSTEAD.get(unknown[0]) or _close(unknown[0], known)
@@ -129,7 +123,7 @@ TOO_MANY_STOPS = INVALID_PAYLOAD.variant(
 @rule
 def parameters_are_in_range(context: CheckContext) -> Iterator[Finding]:
     server = server_of(context)
-    for body, at in objects(context):
+    for body, at in json_objects(context):
         given = parameters_of(body)
         if server == "toolkit" and given.get("do_sample") is True and given.get("temperature") == 0:
             yield SAMPLING_AT_ZERO.finding(at)
@@ -139,7 +133,7 @@ def parameters_are_in_range(context: CheckContext) -> Iterator[Finding]:
             if isinstance(value := given.get(name), int | float) and not low < value < high:
                 upper = " and below 1" if high == 1 else ""
                 yield OUT_OF_TGI_RANGE.finding(at, name=name, value=value, low=low, upper=upper)
-        most = count_of(context, "MAX_STOP_SEQUENCES") or _TGI_STOPS
+        most = env_count(context, "MAX_STOP_SEQUENCES") or _TGI_STOPS
         if isinstance(stops := given.get("stop"), list) and len(stops) > most:
             yield TOO_MANY_STOPS.finding(at, most=most, count=len(stops))
 

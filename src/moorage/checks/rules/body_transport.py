@@ -3,26 +3,24 @@
 import json
 from collections.abc import Iterator
 
-from moorage.catalog import limits
+from moorage.catalog import platforms
 from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
-from moorage.catalog.problem import Problem
-from moorage.catalog.problems.payload import INVALID_PAYLOAD, UNSUPPORTED_CONTENT_TYPE
+from moorage.catalog.problems.payload import (
+    BODY_TOO_LARGE,
+    INVALID_PAYLOAD,
+    UNSUPPORTED_CONTENT_TYPE,
+)
 from moorage.catalog.servers import TOOLKIT_CONTENT_TYPES
-from moorage.checks.context import CheckContext
-from moorage.checks.hosting import count_of, hooks_of, is_serverless, server_of
-from moorage.checks.rules import rule
-from moorage.core.findings import Finding
+from moorage.checks.hosting import env_count, hooks_of, is_serverless, server_of
+from moorage.checks.rules import CheckContext, Finding, Problem, rule
 from moorage.core.wording import choices, shorten, size
 
 _CSV_HEADERS = (b"question", b"context", b"inputs")
 _MOORAGE_TYPES = ("json", "csv", "text/plain", "x-text", "npy", "image", "audio", "octet", "form")
 
 
-BODY_OVER_LIMIT = Problem(
-    "body-too-large",
-    "limits",
-    "The body has {size}, and {who} takes {limit}.",
-    "Send less at a time.",
+BODY_OVER_LIMIT = BODY_TOO_LARGE.variant(
+    message="The body has {size}, and {who} takes {limit}.", fix="Send less at a time."
 )
 OVER_ENDPOINT_LIMIT = BODY_OVER_LIMIT.variant(
     fix="Send less at a time, or use an asynchronous endpoint, which takes 1 GB from S3."
@@ -48,25 +46,33 @@ def _size_limits(context: CheckContext) -> Iterator[tuple[Problem, str, int]]:
     deployment, server = context.deployment, server_of(context)
     mode = deployment.settings.get("mode")
     if deployment.target == DATABRICKS.name:
-        yield BODY_OVER_LIMIT, DATABRICKS.title, limits.DATABRICKS_BODY
+        yield BODY_OVER_LIMIT, DATABRICKS.title, platforms.DATABRICKS_BODY
     if deployment.target != SAGEMAKER.name:
         return
     if is_serverless(context):
-        yield OVER_ENDPOINT_LIMIT, "a serverless endpoint", limits.SERVERLESS_BODY
+        yield OVER_ENDPOINT_LIMIT, "a serverless endpoint", platforms.SERVERLESS_BODY
     elif mode == "async":
-        yield BODY_OVER_LIMIT, "an asynchronous endpoint", limits.ASYNC_BODY
+        yield BODY_OVER_LIMIT, "an asynchronous endpoint", platforms.ASYNC_BODY
     elif mode == "batch":
         return
     else:
-        yield OVER_ENDPOINT_LIMIT, "a real-time endpoint", limits.REALTIME_BODY
+        yield OVER_ENDPOINT_LIMIT, "a real-time endpoint", platforms.REALTIME_BODY
     if server == "toolkit":
-        megabytes = count_of(context, "SAGEMAKER_MAX_PAYLOAD_IN_MB") or 0
-        own = count_of(context, "MMS_MAX_REQUEST_SIZE") or megabytes * 2**20 or limits.TOOLKIT_BODY
+        megabytes = env_count(context, "SAGEMAKER_MAX_PAYLOAD_IN_MB") or 0
+        own = (
+            env_count(context, "MMS_MAX_REQUEST_SIZE")
+            or megabytes * 2**20
+            or platforms.TOOLKIT_BODY
+        )
         yield OVER_TOOLKIT_LIMIT, "the stock toolkit", own
     if server == "tgi":
-        yield OVER_TGI_LIMIT, "TGI", count_of(context, "PAYLOAD_LIMIT") or limits.TGI_BODY
+        yield OVER_TGI_LIMIT, "TGI", env_count(context, "PAYLOAD_LIMIT") or platforms.TGI_BODY
     if mode != "async":
-        yield OVER_DECLARED_LIMIT, "SageMaker's API, as botocore declares it,", limits.DECLARED_BODY
+        yield (
+            OVER_DECLARED_LIMIT,
+            "SageMaker's API, as botocore declares it,",
+            platforms.DECLARED_BODY,
+        )
 
 
 TOOLKIT_REFUSES_TYPE = UNSUPPORTED_CONTENT_TYPE.variant(

@@ -4,13 +4,10 @@ import re
 from collections.abc import Iterator
 
 from moorage.artifact.model_files import ModelFiles
-from moorage.catalog.problem import Problem
-from moorage.checks.context import CheckContext
 from moorage.checks.environment import container_of
-from moorage.checks.hosting import all_calls, calls_named, is_causal_lm, served_models, server_kind
-from moorage.checks.rules import as_warning, rule
+from moorage.checks.hosting import all_calls, calls_named, is_causal_lm, loader_of, served_models
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.vocabulary import tokenizer_home, vocabulary_of
-from moorage.core.findings import Finding
 
 _ENDS_OF_TURN = re.compile(
     r"<\|(im_end|eot_id|eot|end|end_of_turn|END_OF_TURN_TOKEN)\|>|<end_of_turn>"
@@ -65,7 +62,7 @@ NO_CHAT_TEMPLATE = Problem(
 
 @rule
 def chats_have_a_template(context: CheckContext) -> Iterator[Finding]:
-    kind = server_kind(context)
+    kind = loader_of(context)
     # A script may give the chat a form of its own.
     if not _sends_chat(context) or context.served_programs or kind == "script":
         return
@@ -90,7 +87,7 @@ TEMPLATE_IN_OWN_FILE = NO_CHAT_TEMPLATE.variant(
 @rule
 def tgi_finds_the_template(context: CheckContext) -> Iterator[Finding]:
     plain = context.deployment.payloads and not _sends_chat(context)
-    for model in served_models(context) if server_kind(context) == "tgi" and not plain else ():
+    for model in served_models(context) if loader_of(context) == "tgi" and not plain else ():
         if [name for name, _ in model.chat_templates()] == ["chat_template.jinja"]:
             yield TEMPLATE_IN_OWN_FILE.finding(_template_at(model), image=container_of(context))
 
@@ -110,7 +107,7 @@ EOS_MISMATCH = Problem(
 @rule
 def turns_end_in_a_stop_token(context: CheckContext) -> Iterator[Finding]:
     """Moorage stops at the template's own token, and so does a script that names its stops."""
-    kind = server_kind(context)
+    kind = loader_of(context)
     calls = all_calls(context)
     if kind == "moorage" or any({"eos_token_id", "stop_strings"} & {*c.keywords} for c in calls):
         return

@@ -7,16 +7,25 @@ from difflib import get_close_matches
 
 from moorage.catalog import features
 from moorage.catalog.platforms import DATABRICKS
-from moorage.catalog.problem import Problem
-from moorage.catalog.releases import members, releases, span_of
+from moorage.catalog.releases import members, release_range, releases
 from moorage.catalog.tasks import get_task
-from moorage.checks.context import Call, CheckContext, Program
-from moorage.checks.environment import Environment, environment_of, has_loader, placed_programs
+from moorage.checks.context import Call, Program
+from moorage.checks.environment import (
+    Environment,
+    environment_of,
+    has_loader,
+    programs_with_environments,
+)
 from moorage.checks.loads import load_keywords
 from moorage.checks.programs.mlflow import served_calls
-from moorage.checks.rules import as_warning, rule
-from moorage.checks.versions import FIVE, outlived, require, unmet, way_up
-from moorage.core.findings import Finding
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
+from moorage.checks.versions import (
+    TRANSFORMERS_5,
+    missing_support,
+    removed_support,
+    requirement_edit,
+    upgrade_fix,
+)
 
 _CLASS = re.compile(r"[A-Z][A-Za-z0-9]*[a-z]\w*")
 # Version 5 resolves these at run time, although it lists them no more.
@@ -37,20 +46,22 @@ UNKNOWN_NAME = Problem(
 
 @rule
 def transformers_has_the_names(context: CheckContext) -> Iterator[Finding]:
-    for program, environment in placed_programs(context):
+    for program, environment in programs_with_environments(context):
         for name, at in _names_used(program).items():
-            if (span := span_of("names", name)) is None:
+            if (span := release_range("names", name)) is None:
                 # A name that is close to none may be newer than the table.
                 for close in get_close_matches(name, members("names"), 1, 0.9):
                     yield UNKNOWN_NAME.finding(at, newest=releases()[-1], name=name, close=close)
                 continue
-            yield from unmet(environment, name, {"transformers": str(span.added)}, at)
+            yield from missing_support(environment, name, {"transformers": str(span.added)}, at)
             restored = environment.is_moorage and name in features.RESTORED_NAMES
             if span.removed and not restored and not name.endswith(_ALIASED):
                 new = features.REPLACEMENTS.get(name, "")
                 if name.endswith("FeatureExtractor"):
                     new = "AutoImageProcessor"
-                yield from outlived(environment, name, span.removed, at, new and f"Use {new}.")
+                yield from removed_support(
+                    environment, name, span.removed, at, new and f"Use {new}."
+                )
 
 
 def _names_used(program: Program) -> dict[str, str]:
@@ -68,16 +79,18 @@ def _names_used(program: Program) -> dict[str, str]:
 @rule
 def libraries_take_the_calls(context: CheckContext) -> Iterator[Finding]:
     endpoint = environment_of(context)
-    for program, home in placed_programs(context):
+    for program, home in programs_with_environments(context):
         # A notebook's model class runs with the logged requirements, not with the notebook's.
         served = served_calls(program) if context.deployment.target == DATABRICKS.name else []
         for call in program.calls:
             environment = endpoint if call in served else home
             least = features.METHODS.get(call.name) or features.METHODS.get(call.last_name, {})
-            yield from unmet(environment, call.last_name, least, call.location)
+            yield from missing_support(environment, call.last_name, least, call.location)
             restored = environment.is_moorage
             if not restored and (instead := features.METHODS_REMOVED_IN_5.get(call.last_name)):
-                found = outlived(environment, call.last_name, FIVE, call.location, instead)
+                found = removed_support(
+                    environment, call.last_name, TRANSFORMERS_5, call.location, instead
+                )
                 yield from map(as_warning, found)
             if call.name.startswith(("transformers.", "peft.")) and not _is_preprocessor(call):
                 found = _loading(call, environment)
@@ -102,21 +115,23 @@ def _is_conditional(call: Call, program: Program) -> bool:
 def _loading(call: Call, environment: Environment) -> Iterator[Finding]:
     given, at = {key: value for key, value in load_keywords(call).items() if value}, call.location
     if given.get("load_in_4bit") is True:
-        yield from unmet(environment, "Loading in 4-bit", features.FOUR_BIT, at)
+        yield from missing_support(environment, "Loading in 4-bit", features.FOUR_BIT, at)
     elif given.get("load_in_8bit") is True:
-        yield from unmet(environment, "Loading in 8-bit", features.EIGHT_BIT, at)
+        yield from missing_support(environment, "Loading in 8-bit", features.EIGHT_BIT, at)
     if call.last_name not in ("from_pretrained", "pipeline"):
         return
     for key in given:
-        yield from unmet(environment, f"{key}=", features.LOADING_KEYWORDS.get(key, {}), at)
+        yield from missing_support(
+            environment, f"{key}=", features.LOADING_KEYWORDS.get(key, {}), at
+        )
         if instead := features.KEYWORDS_REMOVED_IN_5.get(key):
-            found = outlived(environment, f"{key}=", FIVE, at, instead)
+            found = removed_support(environment, f"{key}=", TRANSFORMERS_5, at, instead)
             yield from found if key.startswith("load_in") else map(as_warning, found)
     if given.get("attn_implementation") == "flash_attention_2":
-        yield from unmet(environment, "flash_attention_2", {"flash-attn": ""}, at)
+        yield from missing_support(environment, "flash_attention_2", {"flash-attn": ""}, at)
     if "dtype" in given:
         what = "dtype=, in place of torch_dtype=,"
-        yield from unmet(environment, what, features.DTYPE_KEYWORD, at)
+        yield from missing_support(environment, what, features.DTYPE_KEYWORD, at)
 
 
 TASK_NOT_IN_VERSION = Problem(
@@ -135,7 +150,7 @@ TASK_REMOVED = TASK_NOT_IN_VERSION.variant(
 
 @rule
 def transformers_has_the_pipeline(context: CheckContext) -> Iterator[Finding]:
-    for program, environment in placed_programs(context):
+    for program, environment in programs_with_environments(context):
         for call in (call for call in program.calls if call.name in _PIPELINE):
             task = call.keywords.get("task", next(iter(call.arguments), None))
             yield from _pipeline(task, environment, call.location)
@@ -145,22 +160,22 @@ def transformers_has_the_pipeline(context: CheckContext) -> Iterator[Finding]:
         return
     if task := deployment.env.get("HF_TASK") or context.options.task:
         yield from _pipeline(task, environment, deployment.locations.get("HF_TASK"))
-    elif context.model and (environment.version("transformers") or releases()[0]) >= FIVE:
+    elif context.model and (environment.version("transformers") or releases()[0]) >= TRANSFORMERS_5:
         at = context.model.snapshot.source
         yield from map(as_warning, _pipeline(context.model.task, environment, at))
 
 
 def _pipeline(task: object, environment: Environment, at: str | None) -> Iterator[Finding]:
     name = re.sub(r"^translation_.*", "translation", str(task))
-    span, version = span_of("tasks", name), environment.version("transformers")
+    span, version = release_range("tasks", name), environment.version("transformers")
     if not span or not version:
         return
     facts = {"task": task, "origin": environment.origin("transformers"), "version": version}
     if version < span.added:
-        hint = way_up(environment, "transformers", span.added)
+        hint = upgrade_fix(environment, "transformers", span.added)
         yield TASK_NOT_IN_VERSION.finding(at, span=f"from {span.added} on", hint=hint, **facts)
     elif (
         span.removed and version >= span.removed and not (environment.is_moorage and get_task(name))
     ):
-        pin = require(environment, "transformers", f"transformers<{span.removed}")
+        pin = requirement_edit(environment, "transformers", f"transformers<{span.removed}")
         yield TASK_REMOVED.finding(at, span=f"before {span.removed}", pin=pin, **facts)

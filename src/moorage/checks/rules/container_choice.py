@@ -7,10 +7,8 @@ from packaging.version import Version
 
 from moorage.catalog import containers
 from moorage.catalog.containers import TOOLKIT_IMAGES, Container, is_spelling
-from moorage.catalog.problem import Problem
-from moorage.checks.context import CheckContext, Deployment
-from moorage.checks.rules import NOT_CHECKED, rule
-from moorage.core.findings import Finding
+from moorage.checks.context import Deployment
+from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, rule
 
 UNKNOWN_CONTAINER = Problem(
     "unknown-container",

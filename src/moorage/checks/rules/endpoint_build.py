@@ -6,19 +6,22 @@ from collections.abc import Iterator
 
 from moorage.catalog import packages
 from moorage.catalog.platforms import DATABRICKS
-from moorage.catalog.problem import Problem
-from moorage.checks.context import CheckContext
-from moorage.checks.environment import Wanted, environment_of, installed_files, supplies, wanted_in
+from moorage.checks.environment import (
+    InstallRequirement,
+    applicable_requirements,
+    environment_of,
+    installed_files,
+    supplies,
+)
 from moorage.checks.hosting import all_calls
-from moorage.checks.rules import platform_rule, rule
-from moorage.core.findings import Finding
+from moorage.checks.rules import CheckContext, Finding, Problem, platform_rule, rule
 from moorage.core.wording import some
 
 _PORTABLE = re.compile(r"GGML_NATIVE=(OFF|0|FALSE)", re.IGNORECASE)
 _PREBUILT = re.compile(r"--only-binary|(-[fi]|--\S*index-url|--find-links).*(whl|wheels)")
 
 
-def _named(lines: list[Wanted]) -> str:
+def _named(lines: list[InstallRequirement]) -> str:
     return some(dict.fromkeys(each.name for each in lines), 8)
 
 
@@ -41,14 +44,14 @@ def nothing_is_compiled_natively(context: CheckContext) -> Iterator[Finding]:
     for file in installed_files(context) or context.requirements:
         if any(_PREBUILT.match(line.text) for line in file.lines):
             continue
-        for wanted in wanted_in([file], None):
+        for wanted in applicable_requirements([file], None):
             text = wanted.line.text
             portable = ".whl" in text or _PORTABLE.search(text)
             if wanted.name in packages.NATIVELY_COMPILED and not portable:
                 yield NATIVE_BUILD.finding(wanted.line.location, package=wanted.name)
 
 
-def _is_unpinned(wanted: Wanted) -> bool:
+def _is_unpinned(wanted: InstallRequirement) -> bool:
     bounded = any(bound.operator[0] in "=<~" for bound in wanted.requirement.specifier)
     return not bounded and not wanted.requirement.url
 
@@ -65,7 +68,7 @@ UNPINNED_REQUIREMENT = Problem(
 
 @platform_rule(DATABRICKS)
 def requirements_are_pinned(context: CheckContext) -> Iterator[Finding]:
-    wanted = environment_of(context).wanted
+    wanted = environment_of(context).requirements
     held = {each.name for each in wanted if not _is_unpinned(each)}
     if loose := [each for each in wanted if each.name not in held]:
         yield UNPINNED_REQUIREMENT.finding(loose[0].line.location, names=_named(loose))
@@ -83,7 +86,7 @@ DESKTOP_REQUIREMENT = Problem(
 
 @rule
 def requirements_suit_a_server(context: CheckContext) -> Iterator[Finding]:
-    wanted = environment_of(context).wanted if context.deployment.target else []
+    wanted = environment_of(context).requirements if context.deployment.target else []
     if desktop := [each for each in wanted if each.name in packages.DESKTOP]:
         at = desktop[0].line.location
         yield DESKTOP_REQUIREMENT.finding(at, names=_named(desktop))
@@ -101,18 +104,18 @@ UNUSED_REQUIREMENT = Problem(
 
 @platform_rule(DATABRICKS)
 def requirements_are_used(context: CheckContext) -> Iterator[Finding]:
-    wanted = environment_of(context).wanted
+    wanted = environment_of(context).requirements
     modules = {each.module.partition(".")[0] for p in context.programs for each in p.imports}
     modules -= sys.stdlib_module_names
     used = {each.name for each in wanted if any(supplies(each.name, name) for name in modules)}
     # Without code, or beside a package whose needs are not known, anything may be in use.
-    if not modules or not used <= {*packages.BRINGS, *packages.DESKTOP}:
+    if not modules or not used <= {*packages.DEPENDENCIES, *packages.DESKTOP}:
         return
     flavors = (c.name.split(".") for c in all_calls(context))
     used |= {parts[1].replace("_", "-") for parts in flavors if parts[0] == "mlflow" and parts[2:]}
-    used = packages.with_brought({*used, "mlflow", *packages.ALWAYS})
+    used = packages.with_dependencies({*used, "mlflow", *packages.PREINSTALLED})
     if "transformers" in used:
-        used = packages.with_brought({*used, "moorage", *packages.USED_INDIRECTLY})
+        used = packages.with_dependencies({*used, "moorage", *packages.USED_INDIRECTLY})
     # MLflow pins what it has seen imported, so a pinned line is taken at its word.
     if unused := [each for each in wanted if each.name not in used and _is_unpinned(each)]:
         yield UNUSED_REQUIREMENT.finding(unused[0].line.location, names=_named(unused))

@@ -6,12 +6,11 @@ from typing import Any
 
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.instances import find_instance
-from moorage.catalog.problem import Problem
-from moorage.checks.context import Call, CheckContext, Program
+from moorage.checks.context import Call, Program
 from moorage.checks.environment import environment_of
-from moorage.checks.hosting import is_causal_lm
+from moorage.checks.hosting import all_calls, is_causal_lm
 from moorage.checks.loads import load_keywords
-from moorage.checks.programs import values, with_written
+from moorage.checks.programs import values
 from moorage.checks.programs.deployment import model_name
 from moorage.checks.programs.generation import (
     generations,
@@ -22,8 +21,7 @@ from moorage.checks.programs.generation import (
     settings_of,
 )
 from moorage.checks.programs.values import argument, is_call, label, sources
-from moorage.checks.rules import rule
-from moorage.core.findings import Finding
+from moorage.checks.rules import CheckContext, Finding, Problem, rule
 
 _TEMPLATE = "apply_chat_template"
 _FLOAT16 = ("float16", "half", "fp16")
@@ -37,7 +35,7 @@ def _model(context: CheckContext) -> ModelFiles | None:
 
 
 def _generations(context: CheckContext) -> Iterator[tuple[Program, Call]]:
-    for program in with_written(context.programs):
+    for program in context.programs:
         yield from ((program, call) for call in generations(program))
 
 
@@ -61,7 +59,7 @@ NO_PAD_TOKEN = Problem(
 
 @rule
 def padding_without_token(context: CheckContext) -> Iterator[Finding]:
-    model, programs = _model(context), with_written(context.programs)
+    model, programs = _model(context), context.programs
     if model is None or model.has_pad_token is not False:
         return
     if any("'pad_token" in ast.dump(_without_generation(each)) for each in programs):
@@ -151,7 +149,7 @@ def forced_float16(context: CheckContext) -> Iterator[Finding]:
         yield FORCED_FLOAT16.finding(model=name, how="--dtype")
     elif deployment.env.get("DTYPE") == "float16":
         yield FORCED_FLOAT16.finding(deployment.locations.get("DTYPE"), model=name, how="DTYPE")
-    for call in (call for program in with_written(context.programs) for call in program.calls):
+    for call in all_calls(context):
         if call.name == "half" and is_call(values.unmoved(call), "from_pretrained"):
             yield FORCED_FLOAT16.finding(call.location, model=name, how="half()")
         elif is_call(call, "from_pretrained", "pipeline"):
@@ -181,7 +179,7 @@ SPREAD_OVER_GPUS = Problem(
 @rule
 def spread_over_gpus(context: CheckContext) -> Iterator[Finding]:
     instance = find_instance(context.deployment.instance or "")
-    for call in (call for program in with_written(context.programs) for call in program.calls):
+    for call in all_calls(context):
         several = instance.gpus > 1 if instance else bool(model_name(call))
         if (value := call.keywords.get("device_map")) in ("auto", "balanced") and several:
             yield SPREAD_OVER_GPUS.finding(call.location, value=value)

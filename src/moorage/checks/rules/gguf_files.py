@@ -7,11 +7,10 @@ from moorage.artifact.layout import is_gguf
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN, MISSING_GGUF_PART
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH
-from moorage.checks.context import CheckContext
-from moorage.checks.hosting import calls_named, loads_as_saved, model_fn, served_models, server_kind
-from moorage.checks.rules import rule
+from moorage.checks.hosting import calls_named, loader_of, loads_as_saved, model_fn, served_models
+from moorage.checks.rules import CheckContext, Finding, rule
 from moorage.checks.rules.weight_files import WRONG_WEIGHT_FORMAT
-from moorage.core.findings import Finding, MoorageError
+from moorage.core.findings import MoorageError
 from moorage.core.wording import some
 
 _SERVERS = {"toolkit": "the stock toolkit", "tgi": "TGI"}
@@ -27,7 +26,7 @@ def _gguf_models(context: CheckContext) -> Iterator[ModelFiles]:
 @rule
 def gguf_is_whole(context: CheckContext) -> Iterator[Finding]:
     # A script picks among the files by itself, and may want an adapter or a projector.
-    picked = server_kind(context) == "script" or model_fn(context)
+    picked = loader_of(context) == "script" or model_fn(context)
     for model in _gguf_models(context):
         snapshot = model.snapshot
         try:
@@ -70,7 +69,7 @@ GGUF_FILE_NOT_NAMED = GGUF_ON_STOCK_SERVER.variant(
 
 @rule
 def server_reads_gguf(context: CheckContext) -> Iterator[Finding]:
-    kind = server_kind(context)
+    kind = loader_of(context)
     for model in _gguf_models(context):
         source = model.snapshot.source
         loads = calls_named(context, "from_pretrained", "pipeline")

@@ -8,15 +8,12 @@ import difflib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from moorage.catalog.hooks import HOOKS, REPLACED_BY_TRANSFORM, signature
-from moorage.catalog.problem import Problem
-from moorage.checks.context import CheckContext
-from moorage.checks.programs import with_written
+from moorage.catalog.servers import HOOKS, REPLACED_BY_TRANSFORM, signature
+from moorage.checks.context import Program
 from moorage.checks.programs.cells import SCRIPT_SYNTAX
-from moorage.checks.programs.flow import Function
-from moorage.checks.programs.reading import Source, parse
-from moorage.checks.rules import rule
-from moorage.core.findings import Finding
+from moorage.checks.programs.interpreter import Function
+from moorage.checks.programs.reading import parse
+from moorage.checks.rules import CheckContext, Finding, Problem, rule
 
 _OTHER_NAMES = {"load_model": "model_fn", "load_fn": "model_fn", "inference_fn": "predict_fn"}
 
@@ -136,8 +133,8 @@ def _missed_hooks(
             yield HOOK_IN_CLASS.finding(where, hook=hook, owner=owner, right=signature(hook))
 
 
-def handlers_of(context: CheckContext) -> Iterator[tuple[Source, dict[str, ast.FunctionDef]]]:
-    for program in with_written(context.programs):
+def handlers_of(context: CheckContext) -> Iterator[tuple[Program, dict[str, ast.FunctionDef]]]:
+    for program in context.programs:
         if program.role == "handler" and not context.mlflow:
             functions = (node for node in program.tree.body if isinstance(node, ast.FunctionDef))
             yield program, {node.name: node for node in functions if node.name in HOOKS}
@@ -145,7 +142,7 @@ def handlers_of(context: CheckContext) -> Iterator[tuple[Source, dict[str, ast.F
 
 @rule
 def unreadable_cells(context: CheckContext) -> Iterator[Finding]:
-    for program in with_written(context.programs):
+    for program in context.programs:
         yield from program.faults
 
 

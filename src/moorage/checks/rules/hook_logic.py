@@ -4,15 +4,12 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from moorage.catalog.problem import Problem
-from moorage.checks.context import Call, CheckContext
-from moorage.checks.programs import values, with_written
+from moorage.checks.context import Call, Program
+from moorage.checks.programs import values
 from moorage.checks.programs.generation import is_tokenizing
-from moorage.checks.programs.reading import Source
 from moorage.checks.programs.values import argument, is_call
-from moorage.checks.rules import as_warning, rule
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.rules.hook_definitions import handlers_of
-from moorage.core.findings import Finding
 
 # Databricks and IPython define these in every notebook.
 _NOTEBOOK_NAMES = (
@@ -159,12 +156,12 @@ MISSING_IMPORT = UNDEFINED_NAME.variant(fix="Add `{statement}`.")
 
 @rule
 def undefined_names(context: CheckContext) -> Iterator[Finding]:
-    for program in with_written(context.programs):
+    for program in context.programs:
         if not program.is_partial:
             yield from _undefined(program)
 
 
-def _undefined(program: Source) -> Iterator[Finding]:
+def _undefined(program: Program) -> Iterator[Finding]:
     # Imported late: a check of a model alone does without it.
     from pyflakes.checker import Checker
     from pyflakes.messages import UndefinedName

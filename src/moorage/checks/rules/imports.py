@@ -5,19 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moorage.catalog import packages
-from moorage.catalog.problem import Problem
-from moorage.catalog.problems.versions import RELATIVE_IMPORT
-from moorage.checks.context import CheckContext, Program
+from moorage.catalog.problems.handler import RELATIVE_IMPORT
+from moorage.checks.context import Program
 from moorage.checks.environment import (
     Environment,
     endpoint_imports,
     environment_of,
-    files_brought,
     installed_files,
+    known_files,
     supplies,
 )
-from moorage.checks.rules import NOT_CHECKED, as_warning, rule
-from moorage.core.findings import Finding
+from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
 
 IMPORT_UNSUPPLIED = Problem(
     "script-import",
@@ -45,14 +43,14 @@ def imports_are_supplied(context: CheckContext) -> Iterator[Finding]:
     environment = environment_of(context)
     if not environment.listed:
         return
-    own = {part.partition(".")[0] for name in files_brought(context) for part in _parts(name)}
+    own = {part.partition(".")[0] for name in known_files(context) for part in _parts(name)}
     seen = {"", "distutils", *sys.stdlib_module_names, *own}
     for program, imported in endpoint_imports(context):
         module = imported.module.partition(".")[0]
         if imported.guarded or module in seen or _lies_beside(program, module):
             continue
         seen.add(module)
-        asked = (each.name for each in environment.wanted)
+        asked = (each.name for each in environment.requirements)
         if all(map(environment.lacks, packages.providers(module))) and not any(
             supplies(name, module) for name in asked
         ):
@@ -63,7 +61,10 @@ def _unsupplied(
     context: CheckContext, environment: Environment, program: Program, module: str, at: str
 ) -> Finding:
     package = packages.providers(module)[0]
-    known = package in (*packages.BRINGS, *packages.SELDOM_BROUGHT) or module in packages.PROVIDERS
+    known = (
+        package in (*packages.DEPENDENCIES, *packages.RARE_DEPENDENCIES)
+        or module in packages.PROVIDERS
+    )
     facts = {
         "module": module,
         "package": package,
@@ -72,7 +73,7 @@ def _unsupplied(
     }
     if not installed_files(context) and _lies_beside(program, "requirements.txt"):
         return REQUIREMENTS_NOT_NAMED.finding(at, **facts)
-    if environment.open_ended and (not known or package in packages.OFTEN_BROUGHT):
+    if environment.open_ended and (not known or package in packages.COMMON_DEPENDENCIES):
         return IMPORT_PERHAPS_INDIRECT.finding(at, **facts)
     if not known:
         return UNKNOWN_MODULE.finding(at, **facts)
@@ -91,11 +92,10 @@ def handler_imports_are_absolute(context: CheckContext) -> Iterator[Finding]:
             return
 
 
-NO_FRAMEWORK = Problem(
-    "script-import",
-    "dependencies",
-    "The code uses transformers' {name}, but neither {base} nor the requirements supply torch.",
-    "Add torch to {file}: transformers does not bring it.",
+NO_FRAMEWORK = IMPORT_UNSUPPLIED.variant(
+    message="The code uses transformers' {name}, but neither {base} nor the requirements supply "
+    "torch.",
+    fix="Add torch to {file}: transformers does not bring it.",
 )
 
 

@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from moorage.catalog.instances import AMI_CUDA, DEFAULT_CUDA, INSTANCES, ami_for, find_instance
 from moorage.catalog.platforms import PLATFORMS, Platform
-from moorage.catalog.problem import Problem
 from moorage.catalog.servers import QUANTIZE_CAPABILITY, SERVER_NAMES, TGI_NEEDS_AMPERE
-from moorage.checks.context import Call, CheckContext
+from moorage.checks.context import Call
 from moorage.checks.environment import container_of
 from moorage.checks.footprint import footprint_of
-from moorage.checks.hosting import instance_of, place_of, server_of, text_of
+from moorage.checks.hosting import env_text, instance_of, location_of, server_of
 from moorage.checks.loads import (
     engine_quantize,
     load_keywords,
@@ -20,8 +19,8 @@ from moorage.checks.loads import (
     running_calls,
     stays_on_cpu,
 )
-from moorage.checks.rules import NOT_CHECKED, as_warning, rule
-from moorage.core.findings import Finding, Severity
+from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
+from moorage.core.findings import Severity
 from moorage.planning.fit import cheapest_that_fits
 
 _WELL_FORMED = re.compile(
@@ -56,7 +55,7 @@ def instance_exists(context: CheckContext) -> Iterator[Finding]:
     known = find_instance(name or "")
     if not name or target not in PLATFORMS or (known and known.platform == target):
         return
-    at, formed = place_of(context, "instance"), _WELL_FORMED.fullmatch(name)
+    at, formed = location_of(context, "instance"), _WELL_FORMED.fullmatch(name)
     if not known and formed and formed[1] not in (*_COMPLETE_FAMILIES, "g4"):
         yield UNLISTED_INSTANCE.finding(at, name=name)
         return
@@ -92,7 +91,7 @@ def image_suits_processor(context: CheckContext) -> Iterator[Finding]:
     by_default = not image and server_of(context) == "moorage"
     if not ((by_default or container_of(context)) and name.startswith("ml.")):
         return
-    at, instance = place_of(context, "instance"), instance_of(context)
+    at, instance = location_of(context, "instance"), instance_of(context)
     is_arm = bool(re.match(r"ml\.[cmr]\d+g", name))
     if is_arm != ("arm64" in image or "graviton" in image):
         actual, wanted = ("arm64", "x86-64") if is_arm else ("x86-64", "arm64")
@@ -116,7 +115,7 @@ def engine_uses_the_gpu(context: CheckContext) -> Iterator[Finding]:
     instance = instance_of(context)
     if instance and instance.gpu and stays_on_cpu(context):
         yield CPU_ENGINE_ON_GPU.finding(
-            place_of(context, "instance"),
+            location_of(context, "instance"),
             what="The engine that a package has for this model",
             gpu=instance.gpu.name,
             instance=instance.name,
@@ -143,7 +142,7 @@ def gpu_is_present(context: CheckContext) -> Iterator[Finding]:
         return
     facts = {"where": instance.name, "smallest": PLATFORMS[instance.platform].smallest_gpu}
     if server in ("tgi", "vllm") and "cpu" not in (context.deployment.container or ""):
-        yield NO_GPU.finding(place_of(context, "instance"), what=SERVER_NAMES[server], **facts)
+        yield NO_GPU.finding(location_of(context, "instance"), what=SERVER_NAMES[server], **facts)
     calls = running_calls(context)
     if any(call.last_name in ("is_available", "device_count") for call in calls):
         return
@@ -174,7 +173,7 @@ def gpu_is_recent_enough(context: CheckContext) -> Iterator[Finding]:
     for what, needed, severity, at in _gpu_requirements(context):
         if gpu.capability < needed:
             finding = GPU_TOO_OLD.finding(
-                at or place_of(context, "instance"),
+                at or location_of(context, "instance"),
                 what=what,
                 needed=needed,
                 gpu=gpu.name,
@@ -211,7 +210,7 @@ def cuda_suits_host(context: CheckContext) -> Iterator[Finding]:
     instance, cuda = instance_of(context), _cuda(context)
     if not (instance and instance.gpu and cuda):
         return
-    at = place_of(context, "inference_ami_version", "instance")
+    at = location_of(context, "inference_ami_version", "instance")
     if instance.gpu.capability >= _BLACKWELL and cuda < _BLACKWELL_CUDA:
         yield GPU_TOO_NEW.finding(
             at, gpu=instance.gpu.name, instance=instance.name, needed=_BLACKWELL_CUDA, found=cuda
@@ -263,7 +262,7 @@ def _engine_requirements(context: CheckContext, server: str) -> Iterator[_GpuReq
     method = engine_quantize(context) or (isinstance(saved, dict) and saved.get("quant_method"))
     if needed := QUANTIZE_CAPABILITY.get(str(method)):
         yield f"The quantisation {method}", needed, "error", None
-    if text_of(context, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE") in ("bfloat16", "bf16"):
+    if env_text(context, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE") in ("bfloat16", "bf16"):
         yield f"bfloat16 in {SERVER_NAMES[server]}", 8.0, "error", None
     if server == "tgi" and (kind := config.get("model_type")) in TGI_NEEDS_AMPERE:
         severity: Severity = "error" if kind.startswith("gemma") else "warning"

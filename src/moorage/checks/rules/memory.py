@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from moorage.catalog import limits
+from moorage.catalog import platforms
 from moorage.catalog.instances import INSTANCES, Instance
 from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
-from moorage.catalog.problem import Problem
-from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of
-from moorage.checks.hosting import hooks_of, instance_of, is_serverless, place_of, server_of
-from moorage.checks.loads import Loading, loading_of, names_cpu_engine, toolkit_loading
-from moorage.checks.rules import NOT_CHECKED, as_warning, rule
-from moorage.core.findings import Finding
+from moorage.checks.hosting import hooks_of, instance_of, is_serverless, location_of, server_of
+from moorage.checks.loads import LoadSite, loading_of, names_cpu_engine, toolkit_loading
+from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
 from moorage.core.wording import size
 from moorage.planning.fit import Footprint, Load, MemoryEstimate, cheapest_that_fits, memory_needed
 
@@ -75,10 +72,10 @@ def model_fits(context: CheckContext) -> Iterator[Finding]:
 
 
 def _fit_finding(
-    context: CheckContext, instance: Instance, model: Footprint, name: str | None, loading: Loading
+    context: CheckContext, instance: Instance, model: Footprint, name: str | None, loading: LoadSite
 ) -> Finding:
     load, need = loading.load, memory_needed(model, loading.load, instance)
-    at = place_of(context, "instance", "memory_size_in_mb") or (
+    at = location_of(context, "instance", "memory_size_in_mb") or (
         loading.call and loading.call.location
     )
     facts = {"instance": instance.name, "account": _account(need, name) + loading.remark}
@@ -120,7 +117,7 @@ def _cheapest(model: Footprint, load: Load, like: Instance) -> Instance | None:
 
 
 def _alternatives(
-    context: CheckContext, model: Footprint, loading: Loading, instance: Instance
+    context: CheckContext, model: Footprint, loading: LoadSite, instance: Instance
 ) -> str:
     load, server, ways = loading.load, server_of(context), []
     if cheapest := _cheapest(model, load, instance):
@@ -173,7 +170,7 @@ def default_load_fits(context: CheckContext) -> Iterator[Finding]:
         need = memory_needed(sized[0], toolkit_loading(context).load, instance)
         if need.weights > need.available and not sized[0].is_gguf:
             yield DEFAULT_LOAD_TOO_LARGE.finding(
-                place_of(context, "instance"),
+                location_of(context, "instance"),
                 instance=instance.name,
                 account=_account(need, sized[1]),
             )
@@ -226,16 +223,16 @@ def weights_fit_disk(context: CheckContext) -> Iterator[Finding]:
     instance, stored = instance_of(context), context.model and context.model.stored_bytes
     if not (instance and stored) or instance.platform != SAGEMAKER.name or instance.has_local_disk:
         return
-    volume = context.deployment.settings.get("volume_size", limits.DEFAULT_VOLUME_GB)
+    volume = context.deployment.settings.get("volume_size", platforms.DEFAULT_VOLUME_GB)
     if is_serverless(context):
-        free, problem = limits.SERVERLESS_DISK, SERVERLESS_DISK_TOO_SMALL
+        free, problem = platforms.SERVERLESS_DISK, SERVERLESS_DISK_TOO_SMALL
     elif isinstance(volume, int):
         free, problem = volume * 2**30, DISK_TOO_SMALL
     else:
         return
     if stored > free:
         finding = problem.finding(
-            place_of(context, "volume_size", "instance"),
+            location_of(context, "volume_size", "instance"),
             needed=size(stored),
             disk=f"the disk of {instance.name}",
             free=size(free),

@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from moorage.catalog.problem import Problem
-from moorage.checks.context import CheckContext, Program
+from moorage.checks.context import Program
 from moorage.checks.hosting import mlflow_flavors
-from moorage.checks.programs import values, with_written
+from moorage.checks.programs import values
 from moorage.checks.programs.mlflow import CHAT_BASES, logged_models, methods_of, served_calls
 from moorage.checks.programs.values import argument, is_call, label, named, sources
-from moorage.checks.rules import NOT_CHECKED, as_warning, rule
+from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.rules.hook_logic import UNDEFINED_NAME
-from moorage.core.findings import Finding
 
 _WORKSPACE = ("/Volumes/", "/dbfs/", "dbfs:/", "/Workspace/", "/local_disk0/")
 
@@ -32,7 +30,7 @@ OUTSIDE_PATH = Problem(
 
 @rule
 def workspace_paths(context: CheckContext) -> Iterator[Finding]:
-    for call in (c for program in with_written(context.programs) for c in served_calls(program)):
+    for call in (c for program in context.programs for c in served_calls(program)):
         if call.last_name in (values.ASSIGNED, "print", "exists", "isfile", "info", "get", "join"):
             continue
         for path in map(values.start_of, (*call.arguments, *call.keywords.values())):
@@ -52,7 +50,7 @@ _NOTEBOOK_ONLY = {
 
 @rule
 def notebook_names(context: CheckContext) -> Iterator[Finding]:
-    for program in with_written(context.programs):
+    for program in context.programs:
         bound = {
             node.id if isinstance(node, ast.Name) else getattr(node, "arg", None)
             for node in ast.walk(program.tree)
@@ -76,7 +74,7 @@ NO_ARTIFACT = Problem(
 
 @rule
 def unlogged_artifacts(context: CheckContext) -> Iterator[Finding]:
-    for program in with_written(context.programs):
+    for program in context.programs:
         logged = [call for call in logged_models(program)[-1:] if not call.open_ended]
         given = logged[0].keywords.get("artifacts", {}) if logged else None
         if context.mlflow:
@@ -102,7 +100,7 @@ NO_SIGNATURE = Problem(
 
 @rule
 def logged_signature(context: CheckContext) -> Iterator[Finding]:
-    for program in with_written(context.programs):
+    for program in context.programs:
         made = [c for c in program.calls if is_call(c, "infer_signature", "ModelSignature")]
         hinted = any(map(_input_hint, methods_of(program, "PythonModel")))
         set_later = any(is_call(call, "set_signature") for call in program.calls)
@@ -154,7 +152,7 @@ PYFUNC_SIGNATURE = Problem(
 
 @rule
 def pyfunc_methods(context: CheckContext) -> Iterator[Finding]:
-    for program in with_written(context.programs):
+    for program in context.programs:
         signed = any(call.keywords.get("signature") for call in logged_models(program))
         for method in methods_of(program, "PythonModel"):
             names, where = [each.arg for each in method.args.args], program.locate(method.lineno)

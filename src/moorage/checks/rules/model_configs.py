@@ -7,23 +7,21 @@ from typing import Any
 
 from moorage.artifact.configs import parse_json
 from moorage.artifact.model_files import ModelFiles
-from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import INVALID_CONFIG
 from moorage.catalog.problems.loading import REMOTE_CODE_NEEDED
-from moorage.catalog.releases import span_of
-from moorage.checks.context import CheckContext
+from moorage.catalog.releases import release_range
 from moorage.checks.environment import version_of
 from moorage.checks.hosting import (
     all_calls,
+    intact_models,
     loaded_models,
+    loader_of,
     loads_as_saved,
     model_fn,
-    server_kind,
     trusts_code,
-    whole_snapshots,
 )
-from moorage.checks.rules import as_warning, rule
-from moorage.core.findings import Finding, MoorageError
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
+from moorage.core.findings import MoorageError
 
 _LOADED = re.compile(
     r"((adapter|generation|tokenizer|preprocessor|processor)_)?config\.json"
@@ -44,7 +42,7 @@ _SAMPLING: _Limits = {
 
 @rule
 def configs_can_be_read(context: CheckContext) -> Iterator[Finding]:
-    for model in whole_snapshots(context):
+    for model in intact_models(context):
         if model.gguf:
             continue
         for name in model.names:
@@ -61,7 +59,7 @@ def _unreadable(context: CheckContext, model: ModelFiles, name: str) -> Finding 
         parse_json(entry.content, model.where(name))
     except MoorageError as error:
         return error.finding
-    if entry.content.startswith(_BYTE_ORDER_MARKS) and server_kind(context) != "moorage":
+    if entry.content.startswith(_BYTE_ORDER_MARKS) and loader_of(context) != "moorage":
         cause = "it starts with a byte order mark. Save it as plain UTF-8."
         return INVALID_CONFIG.finding(model.where(name), name=name, cause=cause)
     return None
@@ -76,7 +74,7 @@ def config_names_the_model_type(context: CheckContext) -> Iterator[Finding]:
                 model.where("config.json"), name="config.json", cause="it has no model_type."
             )
             # Version 4 guesses the type from the folder's name.
-            yield as_warning(finding, when=server_kind(context) == "script")
+            yield as_warning(finding, when=loader_of(context) == "script")
 
 
 MISSING_MODEL_CODE = Problem(
@@ -107,7 +105,7 @@ def own_code_is_present_and_allowed(context: CheckContext) -> Iterator[Finding]:
         local = {f"{c.partition('.')[0]}.py" for c in classes.values() if isinstance(c, str)}
         if absent := sorted(n for n in local if "--" not in n and not model.file(n)):
             yield MISSING_MODEL_CODE.finding(at, names=", ".join(absent))
-        kind = server_kind(context)
+        kind = loader_of(context)
         if kind == "moorage" and not model_fn(context) and not trusts_code(context):
             yield REMOTE_CODE_NEEDED.finding(at)
         elif kind == "toolkit" and not model_fn(context) and not trusts_code(context):
@@ -120,7 +118,7 @@ def own_code_is_present_and_allowed(context: CheckContext) -> Iterator[Finding]:
 
 def _is_built_in(context: CheckContext, model: ModelFiles) -> bool:
     """Then transformers uses its own classes, and the model's are not needed."""
-    span = span_of("model_types", str(model.config.get("model_type")))
+    span = release_range("model_types", str(model.config.get("model_type")))
     version = version_of(context, "transformers")
     return span is not None and (version is None or version >= span.added)
 
@@ -142,7 +140,7 @@ def generation_defaults_are_valid(context: CheckContext) -> Iterator[Finding]:
         limits = _ALWAYS | (_SAMPLING if config.get("do_sample") else {})
         for name, (is_valid, wanted) in limits.items():
             value = config.get(name)
-            greedy = name == "temperature" and value == 0 and server_kind(context) == "moorage"
+            greedy = name == "temperature" and value == 0 and loader_of(context) == "moorage"
             if value is not None and not greedy and not is_valid(value):
                 at = model.where("generation_config.json")
                 yield INVALID_GENERATION_CONFIG.finding(

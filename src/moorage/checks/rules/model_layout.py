@@ -7,17 +7,14 @@ from pathlib import Path, PurePath, PurePosixPath
 
 from moorage.artifact.layout import CONFIG_NAMES, WEIGHT_SUFFIXES, is_gguf
 from moorage.artifact.model_files import ModelFiles
-from moorage.artifact.script import DEFAULT_PROGRAM, module_name
-from moorage.catalog.hooks import HOOKS
-from moorage.catalog.problem import Problem
+from moorage.artifact.script import DEFAULT_PROGRAM, module_path
 from moorage.catalog.problems.files import NOT_A_MODEL, NOT_GZIP
 from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
-from moorage.checks.context import CheckContext
-from moorage.checks.hosting import loads_as_saved, model_fn, served_models, server_kind, trusts_code
-from moorage.checks.programs.flow import Function
+from moorage.catalog.servers import HOOKS
+from moorage.checks.hosting import loader_of, loads_as_saved, model_fn, served_models, trusts_code
+from moorage.checks.programs.interpreter import Function
 from moorage.checks.programs.reading import parse
-from moorage.checks.rules import as_warning, rule
-from moorage.core.findings import Finding
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.core.wording import size, some
 
 _TRAINING = re.compile(
@@ -66,7 +63,7 @@ MACOS_FILES = Problem(
 @rule
 def no_macos_files(context: CheckContext) -> Iterator[Finding]:
     """These servers collect weights by their suffix; transformers opens them by name."""
-    if server_kind(context) in ("tgi", "lmi", "vllm", "llama.cpp"):
+    if loader_of(context) in ("tgi", "lmi", "vllm", "llama.cpp"):
         for model in served_models(context):
             hidden = (name for name in model.snapshot.files if "/._" in f"/{name}")
             if names := [name for name in hidden if name.endswith(WEIGHT_SUFFIXES)]:
@@ -97,7 +94,7 @@ def model_is_at_the_top(context: CheckContext) -> Iterator[Finding]:
             if name.rpartition("/")[2] in CONFIG_NAMES and name.count("/") == model.root.count("/")
         }
         # Moorage looks into a single wrapping folder.
-        found = server_kind(context) == "moorage" and model.root.count("/") == len(homes) == 1
+        found = loader_of(context) == "moorage" and model.root.count("/") == len(homes) == 1
         if model.root and not found and not model.gguf and _is_sought_at_top(context, model):
             wraps = all(name.startswith((model.root, ".")) for name in files)
             places = some(f"{home}/" for home in sorted(homes))
@@ -107,7 +104,7 @@ def model_is_at_the_top(context: CheckContext) -> Iterator[Finding]:
 
 
 def _is_sought_at_top(context: CheckContext, model: ModelFiles) -> bool:
-    if server_kind(context) == "script":
+    if loader_of(context) == "script":
         # The script may name any folder below the one that was given.
         return False
     wrapped_script = model_fn(context) and context.handler
@@ -174,10 +171,10 @@ HUB_SCRIPT_NOT_RUN = SCRIPT_NOT_RUN.variant(
 def script_is_where_it_is_sought(context: CheckContext) -> Iterator[Finding]:
     # The SDK puts an entry_point into the archive itself.
     by_sdk = "entry_point" in context.deployment.settings
-    if by_sdk or server_kind(context) not in ("moorage", "toolkit"):
+    if by_sdk or loader_of(context) not in ("moorage", "toolkit"):
         return
     program = str(context.deployment.env.get("SAGEMAKER_PROGRAM") or DEFAULT_PROGRAM)
-    stem = f"code/{module_name(program).replace('.', '/')}"
+    stem = f"code/{module_path(program)}"
     for model in served_models(context):
         places = (home + stem + end for home in ("", model.root) for end in (".py", "/__init__.py"))
         present = any(place in model.snapshot.files for place in places)
@@ -193,7 +190,7 @@ def script_is_where_it_is_sought(context: CheckContext) -> Iterator[Finding]:
 
 def check_absent_script(top: Path, program: str) -> list[Finding]:
     """The same check for `serve`, on a folder whose script was not found."""
-    expected = f"code/{module_name(program).replace('.', '/')}.py"
+    expected = f"code/{module_path(program)}.py"
     for path in (path for depth in range(4) for path in sorted(top.glob("*/" * depth + "*.py*"))):
         found = path.relative_to(top)
         if path.suffix == ".pyc" or any(part.startswith(".") for part in found.parts):
@@ -201,7 +198,7 @@ def check_absent_script(top: Path, program: str) -> list[Finding]:
         with suppress(OSError):
             if hooks := _hooks_in(path.read_bytes()):
                 return [_wrong_place(path, found, str(found), hooks, expected)]
-    if module_name(program) != "inference":
+    if module_path(program) != "inference":
         return [MISSING_SCRIPT.finding(top, expected=expected)]
     return []
 

@@ -9,14 +9,11 @@ from packaging.version import Version
 
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog import features
-from moorage.catalog.problem import Problem
 from moorage.catalog.problems.loading import UNKNOWN_ARCHITECTURE
-from moorage.catalog.releases import members, releases, span_of
-from moorage.checks.context import CheckContext
+from moorage.catalog.releases import members, release_range, releases
 from moorage.checks.environment import Environment, environment_of, has_loader, running_programs
-from moorage.checks.rules import as_warning, rule
-from moorage.checks.versions import LIBRARY_TOO_OLD, outlived, unmet
-from moorage.core.findings import Finding
+from moorage.checks.rules import CheckContext, Finding, as_warning, rule
+from moorage.checks.versions import LIBRARY_TOO_OLD, missing_support, removed_support
 from moorage.core.wording import some
 
 _PAIRS = re.compile(rb'"merges":\s*\[\s*\[')
@@ -41,13 +38,11 @@ def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
 ARCHITECTURE_TOO_NEW = UNKNOWN_ARCHITECTURE.variant(
     message=LIBRARY_TOO_OLD.message, fix=LIBRARY_TOO_OLD.fix
 )
-ARCHITECTURE_NEVER_RELEASED = Problem(
-    "unknown-architecture",
-    "dependencies",
-    "No release of transformers up to {newest} has the model type '{model_type}', and the model "
-    "brings no code of its own.",
-    "Correct model_type in config.json, or add the package that defines it. {hint}",
-    "warning",
+ARCHITECTURE_NEVER_RELEASED = UNKNOWN_ARCHITECTURE.variant(
+    message="No release of transformers up to {newest} has the model type '{model_type}', and the "
+    "model brings no code of its own.",
+    fix="Correct model_type in config.json, or add the package that defines it. {hint}",
+    severity="warning",
 )
 
 
@@ -58,11 +53,11 @@ def model_type_is_known(context: CheckContext) -> Iterator[Finding]:
         if not isinstance(kind, str) or model.config.get("auto_map"):
             continue
         what, at = f"The model type '{kind}'", model.where("config.json")
-        if span := span_of("model_types", kind):
+        if span := release_range("model_types", kind):
             least = {"transformers": str(span.added), "tgi": features.TGI_MODEL_TYPES.get(kind, "")}
-            yield from unmet(environment, what, least, at, ARCHITECTURE_TOO_NEW)
+            yield from missing_support(environment, what, least, at, ARCHITECTURE_TOO_NEW)
             if span.removed:
-                yield from outlived(environment, what, span.removed, at)
+                yield from removed_support(environment, what, span.removed, at)
         elif not has_loader(context) and _is_covered(environment):
             close = get_close_matches(kind[:100], members("model_types"), 1, 0.8)
             hint = f"Did you mean '{close[0]}'?" if close else "A newer release may have it."
@@ -78,7 +73,7 @@ def gguf_architecture_is_known(context: CheckContext) -> Iterator[Finding]:
         kind = str(model.gguf and model.gguf.architecture)
         least = {"llama-cpp-python": features.LLAMA_CPP_PYTHON.get(kind, "")}
         what, at = f"The GGUF architecture '{kind}'", model.snapshot.source
-        found = unmet(environment, what, least, at, ARCHITECTURE_TOO_NEW)
+        found = missing_support(environment, what, least, at, ARCHITECTURE_TOO_NEW)
         # Without code that uses the pin, the file may go to another llama.cpp.
         yield from found if has_loader(context) else map(as_warning, found)
 
@@ -94,21 +89,23 @@ def config_is_understood(context: CheckContext) -> Iterator[Finding]:
         if model.config.get("auto_map"):
             continue
         config, at = (
-            _section(model.config, "text_config") or model.config,
+            model.text_config or model.config,
             model.where("config.json"),
         )
         heads, shared = config.get("num_attention_heads"), config.get("num_key_value_heads")
         if config.get("model_type") == "llama" and heads and shared not in (None, heads):
             what = f"Llama with {shared} key-value heads for {heads} heads"
-            yield from unmet(environment, what, features.GROUPED_QUERY, at)
+            yield from missing_support(environment, what, features.GROUPED_QUERY, at)
         scaling = _section(config, "rope_scaling")
         kind = str(scaling.get("rope_type") or scaling.get("type"))
         least = features.ROPE_TYPES.get(kind, {})
-        yield from unmet(environment, f"rope_scaling of type '{kind}'", least, at)
+        yield from missing_support(environment, f"rope_scaling of type '{kind}'", least, at)
         rope = _section(config, "rope_parameters")
         if rope.get("rope_theta", 10_000) != 10_000 and "rope_theta" not in config:
             what = "Reading rope_parameters, without which the answers are wrong,"
-            yield from map(as_warning, unmet(environment, what, features.ROPE_PARAMETERS, at))
+            yield from map(
+                as_warning, missing_support(environment, what, features.ROPE_PARAMETERS, at)
+            )
 
 
 @rule
@@ -123,21 +120,23 @@ def model_has_its_libraries(context: CheckContext) -> Iterator[Finding]:
             method, least = "4-bit", features.FOUR_BIT | {"transformers": "4.37"}
         elif quantization.get("load_in_8bit"):
             method, least = "8-bit", features.EIGHT_BIT
-        found = unmet(environment, f"A model saved with {method} quantization", least, at)
+        found = missing_support(environment, f"A model saved with {method} quantization", least, at)
         # A script may load it with the quantizer's own classes.
         yield from map(as_warning, found) if has_loader(context) else found
         if config.get("model_type") in features.NEED_TIMM or config.get("use_timm_backbone"):
-            yield from unmet(environment, "The model's backbone", {"timm": ""}, at)
+            yield from missing_support(environment, "The model's backbone", {"timm": ""}, at)
         if _has(model, *features.SENTENCEPIECE_FILES) and not _has(model, "tokenizer.json"):
             what = "A tokenizer without tokenizer.json"
-            yield from unmet(
+            yield from missing_support(
                 environment, what, {"sentencepiece": ""}, model.snapshot.where(model.root)
             )
         pickled = _has(model, "pytorch_model.bin", "pytorch_model.bin.index.json")
         if _has(model, "model.safetensors", "model.safetensors.index.json") and not pickled:
             what = "A model saved only as safetensors"
             yield from list(
-                unmet(environment, what, features.SAFETENSORS, model.snapshot.where(model.root))
+                missing_support(
+                    environment, what, features.SAFETENSORS, model.snapshot.where(model.root)
+                )
             )[:1]
 
 
@@ -149,10 +148,10 @@ def tokenizer_format_is_understood(context: CheckContext) -> Iterator[Finding]:
         content, at = (entry and entry.content) or b"", model.where("tokenizer.json")
         if _PAIRS.search(content):
             what = "A tokenizer.json with merges as pairs (tokenizers 0.20)"
-            yield from unmet(environment, what, features.MERGES_AS_PAIRS, at)
+            yield from missing_support(environment, what, features.MERGES_AS_PAIRS, at)
         elif any(b"add_prefix_space" not in step for step in _METASPACE.findall(content)):
             what = "A tokenizer.json with the Metaspace of tokenizers 0.19"
-            yield from unmet(environment, what, features.METASPACE_SCHEME, at)
+            yield from missing_support(environment, what, features.METASPACE_SCHEME, at)
 
 
 @rule
@@ -165,7 +164,7 @@ def adapter_can_be_loaded(context: CheckContext) -> Iterator[Finding]:
             continue
         at = model.where("adapter_config.json")
         if not uses_peft:
-            found = unmet(environment, "Applying the adapter", features.ADAPTER, at)
+            found = missing_support(environment, "Applying the adapter", features.ADAPTER, at)
             # Beside whole weights it is left out silently, and the model still answers.
             yield from map(as_warning, found) if model.config else found
         if model.adapter_config.get("peft_type") == "LORA":
@@ -180,4 +179,6 @@ def _unknown_keys(environment: Environment, config: dict[str, Any], at: str) -> 
     unknown = {key: added for key in config if Version(added := since.get(key, lenient)) > version}
     if unknown:
         needed = max(unknown.values(), key=Version)
-        yield from unmet(environment, f"An adapter with {some(unknown)}", {"peft": needed}, at)
+        yield from missing_support(
+            environment, f"An adapter with {some(unknown)}", {"peft": needed}, at
+        )

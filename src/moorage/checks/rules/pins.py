@@ -7,16 +7,18 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from moorage.catalog.features import CLASHES, MLFLOW_FOR_TRANSFORMERS_5
+from moorage.catalog.features import CONFLICTS, MLFLOW_FOR_TRANSFORMERS_5
 from moorage.catalog.platforms import DATABRICKS
-from moorage.catalog.problem import Problem
-from moorage.catalog.releases import needs_of
-from moorage.checks.context import CheckContext
-from moorage.checks.environment import Environment, environment_of, floor_of, wanted_in
+from moorage.catalog.releases import dependencies_of
+from moorage.checks.environment import (
+    Environment,
+    applicable_requirements,
+    environment_of,
+    lower_bound,
+)
 from moorage.checks.hosting import all_calls, mlflow_flavors
-from moorage.checks.rules import as_warning, rule
-from moorage.checks.versions import FIVE, outlived, require
-from moorage.core.findings import Finding
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
+from moorage.checks.versions import TRANSFORMERS_5, removed_support, requirement_edit
 
 _TOOLKIT = "sagemaker-huggingface-inference-toolkit"
 # torchvision 0.15 goes with torch 2.0, and each minor version of one with the next of the other.
@@ -33,7 +35,7 @@ CONFLICTING_REQUIREMENTS = Problem(
 )
 
 
-def _clash(environment: Environment, one: str, other: str, reason: str, line: str) -> Finding:
+def _conflict(environment: Environment, one: str, other: str, reason: str, line: str) -> Finding:
     def described(package: str) -> str:
         found = environment.installed[package]
         if found.by:
@@ -46,7 +48,7 @@ def _clash(environment: Environment, one: str, other: str, reason: str, line: st
         one=described(one),
         other=described(other),
         reason=reason,
-        edit=require(environment, Requirement(line).name, line),
+        edit=requirement_edit(environment, Requirement(line).name, line),
     )
 
 
@@ -95,7 +97,7 @@ def lines_agree(context: CheckContext) -> Iterator[Finding]:
     python = environment_of(context).python
     # A notebook may well install one version after another.
     for file in (file for file in context.requirements if file.scope == "endpoint"):
-        wanted = list(wanted_in([file], python))
+        wanted = list(applicable_requirements([file], python))
         for name in dict.fromkeys(each.name for each in wanted):
             for one, other in combinations((each for each in wanted if each.name == name), 2):
                 both = one.requirement.specifier & other.requirement.specifier
@@ -112,44 +114,46 @@ def transformers_accepts_its_libraries(context: CheckContext) -> Iterator[Findin
     environment = environment_of(context)
     if (version := environment.version("transformers")) is None:
         return
-    needs, torch = needs_of(version), environment.version("torch")
-    least = floor_of(needs.get("torch", SpecifierSet()))
+    needs, torch = dependencies_of(version), environment.version("torch")
+    least = lower_bound(needs.get("torch", SpecifierSet()))
     if torch and least and torch < least and _changed(environment, "transformers", "torch"):
         reason = f"transformers {version} asks for torch {least} or later"
-        yield as_warning(_clash(environment, "transformers", "torch", reason, f"torch>={least}"))
+        yield as_warning(_conflict(environment, "transformers", "torch", reason, f"torch>={least}"))
     # Without a pin, pip looks for another transformers.
-    if any(each.name == "transformers" and not each.pin for each in environment.wanted):
+    if any(each.name == "transformers" and not each.pin for each in environment.requirements):
         return
     # A patch release may already have the bounds of the next minor version.
-    later = needs_of(Version(f"{version.major}.{version.minor + 1}")) if version.micro else {}
+    later = (
+        dependencies_of(Version(f"{version.major}.{version.minor + 1}")) if version.micro else {}
+    )
     for library in ("huggingface-hub", "tokenizers"):
         found, bounds = environment.version(library), needs.get(library)
         if not found or not bounds or not _changed(environment, library):
             continue
         if not any(each.contains(found, True) for each in (bounds, later.get(library, bounds))):
             reason = f"transformers {version} needs {library}{bounds}"
-            yield _clash(environment, library, "transformers", reason, f"{library}{bounds}")
+            yield _conflict(environment, library, "transformers", reason, f"{library}{bounds}")
 
 
 @rule
 def libraries_work_together(context: CheckContext) -> Iterator[Finding]:
     environment = environment_of(context)
-    for clash in CLASHES:
-        one, other = Requirement(clash.one), Requirement(clash.other)
+    for conflict in CONFLICTS:
+        one, other = Requirement(conflict.one), Requirement(conflict.other)
         if not _changed(environment, one.name, other.name) or not _meets(environment, one):
             continue
-        found = (environment, one.name, other.name, clash.reason, clash.remedy)
+        found = (environment, one.name, other.name, conflict.reason, conflict.remedy)
         if _meets(environment, other):
-            yield _clash(*found)
+            yield _conflict(*found)
         elif _comes_newest(context, environment, other):
-            yield as_warning(_clash(*found))
+            yield as_warning(_conflict(*found))
 
 
 def _meets(environment: Environment, requirement: Requirement) -> bool:
     installed = environment.installed.get(requirement.name)
     version = installed and installed.version
-    if not version and installed and installed.by and floor_of(requirement.specifier):
-        version = floor_of(installed.by.requirement.specifier)
+    if not version and installed and installed.by and lower_bound(requirement.specifier):
+        version = lower_bound(installed.by.requirement.specifier)
     return bool(version and requirement.specifier.contains(version, prereleases=True))
 
 
@@ -159,7 +163,7 @@ def _comes_newest(
     """Databricks starts from nothing, so what no line names comes in its latest release."""
     name = requirement.name
     free = name in environment.installed and not _changed(environment, name)
-    unbounded = floor_of(requirement.specifier) is not None
+    unbounded = lower_bound(requirement.specifier) is not None
     return context.deployment.target == DATABRICKS.name and free and unbounded
 
 
@@ -173,11 +177,11 @@ def torchvision_matches_torch(context: CheckContext) -> Iterator[Finding]:
     reason = "each torchvision is compiled for one version of torch"
     found = (environment, "torch", "torchvision", reason, f"torchvision==0.{matching}.*")
     if vision and vision.minor != matching:
-        yield _clash(*found)
+        yield _conflict(*found)
     elif "torchvision" in environment.base and not _changed(environment, "torchvision"):
         before = environment.base["torch"].version
         if before and before.release[:2] != torch.release[:2]:
-            yield as_warning(_clash(*found))
+            yield as_warning(_conflict(*found))
 
 
 @rule
@@ -185,13 +189,15 @@ def server_runs_on_this_transformers(context: CheckContext) -> Iterator[Finding]
     environment = environment_of(context)
     image, installed = environment.container, environment.installed.get("transformers")
     at = installed.by.line.location if installed and installed.by else None
-    toolkit = image and image.kind == "toolkit" and Version(image.version) < FIVE
+    toolkit = image and image.kind == "toolkit" and Version(image.version) < TRANSFORMERS_5
     if toolkit and not _changed(environment, _TOOLKIT):
         what = "The container's inference toolkit, which imports is_tf_available,"
-        yield from outlived(environment, what, FIVE, at)
+        yield from removed_support(environment, what, TRANSFORMERS_5, at)
     mlflow = environment.version("mlflow")
     if mlflow and mlflow < Version(MLFLOW_FOR_TRANSFORMERS_5) and _has_flavor(context):
-        yield from outlived(environment, f"The transformers flavor of MLflow {mlflow}", FIVE, at)
+        yield from removed_support(
+            environment, f"The transformers flavor of MLflow {mlflow}", TRANSFORMERS_5, at
+        )
 
 
 def _has_flavor(context: CheckContext) -> bool:

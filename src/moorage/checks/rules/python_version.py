@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from packaging.version import Version
 
 from moorage.catalog.features import FIRST_WHEELS, LEAST_PYTHON
-from moorage.catalog.problem import Problem
-from moorage.catalog.releases import needs_of
-from moorage.checks.context import CheckContext, Program
-from moorage.checks.environment import environment_of, floor_of, running_programs
-from moorage.checks.rules import as_warning, rule
+from moorage.catalog.releases import dependencies_of
+from moorage.checks.context import Program
+from moorage.checks.environment import environment_of, lower_bound, running_programs
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.rules.pins import CONFLICTING_REQUIREMENTS
-from moorage.core.findings import Finding
 
 _SYNTAX = {
     ast.NamedExpr: ("The := operator", "3.8"),
@@ -88,9 +86,9 @@ def python_suits_the_pins(context: CheckContext) -> Iterator[Finding]:
     environment = environment_of(context)
     if (python := environment.python) is None:
         return
-    for wanted in environment.wanted:
+    for wanted in environment.requirements:
         name, text, at = wanted.name, wanted.line.shown, wanted.line.location
-        needed = _least_python(name, floor_of(wanted.requirement.specifier))
+        needed = _least_python(name, lower_bound(wanted.requirement.specifier))
         facts = {"what": text, "name": name, "base": environment.name, "version": python}
         if needed and python < needed:
             yield PIN_NEEDS_NEWER_PYTHON.finding(at, needed=needed, **facts)
@@ -103,7 +101,7 @@ def python_suits_the_pins(context: CheckContext) -> Iterator[Finding]:
 def _least_python(package: str, version: Version | None) -> Version | None:
     if version is None:
         return None
-    if package == "transformers" and (needs := needs_of(version)):
+    if package == "transformers" and (needs := dependencies_of(version)):
         return Version(str(needs["python"]).removeprefix(">=").removesuffix(".0"))
     steps = LEAST_PYTHON.get(package, {}).items()
     return max((Version(p) for since, p in steps if version >= Version(since)), default=None)

@@ -7,18 +7,16 @@ from collections.abc import Iterator
 from os.path import exists
 
 from moorage.catalog import packages
-from moorage.catalog.problem import Problem
-from moorage.checks.context import CheckContext, RequirementLine, Requirements
+from moorage.checks.context import RequirementLine, Requirements
 from moorage.checks.environment import (
-    Wanted,
+    InstallRequirement,
+    applicable_requirements,
     environment_of,
-    files_brought,
     installed_files,
-    wanted_in,
+    known_files,
 )
 from moorage.checks.requirements import holds_password, is_archive
-from moorage.checks.rules import NOT_CHECKED, as_warning, rule
-from moorage.core.findings import Finding
+from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
 from moorage.core.wording import shorten
 
 _OPTION = re.compile(
@@ -105,7 +103,7 @@ def _path(
         yield found
     elif file.where.endswith(".txt"):
         beside = posixpath.normpath(posixpath.join(posixpath.dirname(file.where), path))
-        shipped = (posixpath.normpath(name) + "/" for name in files_brought(context))
+        shipped = (posixpath.normpath(name) + "/" for name in known_files(context))
         if not exists(beside) and not any(name.startswith(beside + "/") for name in shipped):  # noqa: PTH110
             yield found
 
@@ -149,12 +147,12 @@ def packages_exist(context: CheckContext) -> Iterator[Finding]:
     python = environment_of(context).python
     for file in installed_files(context):
         other_index = any(_OTHER_INDEX.match(line.text) for line in file.lines)
-        for wanted in wanted_in([file], python):
+        for wanted in applicable_requirements([file], python):
             if wanted.line.requirement and not wanted.requirement.url:
                 yield from _unpublished(wanted, other_index)
 
 
-def _unpublished(wanted: Wanted, other_index: bool) -> Iterator[Finding]:
+def _unpublished(wanted: InstallRequirement, other_index: bool) -> Iterator[Finding]:
     name, line = wanted.name, wanted.line
     if right := packages.MISNAMED.get(name):
         yield _invalid(MISWRITTEN_LINE, line, f"the package is published as {right}", right=right)

@@ -4,38 +4,33 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from moorage.catalog.problem import Problem
-from moorage.catalog.problems.loading import TASK_MISMATCH
+from moorage.catalog.problems.loading import TASK_MISMATCH, TASK_NOT_INFERRED, UNKNOWN_TASK
 from moorage.catalog.servers import STOCK_TASKS, TASK_BY_ENDING
 from moorage.catalog.tasks import TASKS, Task, find_task, infer_task, language_pair
-from moorage.checks.context import CheckContext
 from moorage.checks.hosting import (
     all_calls,
     architecture_of,
     asked_task,
     hooks_of,
-    place_of,
+    location_of,
     server_of,
     task_of,
 )
-from moorage.checks.rules import as_warning, rule
+from moorage.checks.rules import CheckContext, Finding, as_warning, rule
 from moorage.checks.rules.body_prompt import image_token
-from moorage.core.findings import Finding, MoorageError
+from moorage.core.findings import MoorageError
 from moorage.core.wording import choices, shorten
 from moorage.planning.gguf import gguf_task
 
-STOCK_UNKNOWN_TASK = Problem(
-    "unknown-task",
-    "task",
-    "HF_TASK is '{task}', which is no pipeline of transformers.",
-    "{choices}",
+STOCK_UNKNOWN_TASK = UNKNOWN_TASK.variant(
+    message="HF_TASK is '{task}', which is no pipeline of transformers.", fix="{choices}"
 )
 STOCK_EMBEDDING_TASK = STOCK_UNKNOWN_TASK.variant(fix="Use feature-extraction.")
 
 
 @rule
 def task_is_known(context: CheckContext) -> Iterator[Finding]:
-    name, at = asked_task(context), place_of(context, "HF_TASK")
+    name, at = asked_task(context), location_of(context, "HF_TASK")
     if not name or not _server_loads(context):
         return
     if server_of(context) == "moorage":
@@ -49,11 +44,9 @@ def task_is_known(context: CheckContext) -> Iterator[Finding]:
         yield problem.finding(at, task=shorten(name, 100), choices=choices(name, STOCK_TASKS))
 
 
-STOCK_TASK_NOT_INFERRED = Problem(
-    "task-not-inferred",
-    "task",
-    "HF_TASK is not set, and the toolkit cannot tell the task of a {architecture}.",
-    "Set HF_TASK={task}.",
+STOCK_TASK_NOT_INFERRED = TASK_NOT_INFERRED.variant(
+    message="HF_TASK is not set, and the toolkit cannot tell the task of a {architecture}.",
+    fix="Set HF_TASK={task}.",
 )
 WRONG_INFERRED_TASK = TASK_MISMATCH.variant(
     message="Without HF_TASK the toolkit infers {task}, but {model} is a model for {actual}.",
@@ -103,7 +96,7 @@ def task_suits_model(context: CheckContext) -> Iterator[Finding]:
     plain = not (model.adapter_config or context.adapters or "auto_map" in model.config)
     actual = TASKS.get(model.task or "")
     if plain and actual and not model.gguf and not _suits(task, actual):
-        at, architecture = place_of(context, "HF_TASK"), architecture_of(model)
+        at, architecture = location_of(context, "HF_TASK"), architecture_of(model)
         finding = WRONG_TASK.finding(at, task=task.name, model=architecture, actual=actual.name)
         certain = task.medium != actual.medium or not context.is_stock
         yield as_warning(finding, when=not certain or task.family == "seq2seq")
@@ -121,7 +114,7 @@ CHAT_MODEL_AS_CAPTIONER = TASK_MISMATCH.variant(
 def chat_vision_task(context: CheckContext) -> Iterator[Finding]:
     captions = asked_task(context) == "image-to-text" and server_of(context) == "toolkit"
     if captions and _server_loads(context) and image_token(context):
-        yield CHAT_MODEL_AS_CAPTIONER.finding(place_of(context, "HF_TASK"))
+        yield CHAT_MODEL_AS_CAPTIONER.finding(location_of(context, "HF_TASK"))
 
 
 VISION_MODEL_AS_MLFLOW_CHAT = TASK_MISMATCH.variant(

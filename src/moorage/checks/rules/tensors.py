@@ -5,23 +5,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from moorage.artifact.model_files import ModelFiles
-from moorage.catalog.problem import Problem
 from moorage.catalog.problems.loading import (
+    INCOMPLETE_CHECKPOINT,
+    SAVED_WITH_LORA,
     UNINITIALISED_WEIGHTS,
     UNUSED_WEIGHTS,
     WEIGHT_SHAPE_MISMATCH,
 )
-from moorage.checks.context import CheckContext
 from moorage.checks.hosting import (
     architecture_of,
     is_causal_lm,
     loaded_models,
+    loader_of,
     loads_as_saved,
-    server_kind,
 )
-from moorage.checks.rules import as_warning, rule
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.vocabulary import EMBEDDING
-from moorage.core.findings import Finding
 from moorage.core.wording import some
 
 # Every layer of these has the same tensors, under Llama's names and of the plain sizes.
@@ -48,18 +47,13 @@ def tensors_match_the_config(context: CheckContext) -> Iterator[Finding]:
         checks += [] if is_base or model.adapter_config else [_head]
         # Each of these would set off the ones after it.
         if finding := next(filter(None, (check(model) for check in checks)), None):
-            tolerated = finding.code == UNUSED_WEIGHTS.code and server_kind(context) != "moorage"
+            tolerated = finding.code == UNUSED_WEIGHTS.code and loader_of(context) != "moorage"
             certain = (loads_as_saved(context) or context.mlflow) and not tolerated
             yield as_warning(finding, when=not certain)
 
 
 def _number(config: dict[str, Any], *names: str) -> int | None:
     return next((config[name] for name in names if type(config.get(name)) is int), None)
-
-
-INCOMPLETE_CHECKPOINT = UNINITIALISED_WEIGHTS.variant(
-    fix="Use a checkpoint that was saved whole and trained for this task."
-)
 
 
 def _lacking(problem: Problem, model: ModelFiles, names: list[str], detail: str = "") -> Finding:
@@ -94,9 +88,7 @@ def _empty(model: ModelFiles) -> Finding | None:
 
 # By the pattern that a wrapper leaves in the names of the tensors.
 _WRAPPERS = {
-    r"^base_model\.model\.|\.(lora_A|base_layer)\.": UNINITIALISED_WEIGHTS.variant(
-        fix="It was saved with its LoRA layers in place: call merge_and_unload() first."
-    ),
+    r"^base_model\.model\.|\.(lora_A|base_layer)\.": SAVED_WITH_LORA,
     r"^module\.": UNINITIALISED_WEIGHTS.variant(
         fix="It was saved inside DataParallel: save model.module instead."
     ),

@@ -4,15 +4,13 @@ import re
 from collections.abc import Iterator
 
 from moorage.artifact.model_files import ModelFiles
-from moorage.catalog.problem import Problem
 from moorage.catalog.problems.loading import MISSING_TOKENIZER
 from moorage.catalog.tasks import TASKS
-from moorage.checks.context import CheckContext
-from moorage.checks.hosting import calls_named, loads_as_saved, served_models, server_kind
-from moorage.checks.rules import as_warning, rule
+from moorage.checks.hosting import calls_named, loader_of, loads_as_saved, served_models
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.rules.model_layout import MODEL_IN_SUBFOLDER
 from moorage.checks.vocabulary import VOCABULARY, embedding_rows, tokenizer_home, vocabulary_of
-from moorage.core.findings import Finding, MoorageError
+from moorage.core.findings import MoorageError
 from moorage.core.wording import some
 
 # These spell with bytes or characters, and have no vocabulary file.
@@ -43,7 +41,7 @@ def tokenizer_is_present(context: CheckContext) -> Iterator[Finding]:
 
 def _is_elsewhere(context: CheckContext, model: ModelFiles) -> bool:
     """Whether the user's script takes the tokenizer from another model."""
-    if server_kind(context) != "script" and not context.handler:
+    if loader_of(context) != "script" and not context.handler:
         return False
     loads = list(calls_named(context, "from_pretrained"))
     sources = {c.arguments[0] for c in loads if c.arguments and isinstance(c.arguments[0], str)}
@@ -72,7 +70,7 @@ def _absent_tokenizer(context: CheckContext, model: ModelFiles) -> Iterator[Find
     elif present == {"vocab.json"} and model.config.get("model_type") in _BYTE_LEVEL_BPE:
         if not model.file("merges.txt"):
             yield lacking("vocab.json needs its merges.txt, and there is no tokenizer.json.")
-    elif "tokenizer.json" not in present and server_kind(context) == "tgi":
+    elif "tokenizer.json" not in present and loader_of(context) == "tgi":
         cause = "TGI reads tokenizer.json, and not every version can make one."
         yield as_warning(lacking(cause))
 

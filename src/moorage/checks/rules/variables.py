@@ -5,23 +5,21 @@ import re
 from collections.abc import Collection, Iterator
 
 from moorage.artifact.locate import is_hub_id
-from moorage.catalog import limits, servers
+from moorage.catalog import platforms, servers
 from moorage.catalog.platforms import PLATFORMS, SAGEMAKER
-from moorage.catalog.problem import Problem
 from moorage.catalog.problems.handler import IGNORED_SETTING, SCRIPT_NOT_RUN
-from moorage.catalog.variables import DTYPES, NO_EFFECT, QUANTIZE, TRUTHS
-from moorage.checks.context import Call, CheckContext, Symbol
+from moorage.catalog.servers import BOOLEANS, DTYPES, NO_EFFECT, QUANTIZE
+from moorage.checks.context import Call, Symbol
 from moorage.checks.footprint import context_length
 from moorage.checks.hosting import (
-    count_of,
+    env_count,
+    env_text,
     instance_of,
-    place_of,
+    location_of,
     server_of,
-    text_of,
     written_strings,
 )
-from moorage.checks.rules import as_warning, platform_rule, rule
-from moorage.core.findings import Finding
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, platform_rule, rule
 from moorage.core.wording import choices, shorten
 
 _READ = {
@@ -55,7 +53,7 @@ def values_are_valid(context: CheckContext) -> Iterator[Finding]:
     server = server_of(context) or ""
     # A method that exists nowhere is worth naming even where the variable is ignored.
     for name in sorted(_READ[server] | {"HF_MODEL_QUANTIZE"} if server in _READ else ()):
-        value, valid = text_of(context, name), _valid_values(server, name)
+        value, valid = env_text(context, name), _valid_values(server, name)
         if not value:
             continue
         if valid and value.lower() not in valid:
@@ -64,11 +62,13 @@ def values_are_valid(context: CheckContext) -> Iterator[Finding]:
             hint = "Accepted: a whole number."
         else:
             continue
-        at = place_of(context, name)
+        at = location_of(context, name)
         finding = INVALID_VARIABLE.finding(at, name=name, value=shorten(value, 100), hint=hint)
         yield as_warning(finding, when=name not in _READ[server])
-    if server == "moorage" and TRUTHS.get(str(text_of(context, "SAGEMAKER_MULTI_MODEL")).lower()):
-        yield MULTI_MODEL.finding(place_of(context, "SAGEMAKER_MULTI_MODEL"))
+    if server == "moorage" and BOOLEANS.get(
+        str(env_text(context, "SAGEMAKER_MULTI_MODEL")).lower()
+    ):
+        yield MULTI_MODEL.finding(location_of(context, "SAGEMAKER_MULTI_MODEL"))
 
 
 MISSPELT_VARIABLE = Problem(
@@ -105,7 +105,7 @@ def names_are_read(context: CheckContext) -> Iterator[Finding]:
     for name, value in context.deployment.env.items():
         if value == "" or name in mentioned:
             continue
-        at = place_of(context, name)
+        at = location_of(context, name)
         if server == "moorage" and name in NO_EFFECT:
             yield IGNORED_SETTING.finding(at, name=name, reason=NO_EFFECT[name])
         elif name in _READ["moorage"] - _READ[server]:
@@ -153,25 +153,29 @@ def platform_accepts_variables(context: CheckContext) -> Iterator[Finding]:
     if len(env) > most:
         yield TOO_MANY_VARIABLES.finding(platform=platform.title, count=len(env), most=most)
     for name, value in env.items():
-        at, kind = place_of(context, name), type(value).__name__
+        at, kind = location_of(context, name), type(value).__name__
         if not isinstance(value, str | Symbol | Call):
             yield VALUE_NOT_TEXT.finding(at, platform=platform.title, name=name, kind=kind)
         elif platform is SAGEMAKER and not re.fullmatch(r"[a-zA-Z_]\w{0,1023}", name, re.ASCII):
             yield INVALID_NAME.finding(at, name=shorten(name, 60))
-        elif platform is SAGEMAKER and len(text_of(context, name) or "") > limits.VARIABLE_BYTES:
-            yield VALUE_TOO_LONG.finding(at, name=name, most=limits.VARIABLE_BYTES)
+        elif (
+            platform is SAGEMAKER and len(env_text(context, name) or "") > platforms.VARIABLE_BYTES
+        ):
+            yield VALUE_TOO_LONG.finding(at, name=name, most=platforms.VARIABLE_BYTES)
 
 
 @platform_rule(SAGEMAKER)
 def sagemaker_accepts_settings(context: CheckContext) -> Iterator[Finding]:
-    sizes = (len(name + (text_of(context, name) or "")) for name in context.deployment.env)
-    if sum(sizes) > limits.ALL_VARIABLES_BYTES:
+    sizes = (len(name + (env_text(context, name) or "")) for name in context.deployment.env)
+    if sum(sizes) > platforms.ALL_VARIABLES_BYTES:
         yield VARIABLES_TOO_LARGE.finding()
-    for name, valid in limits.SETTING_RANGES.items():
+    for name, valid in platforms.SETTING_RANGES.items():
         if isinstance(value := context.deployment.settings.get(name), int) and value not in valid:
             steps = f", in steps of {valid.step}" if valid.step > 1 else ""
             facts = {"low": valid[0], "high": valid[-1], "steps": steps}
-            yield PLATFORM_LIMIT.finding(place_of(context, name), name=name, value=value, **facts)
+            yield PLATFORM_LIMIT.finding(
+                location_of(context, name), name=name, value=value, **facts
+            )
 
 
 PLACEHOLDER_TOKEN = Problem(
@@ -187,9 +191,9 @@ PLACEHOLDER_TOKEN = Problem(
 @rule
 def tokens_are_real(context: CheckContext) -> Iterator[Finding]:
     for name in servers.TOKEN_VARIABLES:
-        value = text_of(context, name) or ""
+        value = env_text(context, name) or ""
         if _PLACEHOLDER.search(value) and not value.startswith("{{secrets/"):
-            yield PLACEHOLDER_TOKEN.finding(place_of(context, name), name=name)
+            yield PLACEHOLDER_TOKEN.finding(location_of(context, name), name=name)
 
 
 MISSING_VARIABLE = Problem(
@@ -215,7 +219,7 @@ TGI_MODEL_DATA_UNUSED = MODEL_DATA_UNUSED.variant(fix="Set HF_MODEL_ID=/opt/ml/m
 
 @rule
 def model_is_the_one_meant(context: CheckContext) -> Iterator[Finding]:
-    name, server = text_of(context, "HF_MODEL_ID"), server_of(context)
+    name, server = env_text(context, "HF_MODEL_ID"), server_of(context)
     data = next((each for each in context.deployment.model_names if each.startswith("s3:")), None)
     # An artifact that is seen to hold only code goes well with a model from the Hub.
     local = next((m for m in context.models if m.snapshot.kind != "hub" and m.stored_bytes), None)
@@ -225,10 +229,10 @@ def model_is_the_one_meant(context: CheckContext) -> Iterator[Finding]:
         data = None
     if name and data and is_hub_id(name) and server in _READ:
         problem = TGI_MODEL_DATA_UNUSED if server == "tgi" else MODEL_DATA_UNUSED
-        yield problem.finding(place_of(context, "HF_MODEL_ID"), name=name, data=data)
+        yield problem.finding(location_of(context, "HF_MODEL_ID"), name=name, data=data)
     env = context.deployment.env
     if server == "tgi" and env and not env.keys() & {"HF_MODEL_ID", "MODEL_ID"}:
-        yield MISSING_VARIABLE.finding(place_of(context, "container"))
+        yield MISSING_VARIABLE.finding(location_of(context, "container"))
 
 
 HOOKS_IGNORED = SCRIPT_NOT_RUN.variant(
@@ -263,7 +267,7 @@ def token_limits_agree(context: CheckContext) -> Iterator[Finding]:
     server = server_of(context)
     if server not in ("tgi", "moorage"):
         return
-    prompt = "MAX_INPUT_TOKENS" if text_of(context, "MAX_INPUT_TOKENS") else "MAX_INPUT_LENGTH"
+    prompt = "MAX_INPUT_TOKENS" if env_text(context, "MAX_INPUT_TOKENS") else "MAX_INPUT_LENGTH"
     total, window = "MAX_TOTAL_TOKENS", "the model's context"
     # Each name with what bounds it, and the room that must be left between them.
     bounds = [(total, window, 0)]
@@ -271,11 +275,11 @@ def token_limits_agree(context: CheckContext) -> Iterator[Finding]:
         bounds += [(prompt, total, 1), (total, "MAX_BATCH_TOTAL_TOKENS", 0)]
         bounds += [(prompt, "MAX_BATCH_PREFILL_TOKENS", 0)]
     for name, other, gap in bounds:
-        value = count_of(context, name)
-        limit = context_length(context) if other == window else count_of(context, other)
+        value = env_count(context, name)
+        limit = context_length(context) if other == window else env_count(context, other)
         if value and limit and value > limit - gap:
             finding = TOKEN_LIMITS.finding(
-                place_of(context, name),
+                location_of(context, name),
                 name=name,
                 value=value,
                 relation="below" if gap else "at most",
@@ -295,7 +299,7 @@ GPU_COUNT_IMPOSSIBLE = Problem(
 
 @rule
 def gpu_count_is_possible(context: CheckContext) -> Iterator[Finding]:
-    instance, count = instance_of(context), count_of(context, "SM_NUM_GPUS", "NUM_SHARD")
+    instance, count = instance_of(context), env_count(context, "SM_NUM_GPUS", "NUM_SHARD")
     if server_of(context) != "tgi" or not (instance and instance.gpus and count):
         return
     heads = context.model.whole.config.get("num_attention_heads") if context.model else None
@@ -305,18 +309,18 @@ def gpu_count_is_possible(context: CheckContext) -> Iterator[Finding]:
         reason = f"that does not divide the model's {heads} attention heads"
     else:
         return
-    name = "SM_NUM_GPUS" if text_of(context, "SM_NUM_GPUS") else "NUM_SHARD"
+    name = "SM_NUM_GPUS" if env_text(context, "SM_NUM_GPUS") else "NUM_SHARD"
     right = max(
         n for n in range(1, instance.gpus + 1) if not isinstance(heads, int) or not heads % n
     )
     yield GPU_COUNT_IMPOSSIBLE.finding(
-        place_of(context, name), name=name, count=count, reason=reason, right=right
+        location_of(context, name), name=name, count=count, reason=reason, right=right
     )
 
 
 def _valid_values(server: str, name: str) -> Collection[str]:
     if name.endswith("TRUST_REMOTE_CODE"):
-        return ("true", "false") if server == "tgi" else TRUTHS
+        return ("true", "false") if server == "tgi" else BOOLEANS
     if name.endswith("QUANTIZE"):
         return QUANTIZE if server == "moorage" else servers.TGI_QUANTIZE
     if name == "DTYPE":

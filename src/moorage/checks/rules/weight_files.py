@@ -6,14 +6,11 @@ from dataclasses import replace
 
 from moorage.artifact.layout import MODEL_WEIGHTS, WEIGHT_SUFFIXES, is_gguf
 from moorage.artifact.model_files import ModelFiles
-from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import MISSING_WEIGHTS
-from moorage.checks.context import CheckContext
 from moorage.checks.environment import version_of
-from moorage.checks.hosting import loaded_models, loads_as_saved, model_fn, server_kind
-from moorage.checks.rules import NOT_CHECKED, as_warning, rule
+from moorage.checks.hosting import loaded_models, loader_of, loads_as_saved, model_fn
+from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.rules.model_layout import MODEL_IN_SUBFOLDER
-from moorage.core.findings import Finding
 from moorage.core.wording import some
 
 _SHARD = re.compile(r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)")
@@ -60,7 +57,7 @@ def weights_are_present(context: CheckContext) -> Iterator[Finding]:
 
 
 def _in_place_of_weights(context: CheckContext, model: ModelFiles) -> Iterator[Finding]:
-    names, kind = model.names, server_kind(context)
+    names, kind = model.names, loader_of(context)
     if kind in ("tgi", "lmi", "vllm") and any(name.endswith(".safetensors") for name in names):
         return  # These take whatever has the suffix.
     for pattern, form, problem in _OTHER_FORMATS:
@@ -83,8 +80,7 @@ def _in_place_of_weights(context: CheckContext, model: ModelFiles) -> Iterator[F
     found = f", and found only {some(others)}" if others else ""
     if any(map(_SHARD.fullmatch, others)):
         found += ", without their index"
-    expected = "model.safetensors, pytorch_model.bin or an index of shards"
-    yield MISSING_WEIGHTS.finding(model.where(), expected=expected, found=found)
+    yield MISSING_WEIGHTS.finding(model.where(), found=found)
 
 
 def _has_tensorflow(context: CheckContext) -> bool:
@@ -171,7 +167,7 @@ def pickles_suit_the_server(context: CheckContext) -> Iterator[Finding]:
         name = model.weights_name or ""
         if not name.startswith("pytorch_model"):
             continue
-        if server_kind(context) == "tgi" and model.snapshot.kind != "hub":
+        if loader_of(context) == "tgi" and model.snapshot.kind != "hub":
             yield PICKLE_ON_TGI.finding(model.where(name), name=name, form="a pickle", server="TGI")
         elif not any(_damage(model)):
             yield PICKLED_WEIGHTS.finding(model.where(name))

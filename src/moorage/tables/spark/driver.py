@@ -18,8 +18,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from moorage.catalog.problems.batching import SPARK_JOB_FAILED, SPARK_UNAVAILABLE
 from moorage.catalog.problems.loading import INVALID_OPTION, MISSING_EXTRA
-from moorage.catalog.problems.spark import SPARK_JOB_FAILED, SPARK_UNAVAILABLE
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.logs import debugging
 from moorage.core.options import ModelOptions

@@ -10,8 +10,13 @@ from typing import Any
 
 import httpx
 
-from moorage.catalog.problems.deploying import CLOUD_REFUSED, NO_SUCH_ENDPOINT, REQUEST_FAILED
-from moorage.catalog.problems.deploying_databricks import GRANT_MISSING, WORKSPACE_LOGIN
+from moorage.catalog.problems.deploying import (
+    CLOUD_REFUSED,
+    GRANT_MISSING,
+    NO_SUCH_ENDPOINT,
+    REQUEST_FAILED,
+    WORKSPACE_LOGIN,
+)
 from moorage.core.findings import MoorageError, StatusError
 from moorage.core.wording import cause, shorten
 from moorage.targets.answers import parsed

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from moorage.catalog.problems.deploying_databricks import MODEL_TAKEN
+from moorage.catalog.problems.deploying import MODEL_TAKEN
 from moorage.targets.databricks import resources
 from moorage.targets.databricks.workspace import AbsentError, Json, Workspace
 from moorage.targets.deployment import DeploymentSpec, ModelArtifact, is_secret

@@ -5,7 +5,7 @@ import json
 import re
 
 from moorage.catalog.platforms import DATABRICKS
-from moorage.catalog.problems.deploying_databricks import LITERAL_SECRET
+from moorage.catalog.problems.deploying import LITERAL_SECRET
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.targets.databricks.workspace import Json
 from moorage.targets.deployment import OWNER_TAG, TASK_TAG, VERIFIED_TAG, DeploymentSpec, is_secret

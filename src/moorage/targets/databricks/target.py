@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from moorage.artifact.package import Manifest
 from moorage.catalog.platforms import DATABRICKS
-from moorage.catalog.problems.databricks import SCRIPT_NOT_PORTABLE
 from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.packages import SCRIPT_NOT_PORTABLE
 from moorage.catalog.tasks import Task, find_task
 from moorage.core.options import ModelOptions
 from moorage.engines.vllm.spec import SPEC as VLLM

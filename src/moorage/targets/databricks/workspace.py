@@ -8,8 +8,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from moorage.catalog.problems.deploying import CLOUD_REFUSED
-from moorage.catalog.problems.deploying_databricks import GRANT_MISSING, WORKSPACE_LOGIN
+from moorage.catalog.problems.deploying import CLOUD_REFUSED, GRANT_MISSING, WORKSPACE_LOGIN
 from moorage.catalog.problems.loading import MISSING_EXTRA
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause

@@ -9,7 +9,7 @@ from typing import Any
 import botocore.loaders
 import botocore.regions
 
-from moorage.catalog import limits
+from moorage.catalog import platforms
 from moorage.catalog.containers import (
     ACCOUNTS,
     TOOLKIT_REPOSITORY,
@@ -126,7 +126,9 @@ def _on_gpu(spec: DeploymentSpec) -> bool:
 def _model(spec: DeploymentSpec, region: str, model_uri: str) -> Json:
     settings = spec.settings
     body = (
-        {"MMS_MAX_REQUEST_SIZE": str(limits.ASYNC_BODY)} if settings.get("mode") == "async" else {}
+        {"MMS_MAX_REQUEST_SIZE": str(platforms.ASYNC_BODY)}
+        if settings.get("mode") == "async"
+        else {}
     )
     container: Json = {
         "Image": image_uri(spec, region),
@@ -167,7 +169,7 @@ def _config(spec: DeploymentSpec, answers: str) -> Json:
     # An instance's own disk has its own key and size, and SageMaker refuses others.
     if not instance.has_local_disk:
         config |= key
-        if (gigabytes := spec.size // 10**9 + 10) > limits.DEFAULT_VOLUME_GB:
+        if (gigabytes := spec.size // 10**9 + 10) > platforms.DEFAULT_VOLUME_GB:
             variant["VolumeSizeInGB"] = min(512, gigabytes)
     if settings.get("mode") == "async":
         places = {"S3OutputPath": f"{answers}output/", "S3FailurePath": f"{answers}failure/"}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moorage.artifact.package import RUNTIME
-from moorage.catalog import limits
+from moorage.catalog import platforms
 from moorage.catalog.platforms import SAGEMAKER
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.core.options import ModelOptions
@@ -35,7 +35,7 @@ class SageMakerTarget(Target):
     name = SAGEMAKER.name
     environment = ENVIRONMENT
     startup_timeout = 480
-    request_timeout = limits.REQUEST_SECONDS
+    request_timeout = platforms.REQUEST_SECONDS
     deploy_options = (
         *("region", "profile", "role", "bucket", "kms_key", "image_uri", "mode", "memory"),
         *("instances", "max_instances", "subnet", "security_group", "network_isolation"),

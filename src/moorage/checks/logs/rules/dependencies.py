@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from moorage.catalog.problem import Problem
-from moorage.catalog.problems.versions import RELATIVE_IMPORT
-from moorage.catalog.releases import span_of
+from moorage.catalog.problems.handler import RELATIVE_IMPORT
+from moorage.catalog.releases import release_range
 from moorage.checks.logs.rule import MAX_MATCHES, LogRule, Rank, Signature
 
 # The toolkit passes on only the exception's text, which for a KeyError is the quoted key.
@@ -197,7 +197,7 @@ LIBRARY_TOO_OLD = LogRule(
 def _bare_model_types(text: bytes) -> Iterator[re.Match[bytes]]:
     """Find a KeyError for a model type that older releases of transformers lack."""
     for match in itertools.islice(_BARE_KEY.finditer(text), MAX_MATCHES):
-        span = span_of("model_types", match["name"].decode())
+        span = release_range("model_types", match["name"].decode())
         if span and span.added.major:
             yield match
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from moorage.checks.context import UNKNOWN, Call, Import, Symbol
 from moorage.checks.programs import values
-from moorage.checks.programs.expressions import Expressions
+from moorage.checks.programs.expressions import ExpressionEvaluator
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -24,7 +24,7 @@ class _Definition:
     owner: str | None
 
 
-class Flow(Expressions):
+class Interpreter(ExpressionEvaluator):
     def __init__(self, locate: Callable[[int], str]) -> None:
         super().__init__(locate)
         self.imports: list[Import] = []

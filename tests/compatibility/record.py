@@ -17,9 +17,6 @@ from compatibility import models, stored, surface
 
 import moorage
 
-# Each option differs from its default, so that a test can see whether the package's is used.
-_PACKED = {"task": "text-generation", "max_context": 128, "max_batch": 3, "cache_memory": "16MB"}
-
 
 def record_surface(folder, scratch):
     pages = (Path(moorage.__file__).parents[2] / "docs").rglob("*.md")
@@ -32,25 +29,8 @@ def record_surface(folder, scratch):
 
 
 def record_packages(folder, scratch):
-    package = moorage.pack(
-        scratch / "alphabet",
-        target="sagemaker",
-        output=scratch / "sagemaker",
-        adapter={"tuned": scratch / "lora"},
-        keep_adapters=True,
-        engine="transformers",
-        dtype="float32",
-        **_PACKED,
-    )
-    stored.store_package(package.path, folder / "sagemaker")
-    package = moorage.pack(
-        scratch / "alphabet.gguf",
-        target="databricks",
-        output=scratch / "databricks",
-        engine="llama.cpp",
-        **_PACKED,
-    )
-    stored.store_package(package.path, folder / "databricks")
+    for target in stored.PACKAGES:
+        stored.store_package(stored.pack(scratch, target), folder / target)
 
 
 def record_journals(folder, scratch):

@@ -21,11 +21,24 @@ _HOOKS, _HOOKS_STUB = "code/inference.py", b'raise AssertionError("The hooks wer
 # Added to each stored name, so that no formatter or dependency updater touches the file.
 _SUFFIX = ".stored"
 
+# Each option differs from its default, so that a test can see whether the package's is used.
+_PACK_OPTIONS = {
+    "task": "text-generation",
+    "max_context": 128,
+    "max_batch": 3,
+    "cache_memory": "16MB",
+}
+# For each target, the model and the options that differ.
+PACKAGES = {
+    "sagemaker": ("alphabet", {"engine": "transformers", "dtype": "float32"}),
+    "databricks": ("alphabet.gguf", {"engine": "llama.cpp"}),
+}
+
 # The second row is skipped, and the third fails, as it is longer than the context.
 TABLE = ["abc", "", "x" * 300, "Grüße, {m", "wx", "k", "pq"]
 FINISHED_ROWS = 4
 BATCH_OPTIONS = {"system": "Go on.", "max_new_tokens": 3, "seed": 7, "max_context": 128}
-# For each journal, the model and the options that differ. A folder's identity is found differently.
+# The model and options of each journal. A file and a folder are identified differently.
 JOURNALS = {
     "gguf": ("alphabet.gguf", {"engine": "llama.cpp", "parameters": {"stop": ["z"]}}),
     "folder": ("alphabet", {"engine": "transformers", "dtype": "float32"}),
@@ -34,6 +47,21 @@ JOURNALS = {
 
 def _generated():
     return {hashlib.sha256(content).hexdigest(): content for content in models.files().values()}
+
+
+def pack(folder, target):
+    """The call whose package is stored. `folder` holds the generated models."""
+    model, options = PACKAGES[target]
+    if model == "alphabet":
+        options = options | {"adapter": {"tuned": folder / "lora"}, "keep_adapters": True}
+    output = folder / target
+    return moorage.pack(
+        folder / model, target=target, output=output, **_PACK_OPTIONS, **options
+    ).path
+
+
+def read_manifest(folder):
+    return json.loads((folder / f"moorage.json{_SUFFIX}").read_bytes())
 
 
 def store_package(package, folder):

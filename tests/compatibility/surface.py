@@ -127,14 +127,14 @@ def _parameter(position, parameter):
 
 
 def commands():
-    """In a process of its own, since the command sets up logging."""
+    """This runs in a process of its own, because the command sets up logging."""
     code = f"import sys; sys.path.append({_TESTS!r}); from compatibility import surface"
     program = [sys.executable, "-c", f"{code}; surface.print_commands()"]
     return json.loads(subprocess.check_output(program))
 
 
 def print_commands():
-    """Runs `python -m moorage`, and takes the application just before it parses anything."""
+    """Run `python -m moorage`, and take the application just before it parses anything."""
     with mock.patch.object(typer.Typer, "__call__", autospec=True) as call:
         runpy.run_module("moorage", run_name="__main__")
     top, found = typer.main.get_command(call.call_args.args[0]), {}
@@ -167,7 +167,7 @@ def option_values(model):
 
 
 def finding_codes(candidates):
-    """Those of the candidates that `explain` knows."""
+    """Describe those of the candidates that `explain` knows."""
     found = {}
     for code in candidates:
         with suppress(moorage.MoorageError):
@@ -216,7 +216,7 @@ def describe(folder, variable_names, codes):
 
 
 def supplied_modules(context):
-    """Runs in a user's script, which alone can import these."""
+    """This runs in a user's script, which alone can import the toolkit's modules."""
     found = {f"context.{name}": ["attribute"] for name in dir(context) if name[0] != "_"}
     modules = [importlib.import_module(name) for name in SUPPLIED]
     for package in list(modules):
@@ -230,7 +230,7 @@ def supplied_modules(context):
 
 
 def _defined_in(module):
-    """With the functions that begin with an underscore, as scripts call some of the toolkit's."""
+    """Functions with a leading underscore count too, as scripts call some of the toolkit's."""
     source = Path(module.__file__).read_text("utf-8")
     return [
         "".join(name) for name in re.findall(r"(?m)^(?:def|class) (\w+)|^([^\W_]\w*) =", source)
@@ -239,7 +239,7 @@ def _defined_in(module):
 
 @contextmanager
 def _script_server(folder):
-    """Serves a script that describes the supplied modules. Also gives the variables read."""
+    """Serve a script that describes the supplied modules, and note the variables read."""
     (folder / "model" / "code").mkdir(parents=True)
     (folder / "model" / "code" / "inference.py").write_text(_SCRIPT)
     read, lookup = set(), type(os.environ).__getitem__
@@ -258,7 +258,7 @@ def _script_server(folder):
         mock.patch.dict(os.environ, clean, clear=True),
         mock.patch.object(type(os.environ), "__getitem__", noting),
     ):
-        # With no model named and a port that is taken from the environment, it reads the most.
+        # The server reads the most variables when it is given neither a model nor a port.
         os.environ |= {"SAGEMAKER_BASE_DIR": str(folder), "SAGEMAKER_BIND_TO_PORT": "0"}
         server = moorage.serve(host="127.0.0.1", background=True)
     with server:

@@ -2,6 +2,7 @@
 
 import csv
 import gc
+import json
 import sqlite3
 import sys
 from contextlib import closing
@@ -13,11 +14,21 @@ from compatibility import stored
 import moorage
 
 
-@pytest.mark.parametrize("target", ["sagemaker", "databricks"])
+@pytest.mark.parametrize("target", stored.PACKAGES)
 def test_a_package_is_checked_and_found_sound(release, target, tmp_path):
     package = stored.restore_package(release / target, tmp_path / "package")
     findings = moorage.check(package, target=target).findings
     assert [finding for finding in findings if finding.severity in ("error", "warning")] == []
+
+
+@pytest.mark.parametrize("target", stored.PACKAGES)
+def test_a_new_package_has_all_that_the_release_wrote(release, target, generated):
+    released = stored.read_manifest(release / target)
+    current = json.loads((stored.pack(generated, target) / "moorage.json").read_bytes())
+    assert released.pop("files").keys() <= current["files"].keys()
+    assert released.pop("options").items() <= current["options"].items()
+    del released["moorage_version"]
+    assert {key: current.get(key, "missing") for key in released} == released
 
 
 @pytest.mark.slow

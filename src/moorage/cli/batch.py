@@ -20,7 +20,7 @@ _BAR_SECONDS = 0.1
 _LINE_SECONDS = 15
 
 
-def _text(metavar: str, text: str, panel: str | None = None) -> Any:
+def _flag(metavar: str, text: str, panel: str | None = None) -> Any:
     return typer.Option(metavar=metavar, help=text, rich_help_panel=panel)
 
 
@@ -31,24 +31,24 @@ def batch(
         str, typer.Argument(metavar="INPUT", help="CSV, TSV, JSON Lines, Parquet or xlsx.")
     ],
     output: Annotated[str, typer.Option("--output", "-o", help="In any of those formats.")],
-    prompt: Annotated[str, _text("TEMPLATE", "Such as 'Summarise: {column}'.")] = "",
-    system: Annotated[str | None, _text("TEMPLATE", "A system message.")] = None,
-    image_column: Annotated[str | None, _text("COLUMN", "Paths or URLs of images.")] = None,
-    schema: Annotated[str | None, _text("FILE|JSON", "Each property becomes a column.")] = None,
-    max_new_tokens: Annotated[int | None, _text("N", "The longest answer.")] = None,
-    temperature: Annotated[float | None, _text("T", "Greedy unless given.")] = None,
-    seed: Annotated[int, _text("N", "Each row's seed comes from this and its number.")] = 0,
-    parameter: Annotated[list[str] | None, _text("KEY=VALUE", "As /invocations takes it.")] = None,
+    prompt: Annotated[str, _flag("TEMPLATE", "Such as 'Summarise: {column}'.")] = "",
+    system: Annotated[str | None, _flag("TEMPLATE", "A system message.")] = None,
+    image_column: Annotated[str | None, _flag("COLUMN", "Paths or URLs of images.")] = None,
+    schema: Annotated[str | None, _flag("FILE|JSON", "Each property becomes a column.")] = None,
+    max_new_tokens: Annotated[int | None, _flag("N", "The longest answer.")] = None,
+    temperature: Annotated[float | None, _flag("T", "Greedy unless given.")] = None,
+    seed: Annotated[int, _flag("N", "Each row's seed comes from this and its number.")] = 0,
+    parameter: Annotated[list[str] | None, _flag("KEY=VALUE", "As /invocations takes it.")] = None,
     truncate: Annotated[bool, typer.Option("--truncate", help="Cut what is too long.")] = False,
-    limit: Annotated[int | None, _text("N", "Only the first rows.")] = None,
+    limit: Annotated[int | None, _flag("N", "Only the first rows.")] = None,
     restart: Annotated[bool, typer.Option("--restart", help="Discard finished rows.")] = False,
-    journal: Annotated[str | None, _text("FILE", "Instead of OUTPUT.journal.")] = None,
-    sheet: Annotated[str | None, _text("NAME", "A workbook's sheet.", "Reading")] = None,
-    encoding: Annotated[str | None, _text("NAME", "Such as cp1250.", "Reading")] = None,
-    delimiter: Annotated[str | None, _text("CHARACTER", "Such as ';'.", "Reading")] = None,
-    endpoint: Annotated[str | None, _text("URL", "An OpenAI-style server.", "Elsewhere")] = None,
-    spark: Annotated[str | None, _text("MASTER", "Spark's executors.", "Elsewhere")] = None,
-    concurrency: Annotated[int | None, _text("N", "Rows in flight.", "Elsewhere")] = None,
+    journal: Annotated[str | None, _flag("FILE", "Instead of OUTPUT.journal.")] = None,
+    sheet: Annotated[str | None, _flag("NAME", "A workbook's sheet.", "Reading")] = None,
+    encoding: Annotated[str | None, _flag("NAME", "Such as cp1250.", "Reading")] = None,
+    delimiter: Annotated[str | None, _flag("CHARACTER", "Such as ';'.", "Reading")] = None,
+    endpoint: Annotated[str | None, _flag("URL", "An OpenAI-style server.", "Elsewhere")] = None,
+    spark: Annotated[str | None, _flag("MASTER", "Spark's executors.", "Elsewhere")] = None,
+    concurrency: Annotated[int | None, _flag("N", "Rows in flight.", "Elsewhere")] = None,
     **options: Any,
 ) -> None:
     """Ask a model about every row of a file. Run it again to go on after an interruption."""

@@ -52,7 +52,6 @@ _UNSUPPORTED = {
 }
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 _WRITER_LIBRARIES = {"parquet": "pyarrow", "xlsx": "xlsxwriter"}
-_OUTPUT_HINT = "Name a file in a folder that exists and may be written to."
 
 
 def open_table(
@@ -137,10 +136,10 @@ def require_writable(path: Path) -> None:
         target = Path(os.path.realpath(path))
         if not target.parent.is_dir():
             reason = f"there is no folder {target.parent}"
-            raise TABLE_NOT_WRITTEN.error(output=path, reason=reason, hint=_OUTPUT_HINT)
+            raise _not_writable(path, reason)
         if target.exists() and not target.is_file():
             reason = "it is a folder" if target.is_dir() else "it is no plain file"
-            raise TABLE_NOT_WRITTEN.error(output=path, reason=reason, hint=_OUTPUT_HINT)
+            raise _not_writable(path, reason)
         # Permission bits do not show a read-only mount.
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
@@ -211,4 +210,8 @@ def _atomic_write(path: Path) -> Iterator[Path]:
 def _write_error(path: Path, error: OSError) -> MoorageError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return TABLE_DISK_FULL.error(output=path)
-    return TABLE_NOT_WRITTEN.error(output=path, reason=cause(error), hint=_OUTPUT_HINT)
+    return _not_writable(path, cause(error))
+
+
+def _not_writable(path: Path, reason: str) -> MoorageError:
+    return TABLE_NOT_WRITTEN.error(output=path, reason=reason, hint=TABLE_NOT_WRITTEN.remedy)

@@ -159,7 +159,7 @@ def job_settings(job: BatchJob) -> dict[str, Any]:
 
 
 def _only_raises_limits(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether the change is the fix for a too long row, which leaves uncut results valid."""
+    """Adding --truncate or raising --max-new-tokens leaves every uncut result valid."""
     changes = {name for name in (*before, *now) if before.get(name) != now.get(name)}
     old, new = (each.get("max_new_tokens") or DEFAULT_NEW_TOKENS for each in (before, now))
     return changes <= {"truncate", "max_new_tokens"} and bool(new >= old)

@@ -29,7 +29,7 @@ class Engine:
 
 @pytest.fixture(
     scope="session",
-    params=[*QUICK_TO_START, pytest.param("vllm", marks=[pytest.mark.slow, pytest.mark.vllm])],
+    params=[*QUICK_TO_START, pytest.param("vllm", marks=[pytest.mark.extended, pytest.mark.vllm])],
 )
 def engine(request):
     return Engine(request.param)

@@ -52,6 +52,7 @@ def test_each_death_is_named_and_the_server_answers_again(engine, tiny_model):
         eventually(lambda: is_gone(worker), 20)
 
 
+@pytest.mark.extended
 @without_vllm
 def test_a_death_under_load_answers_every_request_one_way_or_the_other(engine, tiny_model):
     def ask(stream):
@@ -92,6 +93,7 @@ def test_a_worker_that_keeps_dying_at_start_ends_the_server(tiny_llama, tmp_path
         assert server.log.count("died of SIGSEGV") == 3
 
 
+@pytest.mark.extended
 def test_a_model_that_no_longer_loads_ends_the_server(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     with server_process(folder) as server:

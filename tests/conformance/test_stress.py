@@ -61,6 +61,7 @@ def crowd(server):
     return httpx.AsyncClient(base_url=server.url, headers=KEY, limits=limits, timeout=300)
 
 
+@pytest.mark.extended
 def test_500_clients_each_get_an_answer_or_a_429(server):
     async def storm():
         async with crowd(server) as client:
@@ -127,6 +128,7 @@ def test_a_poisoned_request_harms_no_neighbour(server):
             assert json.loads(second["choices"][0]["text"]) == "harbour " * 20, poison
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
 @pytest.mark.parametrize("route", ROUTES)
 def test_schemathesis_finds_no_5xx(short_server, route, mode):

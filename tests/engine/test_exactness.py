@@ -7,14 +7,14 @@ import torch
 import transformers
 
 from moorage.core.requests import Chat, Generate, Message, Sampling
-from moorage.engines.transformers import generation, kernels
+from moorage.engines.transformers import generation, prepack
 from moorage.engines.transformers.continuous_batching import fused_llama
 from moorage.engines.transformers.continuous_batching.blocked_cache import BlockedKVCache
 from moorage.engines.transformers.continuous_batching.contiguous_cache import ContiguousKVCache
 from support import real, tiny
 from support.running import engine_for, ids_of, together
 
-TUNED = {
+CONTINUOUS = {
     "llama": {},
     "qwen2": {},
     "qwen3": {},
@@ -61,9 +61,9 @@ def either_cache(request, monkeypatch):
     monkeypatch.setattr(generation, "ContiguousKVCache", request.param)
 
 
-@pytest.mark.parametrize("model_type", TUNED)
-def test_the_tuned_path_equals_generate(tmp_path, model_type, either_cache):
-    model = tiny.decoder(model_type, **TUNED[model_type])
+@pytest.mark.parametrize("model_type", CONTINUOUS)
+def test_continuous_batching_equals_generate(tmp_path, model_type, either_cache):
+    model = tiny.decoder(model_type, **CONTINUOUS[model_type])
     with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
         assert engine.info.summary.count("continuous batching,") == 1, engine.info.summary
         assert_equal_to_generate(engine, model)
@@ -179,8 +179,8 @@ def test_a_repetition_penalty_equals_generates(tiny_llama):
 
 def test_weights_are_stored_in_16_bits_only_when_that_loses_nothing():
     weight = torch.randn(64, 32)
-    assert kernels.choose_kernel(weight) is not kernels.fbgemm_half
-    assert kernels.choose_kernel(weight.bfloat16().float() * 1e6) is not kernels.fbgemm_half
+    assert prepack.choose_kernel(weight) is not prepack.fbgemm_half
+    assert prepack.choose_kernel(weight.bfloat16().float() * 1e6) is not prepack.fbgemm_half
 
 
 @pytest.fixture(scope="module")
@@ -214,7 +214,7 @@ def test_smollm2_equals_generate(conversations):
         )
 
 
-def test_smollm2_stays_on_the_tuned_path_in_bfloat16(conversations):
+def test_smollm2_keeps_continuous_batching_in_bfloat16(conversations):
     with engine_for(real.CHAT, dtype="bfloat16") as engine:
         assert "batched generate" not in engine.info.summary
         answers = together(engine, [Generate(chat, Sampling(9)) for chat in conversations[:2]])

@@ -16,10 +16,9 @@ from moorage.core.requests import Chat, Generate, Grammar, Message, Sampling, To
 from moorage.engines.protocol import RequestHandle
 from moorage.engines.text.chat import apply_template
 from moorage.engines.text.input_processor import InputProcessor
-from moorage.engines.vllm.crash_log import explain_crash
 from moorage.engines.vllm.engine import VllmEngine, completion_body
 from moorage.engines.vllm.read_tokenizers import read_tokenizers
-from moorage.engines.vllm.sizing import Resources, size_engine
+from moorage.engines.vllm.server import Resources, explain_crash, size_engine
 from moorage.engines.vllm.spec import SPEC
 from moorage.planning.placement import Gpu, Hardware
 from support import tiny

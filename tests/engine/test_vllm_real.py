@@ -47,10 +47,11 @@ def chat(client, **body):
     return answer.json()["choices"][0]
 
 
-def family(server):
+def descendants(server):
     return psutil.Process(server.process.pid).children(recursive=True)
 
 
+@pytest.mark.extended
 def test_it_says_how_it_runs(server):
     assert "float32 arithmetic in vLLM on 2 shares of the CPU" in server.log
     assert "float32 cache, context 2048" in server.log
@@ -70,6 +71,7 @@ def test_each_adapter_answers_as_in_transformers_in_one_batch(server, reference)
     assert len(set(texts(reference))) == 3
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "body",
     [
@@ -86,6 +88,7 @@ def test_a_body_has_the_same_answer_as_in_transformers(server, reference, body):
     assert chat(server.client, **body) == chat(reference, **body)
 
 
+@pytest.mark.extended
 def test_logprobs_are_those_of_transformers(server, reference):
     def listed(client):
         entries = chat(client, logprobs=True, top_logprobs=2)["logprobs"]["content"]
@@ -97,6 +100,7 @@ def test_logprobs_are_those_of_transformers(server, reference):
     assert [each["logprob"] for each in ours] == expected
 
 
+@pytest.mark.extended
 def test_a_schema_is_followed_in_the_same_style(server):
     fields = {"a": {"const": 1}, "b": {"enum": [True]}}
     schema = {"properties": fields, "required": [*fields], "additionalProperties": False}
@@ -106,12 +110,14 @@ def test_a_schema_is_followed_in_the_same_style(server):
     assert answer["message"]["content"] == json.dumps({"a": 1, "b": True})
 
 
+@pytest.mark.extended
 def test_a_prefix_is_reused(server):
     body = {"prompt": [*range(10, 310)], "max_tokens": 1}
     usages = [server.client.post("/v1/completions", json=body).json()["usage"] for _ in range(2)]
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 256]
 
 
+@pytest.mark.extended
 def test_clients_that_leave_free_the_engine(server):
     for _ in range(8):
         with server.client.stream("POST", "/v1/completions", json=ENDLESS) as response:
@@ -120,13 +126,15 @@ def test_clients_that_leave_free_the_engine(server):
     assert chat(server.client)["finish_reason"]
 
 
+@pytest.mark.extended
 def test_it_listens_only_on_loopback(server):
-    sockets = [each for process in family(server) for each in process.net_connections()]
+    sockets = [each for process in descendants(server) for each in process.net_connections()]
     assert {each.laddr.ip for each in sockets} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_a_workers_death_is_named_and_mended_and_none_outlives_the_front(server):
-    before = family(server)
+@pytest.mark.extended
+def test_a_workers_death_is_named_it_restarts_and_none_outlives_the_front(server):
+    before = descendants(server)
     with server.client.stream("POST", "/v1/completions", json=ENDLESS) as response:
         next(lines := response.iter_lines())
         next(each for each in before if each.name().startswith("VLLM::Worker")).kill()
@@ -136,7 +144,7 @@ def test_a_workers_death_is_named_and_mended_and_none_outlives_the_front(server)
     eventually(lambda: server.client.get("/ping").status_code == 200, 900)
     assert chat(server.client)["finish_reason"]
 
-    after = family(server)
+    after = descendants(server)
     mapped = {Path(each.path) for process in after for each in process.memory_maps()}
     shared = [path for path in mapped if path.name.startswith("psm_")]
     server.process.kill()

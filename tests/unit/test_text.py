@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moorage.core.requests import Image, Tool
-from moorage.engines.text.detokenizer import Detokenizer
 from moorage.engines.text.handwritten import messages_about
+from moorage.engines.text.output_processor import Detokenizer
 from moorage.engines.text.stop import StopFilter
 from moorage.engines.text.tool_calls import ToolCallFilter, call_schema
 

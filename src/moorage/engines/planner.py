@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from moorage.artifact.gguf import find_gguf
+from moorage.artifact.gguf import find_gguf, resolve_gguf
 from moorage.artifact.package import read_manifest, require_intact
 from moorage.artifact.reader import ModelReader
 from moorage.artifact.resolve import resolve
@@ -17,10 +17,10 @@ from moorage.core.options import ModelOptions
 from moorage.core.wording import cause
 from moorage.engines.registry import all_engines, default_engine, named_engine
 from moorage.engines.spec import EngineSpec
-from moorage.planning.gguf import plan_gguf
 from moorage.planning.machine import Host
+from moorage.planning.placement import require_within_positions
 from moorage.planning.plan import GgufPlan, Plan, PlanT, ScriptPlan
-from moorage.planning.task import choose_task
+from moorage.planning.task import choose_task, gguf_task
 
 
 def make_plan(
@@ -81,7 +81,7 @@ def _plan_model(
         plan: Plan | GgufPlan
         if gguf := find_gguf(top, reader, preferred=_needs_gguf(options)):
             _refuse_checkpoint_options(options)
-            plan = plan_gguf(gguf, options, reader)
+            plan = _plan_gguf(gguf, options, reader)
         else:
             _refuse_gguf_options(options)
             plan = _plan_checkpoint(top, options, command_with_base, reader)
@@ -100,6 +100,15 @@ def _plan_checkpoint(
         reason = "this checkpoint is already quantised."
         raise INVALID_OPTION.error(option="--quantize", reason=reason, hint="Leave it out.")
     return Plan(options, model, choose_task(model, options.task))
+
+
+def _plan_gguf(path: Path, options: ModelOptions, reader: ModelReader) -> GgufPlan:
+    model = resolve_gguf(path, options, reader)
+    if options.base and not model.default_adapter:
+        reason = f"{options.model} is a whole model, not an adapter."
+        raise INVALID_OPTION.error(option="--base", reason=reason, hint="Leave it out.")
+    require_within_positions(options.max_context, model.header.number("{}.context_length"))
+    return GgufPlan(options, model, gguf_task(model.header, bool(model.projector), options.task))
 
 
 def _needs_gguf(options: ModelOptions) -> bool:

@@ -1,1 +1,1 @@
-"""Decisions made from facts alone: task, dtype, devices and memory."""
+"""What is decided without loading a model: its task, dtype, devices and memory."""

@@ -1,4 +1,4 @@
-"""How much of this machine is ours: a container's limits, where they are below the host's."""
+"""What this machine offers an engine, within a container's limits."""
 
 import math
 import os
@@ -56,6 +56,11 @@ def usable_cores(cgroup: Path = _CGROUP) -> int:
         cgroup, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
     )
     return min(cores, max(1, math.floor(quota[0] / quota[1]))) if quota else cores
+
+
+def compute_threads() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdecimal() else usable_cores()
 
 
 def free_memory(cgroup: Path = _CGROUP) -> int:

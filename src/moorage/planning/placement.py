@@ -1,5 +1,6 @@
 """Choose the dtype, the devices and the size of the KV cache."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from moorage.artifact.configs import declared_dtype
 from moorage.artifact.gguf_header import GgufHeader
 from moorage.artifact.model import GgufModel, Model
+from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.options import DType, Quantization
 from moorage.core.wording import size
@@ -18,6 +20,9 @@ GPU_RESERVE = 1_000_000_000
 LLAMA_CPP_OVERHEAD = 400_000_000
 _TYPICAL_REQUEST_TOKENS = 512
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "attention")
+_LEAST_CONTEXT = 64
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,3 +130,27 @@ def cache_tokens(
     if on_gpu:
         return min(int(0.7 * free) // token_bytes, max_batch * context)
     return min(free // 2 // token_bytes, max(context, max_batch * _TYPICAL_REQUEST_TOKENS))
+
+
+def require_within_positions(max_context: int | None, positions: int | None) -> None:
+    if max_context and positions and max_context > positions:
+        raise INVALID_OPTION.error(
+            option="--max-context",
+            reason=f"{max_context} is more than the model's {positions} positions.",
+            hint=f"Use at most --max-context {positions}.",
+        )
+
+
+def context_in_cache(
+    wanted: int, max_context: int | None, capacity: int, token_bytes: int, reserved: int = 0
+) -> int:
+    """As much of the wanted context as a cache holds beside `reserved` tokens."""
+    room, needed = capacity - reserved, max_context or min(_LEAST_CONTEXT, wanted)
+    if room < needed:
+        raise OUT_OF_MEMORY.error(
+            detail=f"a context of {needed} tokens needs {size((needed + reserved) * token_bytes)} "
+            f"of cache, and there is room for {size(capacity * token_bytes)}."
+        )
+    if room < wanted:
+        log.warning("The cache limits the context to %d of %d tokens", room, wanted)
+    return min(room, wanted)

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from moorage.artifact.gguf_header import GgufHeader
 from moorage.artifact.model import Model
+from moorage.catalog.problems.loading import INVALID_OPTION, TASK_MISMATCH
 from moorage.catalog.tasks import TASKS, Task, find_task, infer_task
 
-__all__ = ["choose_task", "infer_task"]  # The supplied toolkit imports the second from here.
+__all__ = ["choose_task", "gguf_task", "infer_task"]  # The supplied toolkit imports the last.
 
 
 def choose_task(model: Model, requested: str | None) -> Task:
@@ -29,3 +31,17 @@ def _for_model(task: Task, config: dict[str, Any]) -> Task:
             vision_chat, name=task.name, input_keys=task.input_keys, answer_key=task.answer_key
         )
     return vision_chat if task.family == "decoder" else task
+
+
+def gguf_task(header: GgufHeader, has_projector: bool, requested: str | None) -> Task:
+    task = find_task(requested) if requested else None
+    if task and task.family == "embedding":
+        return task
+    if task and (header.is_encoder or task.family not in ("decoder", "vision")):
+        raise TASK_MISMATCH.error(model_type=f"{header.architecture} (GGUF)", task=task.name)
+    if not task and header.is_embedding_model:
+        return TASKS["feature-extraction"]
+    if task and task.family == "vision" and not has_projector:
+        reason, hint = f"{task.name} needs the model's projector.", "Add --mmproj FILE."
+        raise INVALID_OPTION.error(option="--task", reason=reason, hint=hint)
+    return TASKS["image-text-to-text" if has_projector else "text-generation"]

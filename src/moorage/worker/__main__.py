@@ -22,7 +22,7 @@ from moorage.engines.registry import get_engine
 from moorage.engines.spec import WorkerSpec
 from moorage.planning.plan import GgufPlan, Plan, ScriptPlan
 from moorage.worker.engine_loop import EngineLoop
-from moorage.worker.messages import AbortRequest, AddRequest, Fatal, Ready, RequestEvent
+from moorage.worker.process import AbortRequest, AddRequest, Fatal, Ready, RequestEvent
 
 log = logging.getLogger("moorage.worker")
 

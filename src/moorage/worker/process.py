@@ -1,4 +1,8 @@
-"""The front's side of one worker process, from its start to its death."""
+"""The front's side of one worker process, and the messages that the two exchange.
+
+They talk over a socket pair. The front's first message is the `Plan`, and the worker's is `Ready`
+or `Fatal`.
+"""
 
 import itertools
 import os
@@ -8,9 +12,10 @@ import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing import Pipe
 
-from moorage.core.events import Delta, Failed
+from moorage.core.events import Delta, Event, Failed
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.logs import debugging
 from moorage.core.requests import Request
@@ -18,9 +23,37 @@ from moorage.engines.protocol import Cancel, Emit, EngineInfo
 from moorage.planning.machine import visible_gpus
 from moorage.planning.plan import GgufPlan, Plan, ScriptPlan
 from moorage.worker.children import DiedError, emulated, explain_exit, kill_group, spawn
-from moorage.worker.messages import AbortRequest, AddRequest, Fatal, Ready, RequestEvent
 
 _STDERR = 2
+
+
+@dataclass(frozen=True, slots=True)
+class AddRequest:
+    id: int
+    request: Request
+
+
+@dataclass(frozen=True, slots=True)
+class AbortRequest:
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    info: EngineInfo
+
+
+@dataclass(frozen=True, slots=True)
+class RequestEvent:
+    id: int
+    event: Event
+
+
+@dataclass(frozen=True, slots=True)
+class Fatal:
+    """The worker's last message."""
+
+    finding: Finding
 
 
 def worker_environment(plan: Plan | GgufPlan | ScriptPlan) -> dict[str, str]:

@@ -20,7 +20,7 @@ from moorage.checks.rules import CheckContext, Finding, as_warning, rule
 from moorage.checks.rules.body_prompt import image_token
 from moorage.core.findings import MoorageError
 from moorage.core.wording import choices, shorten
-from moorage.planning.gguf import gguf_task
+from moorage.planning.task import gguf_task
 
 STOCK_UNKNOWN_TASK = UNKNOWN_TASK.variant(
     message="HF_TASK is '{task}', which is no pipeline of transformers.", fix="{choices}"

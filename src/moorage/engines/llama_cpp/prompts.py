@@ -12,15 +12,15 @@ from moorage.engines.text.chat import (
     PLAIN_NOTICE,
     PLAIN_STOP,
     keeps_system,
+    merge_system,
     plain_prompt,
-    system_merged,
     tools_as_text,
 )
 from moorage.engines.text.limits import cut_to_fit, refuse_huge
 from moorage.planning.plan import GgufPlan
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-# The vocabulary's words are not read, so this is generous.
+# The vocabulary is not read here, so this bound on a token's length is generous.
 _LONGEST_TOKEN = 256
 
 
@@ -110,7 +110,7 @@ class PromptBuilder:
             with suppress(MoorageError):
                 if keeps_system(chat, text := await self._render(chat)):
                     return chat, text
-            chat = system_merged(chat)
+            chat = merge_system(chat)
         return chat, await self._render(chat)
 
     async def _render(self, chat: Chat) -> str:

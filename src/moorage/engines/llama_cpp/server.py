@@ -1,7 +1,6 @@
 """Find a build of llama-server, size it, write its command line, and read why it crashed."""
 
 import ctypes
-import os
 import platform
 import re
 import shutil
@@ -23,7 +22,7 @@ from moorage.catalog.problems.running import CUDA_FAULT, OUT_OF_MEMORY
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import shorten, size
 from moorage.engines.llama_cpp.spec import SPEC
-from moorage.planning.machine import usable_cores, visible_gpus
+from moorage.planning.machine import compute_threads, visible_gpus
 from moorage.planning.placement import (
     LLAMA_CPP_OVERHEAD,
     cache_tokens,
@@ -127,13 +126,12 @@ def size_engine(plan: GgufPlan, memory: int) -> LlamaCppSizes:
 
 def server_arguments(plan: GgufPlan, sizes: LlamaCppSizes, socket: Path) -> list[str]:
     model = plan.model
-    threads = os.environ.get("OMP_NUM_THREADS", "")
     flags: dict[str, object] = {
         "model": _utf8_path(model.parts, socket.parent / "model"),
         "host": socket,
         "ctx-size": sizes.cache_tokens,
         "parallel": sizes.slots,
-        "threads": threads if threads.isdecimal() else usable_cores(),
+        "threads": compute_threads(),
         "cache-ram": sizes.prompt_cache_bytes // 2**20,
     }
     switches = ["jinja", "no-prefill-assistant", "no-webui", "no-slots", "offline"]

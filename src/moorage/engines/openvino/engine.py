@@ -65,11 +65,10 @@ class OpenVinoEngine(WorkerEngine[Plan | GgufPlan]):
     def warm_up_request(self) -> ModelRequest:
         request = super().warm_up_request()
         assert isinstance(request, Generate)
+        if self.plan.format != "gguf":
+            return request
         # A GGUF file's template was written for llama.cpp, which may read what Jinja does not.
-        chat = Chat((Message("user", ("Hello",)),))
-        return (
-            replace(request, prompt=chat, truncate=True) if self.plan.format == "gguf" else request
-        )
+        return replace(request, prompt=Chat((Message("user", ("Hello",)),)), truncate=True)
 
     def add_request(self, request: ModelRequest, handle: RequestHandle) -> None:
         assert isinstance(request, Generate)
@@ -80,10 +79,8 @@ class OpenVinoEngine(WorkerEngine[Plan | GgufPlan]):
         config = generation_config(request, params, self._eos_id)
         grammar = repr(request.grammar) if request.grammar else None
         seeded = config.do_sample and request.sampling.seed is not None
-        prefill_config = prefill_only_config(self._eos_id) if seeded else None
-        self._waiting.append(
-            PipelineRequest(prompt.ids, config, output, matcher, grammar, prefill_config)
-        )
+        prefill = prefill_only_config(self._eos_id) if seeded else None
+        self._waiting.append(PipelineRequest(prompt.ids, config, output, matcher, grammar, prefill))
 
     def step(self) -> bool:
         self._drop_finished()
@@ -104,12 +101,13 @@ class OpenVinoEngine(WorkerEngine[Plan | GgufPlan]):
                     state.read()
             except Exception as error:
                 state.output.fail(self.explain_error(error))
-            if state.generated and self._has_untested_grammar(state) and state.grammar:
+            if state.generated and self._is_untested(state) and state.grammar:
                 self._good_grammars.append(state.grammar)
         self._drop_finished()
         return True
 
-    def _has_untested_grammar(self, state: PipelineRequest) -> bool:
+    def _is_untested(self, state: PipelineRequest) -> bool:
+        """Whether it has a grammar that no step has compiled yet."""
         return state.grammar is not None and state.grammar not in self._good_grammars
 
     def _awaits_shared_prefix(self, state: PipelineRequest) -> bool:
@@ -120,21 +118,18 @@ class OpenVinoEngine(WorkerEngine[Plan | GgufPlan]):
         alike = [other for other in self._running if other.prompt[:_SHARED_PREFIX] == prefix]
         return bool(alike) and not any(other.generated for other in alike)
 
+    def _must_wait(self, state: PipelineRequest) -> bool:
+        if len(self._running) >= self.plan.options.max_batch or self._awaits_shared_prefix(state):
+            return True
+        # Only one untested grammar runs at a time, so that a step which raises has one suspect.
+        return self._is_untested(state) and any(map(self._is_untested, self._running))
+
     def _schedule(self) -> None:
-        """Only one untested grammar runs at a time, so that a step which raises has one suspect."""
         waiting, self._waiting = self._waiting, []
         for state in waiting:
-            full = len(self._running) >= self.plan.options.max_batch
             if state.grammar in self._bad_grammars:
                 state.output.fail(SPEC.unsupported("this schema or pattern").finding)
-            elif (
-                full
-                or self._awaits_shared_prefix(state)
-                or (
-                    self._has_untested_grammar(state)
-                    and any(map(self._has_untested_grammar, self._running))
-                )
-            ):
+            elif self._must_wait(state):
                 self._waiting.append(state)
             else:
                 try:
@@ -154,11 +149,7 @@ class OpenVinoEngine(WorkerEngine[Plan | GgufPlan]):
     def _recover(self, error: RuntimeError) -> None:
         """After a step has raised, every later one would."""
         log.warning("OpenVINO failed in a step, and is built anew: %s", cause(error))
-        suspects = [
-            state.grammar
-            for state in self._running
-            if state.grammar and self._has_untested_grammar(state)
-        ]
+        suspects = [s.grammar for s in self._running if s.grammar and self._is_untested(s)]
         self._bad_grammars += suspects
         for state in self._running:
             with suppress(RuntimeError):

@@ -34,7 +34,7 @@ class PipelineRequest:
     prompt: list[int]
     config: Any
     output: TokenOutputProcessor
-    # The pipeline passes over parts of a schema in silence, so another matcher follows it.
+    # The pipeline silently ignores parts of a schema, so another matcher checks its tokens.
     matcher: GrammarMatcher | None
     # Identifies its grammar, if it has one.
     grammar: str | None
@@ -69,9 +69,8 @@ class PipelineRequest:
         """Pass on the tokens of the last step."""
         while not self.output.finished and self._handle.can_read():
             for part in self._handle.read().values():
-                for token, logprob in zip(
-                    part.generated_ids, part.generated_log_probs, strict=True
-                ):
+                sampled = zip(part.generated_ids, part.generated_log_probs, strict=True)
+                for token, logprob in sampled:
                     if not self.output.finished:
                         self._add_token(token, logprob)
         status = self._handle.get_status()
@@ -139,10 +138,8 @@ def _structured_output(grammar: Grammar) -> Any:
         return openvino_genai.StructuredOutputConfig(regex=source)
     schema = json.loads(source)
     whole = {"type": "json_schema", "json_schema": schema}
-    form = {
-        "type": "structural_tag",
-        "format": whole if '"$ref"' in source else _compact_format(schema),
-    }
+    compact = whole if '"$ref"' in source else _compact_format(schema)
+    form = {"type": "structural_tag", "format": compact}
     return openvino_genai.StructuredOutputConfig(structural_tags_config=json.dumps(form))
 
 
@@ -163,6 +160,5 @@ def _is_record(schema: Any) -> bool:
     """An object whose properties are all required."""
     if not isinstance(schema, dict) or schema.keys() - _OBJECT_KEYS or not schema.get("properties"):
         return False
-    return schema.get("type") == "object" and {*schema.get("required", ())} == {
-        *schema["properties"]
-    }
+    all_required = {*schema.get("required", ())} == {*schema["properties"]}
+    return schema.get("type") == "object" and all_required

@@ -1,1 +1,1 @@
-"""Turning chats into prompts and tokens into answers, for any engine."""
+"""Templates, sampling parameters and output processing, for any engine."""

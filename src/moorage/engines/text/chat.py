@@ -32,7 +32,7 @@ def apply_template(templated: Any, chat: Chat, *, typed_parts: bool) -> str:
         chat = tools_as_text(chat)
     attempts = [chat]
     if any(message.role == "system" for message in chat.messages):
-        attempts.append(system_merged(chat))
+        attempts.append(merge_system(chat))
     for attempt in attempts:
         try:
             text: str = templated.apply_chat_template(
@@ -59,7 +59,7 @@ def keeps_system(chat: Chat, text: str) -> bool:
     return all(part.strip() in text for m in system for part in m.parts if isinstance(part, str))
 
 
-def system_merged(chat: Chat) -> Chat:
+def merge_system(chat: Chat) -> Chat:
     system = "\n\n".join(message.text for message in chat.messages if message.role == "system")
     rest = [message for message in chat.messages if message.role != "system"]
     if not rest or rest[0].role != "user":

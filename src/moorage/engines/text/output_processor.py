@@ -1,18 +1,21 @@
 """Turn what an engine generates for one request into its events, and decide when it is over."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from moorage.core.events import Delta, Failed, Finished, StopReason, Token
 from moorage.core.findings import Finding
 from moorage.core.requests import Chat, Generate, ToolCall
 from moorage.engines.protocol import RequestHandle
-from moorage.engines.text.detokenizer import Detokenizer
 from moorage.engines.text.sampling_params import SamplingParams
 from moorage.engines.text.stop import StopFilter
 from moorage.engines.text.tool_calls import ToolCallFilter
 from moorage.engines.text.vocabulary import Vocabulary
+
+_INCOMPLETE = "\ufffd"
+# Bytes that have formed no character after this many tokens never will.
+_MOST_PENDING = 64
 
 
 class OutputProcessor:
@@ -159,3 +162,36 @@ class TokenOutputProcessor(OutputProcessor):
         # Decoded alone, a SentencePiece token would lose its leading space.
         decode = self._vocabulary.decode
         return decode([token, token])[len(decode([token])) :]
+
+
+class Detokenizer:
+    """Decodes tokens one at a time into the text that decoding them all at once would give."""
+
+    def __init__(self, decode: Callable[[list[int]], str], preceding: Sequence[int] = ()) -> None:
+        self._decode = decode
+        self._context: list[int] = []
+        self._context_text = ""
+        self._pending: list[int] = []
+        for length in range(1, min(len(preceding), 8) + 1):
+            text = decode(list(preceding[-length:]))
+            if text and _INCOMPLETE not in text:
+                self._context, self._context_text = list(preceding[-length:]), text
+                break
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        text = self._decode(self._context + self._pending)
+        # Some tokenizers strip a trailing space, which shows only once a word follows it.
+        unfinished = text.endswith(_INCOMPLETE) or len(text) <= len(self._context_text)
+        if unfinished and len(self._pending) < _MOST_PENDING:
+            return ""
+        return self._advance(text)
+
+    def flush(self) -> str:
+        return self._advance(self._decode(self._context + self._pending)) if self._pending else ""
+
+    def _advance(self, text: str) -> str:
+        new = text[len(self._context_text) :]
+        self._context, self._pending = self._pending, []
+        self._context_text = self._decode(self._context)
+        return new

@@ -122,10 +122,8 @@ class BatchedGenerate:
         pad = states[0].inputs.vocabulary.pad_id
 
         def choose(_: Tensor, scores: Tensor) -> Tensor:
-            tokens = [
-                pad if token is None else token
-                for token in sample_next_tokens(states, scores, self._loaded)
-            ]
+            sampled = sample_next_tokens(states, scores, self._loaded)
+            tokens = [pad if token is None else token for token in sampled]
             only = torch.full_like(scores, float("-inf"))
             only[range(len(states)), tokens] = 0
             return only
@@ -138,9 +136,8 @@ class BatchedGenerate:
 
         def watch(ids: Tensor, scores: Tensor) -> Tensor:
             widths.append(ids.shape[1])
-            for state, best in zip(
-                states, scores.reshape(len(states), -1).amax(1).tolist(), strict=True
-            ):
+            maxima = scores.reshape(len(states), -1).amax(1).tolist()
+            for state, best in zip(states, maxima, strict=True):
                 if not math.isfinite(best):
                     state.fail(explain_non_finite_score(best, self._loaded))
             # Something to draw from, so that a failed row cannot raise for the whole batch.

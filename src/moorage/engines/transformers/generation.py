@@ -1,11 +1,8 @@
 """The engine for tasks that write text, by continuous batching wherever that is possible."""
 
-import logging
-
 import torch
 
 from moorage.artifact.lora import change_to_base
-from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.requests import Generate, ModelRequest
 from moorage.core.wording import size
 from moorage.engines.protocol import RequestHandle
@@ -24,21 +21,21 @@ from moorage.engines.transformers.continuous_batching.eligibility import (
 from moorage.engines.transformers.continuous_batching.model_runner import model_forward
 from moorage.engines.transformers.continuous_batching.scheduler import Scheduler
 from moorage.engines.transformers.engine import TransformersEngine
-from moorage.engines.transformers.inputs import Seq2SeqInputProcessor, TensorInputProcessor
+from moorage.engines.transformers.inputs import (
+    Seq2SeqInputProcessor,
+    TensorInputProcessor,
+    VisionInputProcessor,
+)
 from moorage.engines.transformers.load import LoadedModel
 from moorage.engines.transformers.prepack import prepack_for_cpu
 from moorage.engines.transformers.sampler import RequestState, Sampler
-from moorage.engines.transformers.vision import VisionInputProcessor
 from moorage.planning.machine import free_memory
-from moorage.planning.placement import cache_tokens
+from moorage.planning.placement import cache_tokens, context_in_cache
 
 _PROBE = "The harbour was calm, and every boat came safely home before the light went."
 _PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 # Up to here a step waits on memory, so further tokens cost little.
 _CHEAP_STEP_TOKENS = 8
-_LEAST_CONTEXT = 64
-
-log = logging.getLogger(__name__)
 
 
 class GenerationEngine(TransformersEngine):
@@ -46,10 +43,8 @@ class GenerationEngine(TransformersEngine):
 
     def __init__(self, loaded: LoadedModel) -> None:
         super().__init__(loaded)
-        self._family, configs = (
-            loaded.plan.task.family,
-            (loaded.model.config, loaded.model.generation_config),
-        )
+        self._family, model = loaded.plan.task.family, loaded.model
+        configs = model.config, model.generation_config
         self._defaults = model_defaults(*configs, loaded.plan.task.name)
         self.default_beams = int(self._defaults.get("num_beams", 1))
         self.context = loaded.context
@@ -65,7 +60,7 @@ class GenerationEngine(TransformersEngine):
         if self._family == "seq2seq":
             prepack_for_cpu(loaded, fuse=False)
         self._continuous = (
-            self._start_continuous(vocabularies[None]) if self._family == "decoder" else None
+            self._continuous_batcher(vocabularies[None]) if self._family == "decoder" else None
         )
         self._batched = BatchedGenerate(
             loaded, self._continuous.step if self._continuous else lambda: None
@@ -85,13 +80,13 @@ class GenerationEngine(TransformersEngine):
         sampler = Sampler(params, seen, request.logprobs, matcher)
         state = RequestState(adapter, inputs, prompt, params, sampler, output)
         if adapter is None:
-            state.output.notices += self._base_notices
-        if self._continuous and not state.params.generate_options:
+            output.notices += self._base_notices
+        if self._continuous and not params.generate_options:
             self._continuous.add(state)
             return
         if self._continuous:
-            lacking = ", ".join(state.params.generate_options)
-            state.output.notices += (f"Served by batched generate, which alone has {lacking}.",)
+            lacking = ", ".join(params.generate_options)
+            output.notices += (f"Served by batched generate, which alone has {lacking}.",)
         self._batched.queue.add(state)
 
     def should_wait_for_batch(self) -> bool:
@@ -109,8 +104,8 @@ class GenerationEngine(TransformersEngine):
         kind = Seq2SeqInputProcessor if self._family == "seq2seq" else TensorInputProcessor
         return kind(self, vocabulary, self._defaults)
 
-    def _start_continuous(self, vocabulary: Vocabulary) -> ContinuousBatcher | None:
-        """Prepack the weights, and allocate the KV cache if the model is eligible."""
+    def _continuous_batcher(self, vocabulary: Vocabulary) -> ContinuousBatcher | None:
+        """Prepack a decoder's weights, and allocate the KV cache if the model is eligible."""
         loaded, options = self.loaded, self.loaded.plan.options
         probe = [token % vocabulary.size for token in (vocabulary.encode(_PROBE) * 12)[:12]]
         try:
@@ -133,15 +128,7 @@ class GenerationEngine(TransformersEngine):
             kind = ContiguousKVCache  # The whole context is worth more than speed.
         token_bytes = kind.token_bytes(samples)
         capacity = cache_tokens(token_bytes, *limits)
-        needed = options.max_context or min(_LEAST_CONTEXT, loaded.context)
-        if capacity < needed:
-            raise OUT_OF_MEMORY.error(
-                detail=f"a context of {needed} tokens needs {size(needed * token_bytes)} of "
-                f"cache, and there is room for {size(capacity * token_bytes)}."
-            )
-        if capacity < loaded.context:
-            log.warning("The cache limits the context to %d of %d tokens", capacity, loaded.context)
-            self.context = capacity
+        self.context = context_in_cache(loaded.context, options.max_context, capacity, token_bytes)
         self.batching = f"continuous batching, {size(capacity * token_bytes)} of cache"
         scheduler = Scheduler(
             capacity,

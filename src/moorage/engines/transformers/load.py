@@ -1,26 +1,36 @@
-"""Load a planned model, and refuse it unless every weight came from its files."""
+"""Place a planned model on its devices, and refuse it unless every weight came from its files."""
 
 import logging
 import pickle
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 from moorage.artifact.configs import loadable
 from moorage.catalog.problems import loading
-from moorage.catalog.problems.running import OUT_OF_MEMORY
+from moorage.catalog.problems.running import GPU_COPY_CORRUPT, OUT_OF_MEMORY
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause, some
 from moorage.engines.text.processors import Processors, load_processors
 from moorage.engines.transformers.adapters import Adapters, label_count, read_adapter
 from moorage.engines.transformers.errors import explain_non_finite, is_out_of_memory
-from moorage.engines.transformers.hardware import device_arguments, survey
-from moorage.planning.placement import choose_dtype, saved_dtype, weight_bytes
+from moorage.planning.placement import (
+    Gpu,
+    Hardware,
+    choose_dtype,
+    choose_gpus,
+    require_within_positions,
+    saved_dtype,
+    weight_bytes,
+)
 from moorage.planning.plan import Plan
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
@@ -108,12 +118,7 @@ def _load(plan: Plan) -> LoadedModel:
         _keep_4bit_layout(model)
     adapters = Adapters(model, plan.model.adapters, adapter_weights)
     loaded = LoadedModel(plan, model.eval().requires_grad_(False), adapters, processors)
-    if loaded.position_limit and loaded.context > loaded.position_limit:
-        raise loading.INVALID_OPTION.error(
-            option="--max-context",
-            reason=f"{loaded.context} is more than the model's {loaded.position_limit} positions.",
-            hint=f"Use at most --max-context {loaded.position_limit}.",
-        )
+    require_within_positions(plan.options.max_context, loaded.position_limit)
     return loaded
 
 
@@ -151,7 +156,7 @@ def auto_class(plan: Plan, config: Any) -> Any:
 
 
 def _placement(plan: Plan) -> dict[str, Any]:
-    hardware, quantize = survey(), plan.options.quantize
+    hardware, quantize = detect_hardware(), plan.options.quantize
     dtype = choose_dtype(plan.options.dtype, saved_dtype(plan.model), hardware)
     arguments = device_arguments(weight_bytes(plan.model, dtype, quantize), hardware)
     arguments["dtype"] = getattr(torch, dtype)
@@ -214,3 +219,44 @@ def _require_every_layer_used(plan: Plan, model: Any, report: dict[str, Any]) ->
     unused = [n for n in report["unexpected_keys"] if re.sub(r"\.\d+\.", ".0.", n, count=1) in own]
     if unused:
         raise loading.UNUSED_WEIGHTS.error(plan.model.folder, names=some(sorted(unused)))
+
+
+def detect_hardware() -> Hardware:
+    gpus = tuple(
+        Gpu(
+            index,
+            torch.cuda.mem_get_info(index)[0],
+            torch.cuda.get_device_capability(index)[0] >= 8,
+        )
+        for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    )
+    return Hardware(_cpu_has_bfloat16(), gpus)
+
+
+def _cpu_has_bfloat16() -> bool:
+    # On x86, oneDNN also claims support where it only emulates bfloat16, slower than float32.
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return torch.cpu._is_avx512_bf16_supported()
+    supported = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", None)
+    return bool(supported and supported())
+
+
+def device_arguments(needed: int, hardware: Hardware) -> dict[str, Any]:
+    """The arguments of `from_pretrained` that put `needed` bytes of weights where they fit."""
+    if not hardware.gpus:
+        return {"device_map": "cpu"}
+    gpus = choose_gpus(needed, hardware.gpus)
+    if len(gpus) == 1:
+        return {"device_map": {"": gpus[0].index}}
+    check_copies([gpu.index for gpu in gpus])
+    return {"device_map": "balanced", "max_memory": {gpu.index: gpu.free_bytes for gpu in gpus}}
+
+
+def check_copies(
+    gpus: Sequence[int], move: Callable[[Tensor, int], Tensor] = lambda data, gpu: data.cuda(gpu)
+) -> None:
+    """On some hosts, copies between GPUs silently give zeros or garbage."""
+    original = torch.arange(1.0, 1 << 20)
+    for source, target in permutations(gpus, 2):
+        if not torch.equal(move(move(original, source), target).cpu(), original):
+            raise GPU_COPY_CORRUPT.error(source=source, target=target)

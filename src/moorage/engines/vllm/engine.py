@@ -25,8 +25,6 @@ from moorage.engines.text.input_processor import InputProcessor
 from moorage.engines.text.output_processor import SampledToken, TokenOutputProcessor
 from moorage.engines.text.sampling_params import SamplingParams
 from moorage.engines.vllm import server
-from moorage.engines.vllm.crash_log import explain_crash
-from moorage.engines.vllm.sizing import detect_resources, size_engine
 from moorage.engines.vllm.spec import PENALTIES, SAMPLING_FIELDS, SPEC
 from moorage.engines.vllm.tokenizer import load_tokenizers
 from moorage.planning.placement import max_model_len
@@ -50,7 +48,7 @@ class VllmEngine(ServerEngine[Plan]):
     def __init__(self, plan: Plan) -> None:
         super().__init__(SPEC, plan)
         self._program = server.find_program(plan.options.vllm)
-        self._sizes = size_engine(plan, detect_resources())
+        self._sizes = server.size_engine(plan, server.detect_resources())
         self._served_names = server.served_names(plan)
         hint = "Try --dtype float32, and check that the config belongs to the weights."
         self.non_finite = NON_FINITE_LOGITS.finding(dtype=self._sizes.dtype, hint=hint)
@@ -69,7 +67,7 @@ class VllmEngine(ServerEngine[Plan]):
         return server.server_environment(self._program, self._sizes, folder)
 
     def explain_crash(self, crash_log: str, *, started: bool) -> Finding | None:
-        return explain_crash(crash_log, started=started)
+        return server.explain_crash(crash_log, started=started)
 
     async def connect(self, client: Client) -> None:
         tokenizers = await asyncio.wrap_future(self._tokenizers)

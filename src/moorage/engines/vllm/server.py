@@ -1,10 +1,13 @@
-"""The program, the command line and the environment of `vllm serve`."""
+"""Find `vllm serve`, size it, write its command line, and read why it crashed."""
 
 import json
 import os
+import re
 import shutil
+import subprocess
 import sys
 import sysconfig
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -12,12 +15,47 @@ import psutil
 from moorage.artifact.configs import loadable
 from moorage.artifact.model import BASE
 from moorage.catalog.problems.files import PATH_NOT_FOUND
+from moorage.catalog.problems.gguf import ENGINE_REFUSED_MODEL, MISSING_SYSTEM_LIBRARY
 from moorage.catalog.problems.loading import MISSING_EXTRA
-from moorage.engines.vllm.sizing import VllmSizes
-from moorage.engines.vllm.spec import lora_rank
-from moorage.planning.machine import usable_cores
+from moorage.catalog.problems.running import (
+    CUDA_FAULT,
+    ILLEGAL_INSTRUCTION,
+    OUT_OF_MEMORY,
+    WORKER_CRASHED,
+    WORKER_KILLED,
+)
+from moorage.core.findings import Finding
+from moorage.core.wording import shorten, size
+from moorage.engines.vllm.spec import divides, lora_rank
+from moorage.planning.machine import cpu_has_bfloat16, free_memory, usable_cores, visible_gpus
+from moorage.planning.placement import (
+    GPU_RESERVE,
+    Gpu,
+    Hardware,
+    cache_tokens,
+    choose_dtype,
+    kv_bytes_per_token,
+    max_model_len,
+    saved_dtype,
+    weight_bytes,
+)
 from moorage.planning.plan import Plan
 
+_NO_ROOM = (
+    r"(CUDA out of memory|No available memory for the cache|To serve at least one request"
+    r"|Cannot auto-fit|(Free|Available) memory on .* is less than|DefaultCPUAllocator"
+    r"|std::bad_alloc).*"
+)
+_NO_DEVICE = r"(Failed to infer device type|Found no NVIDIA driver|No CUDA GPUs are available).*"
+_ERROR = re.compile(r"(?:\b\w*(?:Error|Exception): |Value error, |: error: )(\S.*)")
+# These only pass on another process's failure, or announce the line that follows.
+_ECHO = re.compile(r"initialization failed|See (root cause|stack trace)|validation errors? for")
+# On a CPU the cache comes in blocks of 128 tokens, of which one is never used.
+_EXTRA_TOKENS = 256
+_USUAL_CONTEXT = 8192
+# Where a config does not tell what a token needs.
+_USUAL_CACHE_BYTES = 2**30
+_USUAL_SHARE, _SHARE_MARGIN = 0.9, 0.05
 _PRIVATE = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -40,6 +78,70 @@ _LONGEST_FOLDER = 69
 _FEW_CORES = 4
 # In one batch. Each has a place in a GPU's memory.
 _MOST_ADAPTERS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    hardware: Hardware
+    free_memory: int
+    # Of each GPU's memory, the least that is free.
+    free_share: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class VllmSizes:
+    dtype: str
+    on_gpu: bool
+    devices: int
+    # Over all devices. None leaves it what `gpu_share` has beside the weights.
+    cache_bytes: int | None
+    gpu_share: float
+
+    def __str__(self) -> str:
+        place = "the CPU" if self.devices == 1 else f"{self.devices} shares of the CPU"
+        if self.on_gpu:
+            place = "1 GPU" if self.devices == 1 else f"{self.devices} GPUs"
+        room = f"{size(self.cache_bytes)} of " if self.cache_bytes else ""
+        return f"{self.dtype} arithmetic in vLLM on {place}, {room}{self.dtype} cache"
+
+
+def detect_resources() -> Resources:
+    """nvidia-smi tells what torch would. Without it, the GPUs are taken to be recent and free."""
+    names = [name.strip() for name in visible_gpus()]
+    if not names:
+        return Resources(Hardware(cpu_has_bfloat16()), free_memory())
+    query = ["--query-gpu=memory.free,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+    try:
+        asked = ["nvidia-smi", f"--id={','.join(names)}", *query]
+        lines = subprocess.check_output(asked, text=True, timeout=30).splitlines()
+        rows = [[float(word) for word in line.split(",")] for line in lines]
+        gpus = [Gpu(n, int(row[0] * 2**20), row[2] >= 8) for n, row in enumerate(rows)]
+        share = min(row[0] / row[1] for row in rows)
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        gpus, share = [Gpu(n, 2**60, True) for n in range(len(names))], 1.0
+    return Resources(Hardware(False, tuple(gpus)), free_memory(), share)
+
+
+def size_engine(plan: Plan, machine: Resources) -> VllmSizes:
+    options, model, gpus = plan.options, plan.model, machine.hardware.gpus
+    dtype = choose_dtype(options.dtype, saved_dtype(model), machine.hardware)
+    weights, config = weight_bytes(model, dtype, None), model.config
+    share = round(max(_SHARE_MARGIN, min(_USUAL_SHARE, machine.free_share - _SHARE_MARGIN)), 2)
+    if gpus:
+        room = min(gpu.free_bytes for gpu in gpus) * _USUAL_SHARE - GPU_RESERVE
+        ways = [n for n in range(1, len(gpus[: options.max_gpus]) + 1) if divides(config, n)]
+        fewest = next((n for n in ways if n * room >= weights), max(ways, default=1))
+        return VllmSizes(
+            dtype, True, options.tensor_parallel or fewest, options.cache_memory, share
+        )
+    cache = options.cache_memory or _USUAL_CACHE_BYTES
+    token_bytes = kv_bytes_per_token(config, dtype)
+    if token_bytes and not options.cache_memory:
+        context = options.max_context or max_model_len(config) or _USUAL_CONTEXT
+        free = max(0, machine.free_memory - weights)
+        tokens = cache_tokens(token_bytes, free, context, options.max_batch, False, None)
+        cache = (tokens + _EXTRA_TOKENS) * token_bytes
+    return VllmSizes(dtype, False, options.tensor_parallel or 1, cache, share)
 
 
 def find_program(named: str | None) -> Path:
@@ -149,3 +251,42 @@ def _adapter_arguments(plan: Plan, sizes: VllmSizes, scratch: Path) -> list[str]
     if tokenized and tokenized != model.folder:
         words += ["--tokenizer", str(tokenized.absolute())]
     return [*map(str, words)]
+
+
+def explain_crash(crash_log: str, *, started: bool) -> Finding | None:
+    def find(pattern: str) -> str:
+        return shorten(found[0].strip()) if (found := re.search(pattern, crash_log)) else ""
+
+    def refused(cause: str, hint: str) -> Finding:
+        return ENGINE_REFUSED_MODEL.finding(engine="vLLM", cause=cause, hint=hint)
+
+    if line := find(_NO_ROOM):
+        return OUT_OF_MEMORY.finding(detail=line)
+    if line := find(r"CUDA error.*"):
+        return CUDA_FAULT.finding(cause=line)
+    if find(r"Fatal Python error: Illegal instruction"):
+        return ILLEGAL_INSTRUCTION.finding()
+    if find(r"died unexpectedly \(exit code: -9\)"):
+        return WORKER_KILLED.finding()
+    if line := find(r"(?<=Fatal Python error: ).*|Segfault encountered"):
+        return WORKER_CRASHED.finding(how=f"crashed inside vLLM ({line})")
+    # vLLM seldom has the exit status yet when it reports a death.
+    lost = find(r"(?<=Worker proc )\S+(?= died)") or find(r"(?<=Moorage: VLLM::)\S+")
+    if started and lost:
+        how = f"lost vLLM's {lost}. If its log gives no cause, memory may have run out"
+        return WORKER_CRASHED.finding(how=how)
+    if started:
+        return None
+    if line := find(_NO_DEVICE):
+        return refused(line, "This build needs a GPU: name another with --vllm, or another engine.")
+    if line := find(r"unrecognized arguments.*"):
+        return refused(line, "This vLLM is too old or too new: name another with --vllm.")
+    if library := find(r"(?<=Error: )lib[\w.+-]+(?=: cannot open shared object file)"):
+        hint = "Install it, or name another build with --vllm."
+        return MISSING_SYSTEM_LIBRARY.finding(name=library, hint=hint)
+    lines = (line for line in crash_log.splitlines() if "WARNING" not in line)
+    errors = [found[1] for line in lines if (found := _ERROR.search(line))]
+    if causes := [error for error in errors if not _ECHO.search(error)]:
+        hint = "Use another --engine, or set MOORAGE_DEBUG=1 to see its log."
+        return refused(shorten(causes[-1]), hint)
+    return None

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from moorage.engines.transformers.continuous_batching.attention import AttentionFn
-from moorage.engines.transformers.kernels import Packed
-from moorage.engines.transformers.prepack import PackedLinear, SiblingLinear
+from moorage.engines.transformers.prepack import Packed, PackedLinear, SiblingLinear
 
 _LLAMA_MODULES = {
     f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")

@@ -60,6 +60,16 @@ def test_a_healthy_package_passes_and_the_next_reuses_its_environment(tiny_llama
     assert environments() == built
 
 
+def test_a_healthy_package_passes_under_mlflows_server(tiny_gguf, tmp_path):
+    package = moorage.pack(tiny_gguf, target="databricks", output=tmp_path / "package")
+    rehearsal = moorage.rehearse(package)
+    assert rehearsal.findings == (), rehearsal.log
+    assert rehearsal.server == "mlflow models serve, with 4 workers"
+    assert rehearsal.answer["choices"][0]["message"]["content"]
+    assert (rehearsal.startup_limit, rehearsal.latency_limit) == (None, 597)
+    assert rehearsal.peak_memory < rehearsal.memory_limit
+
+
 @pytest.mark.extended
 def test_only_an_adapter_without_effect_is_named(tiny_llama, tmp_path):
     adapters = {name: tmp_path / name for name in ("tuned", "idle")}

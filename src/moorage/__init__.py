@@ -47,33 +47,29 @@ __all__ = [
 ]
 
 # Imported on first use, so that no command pays for another's libraries.
-_HOMES = {
-    "Answer": "api.run",
-    "run": "api.run",
-    "Server": "api.serve",
-    "serve": "api.serve",
-    **dict.fromkeys(("Batch", "batch"), "api.batch"),
-    "check": "api.check",
-    "explain": "api.explain",
-    "pack": "api.pack",
-    "Package": "api.pack",
-    "rehearse": "api.rehearse",
-    "Rehearsal": "api.rehearse",
-    **dict.fromkeys(("Deployed", "deploy"), "api.deploy"),
-    **dict.fromkeys(("delete", "invoke", "logs", "status"), "api.endpoints"),
-    "Status": "targets.deployment",
-    "Report": "api.report",
-    "Finding": "core.findings",
-    "MoorageError": "core.findings",
+_EXPORTS = {
+    "api.batch": ("Batch", "batch"),
+    "api.check": ("check",),
+    "api.deploy": ("Deployed", "deploy"),
+    "api.endpoints": ("delete", "invoke", "logs", "status"),
+    "api.explain": ("explain",),
+    "api.pack": ("Package", "pack"),
+    "api.rehearse": ("Rehearsal", "rehearse"),
+    "api.report": ("Report",),
+    "api.run": ("Answer", "run"),
+    "api.serve": ("Server", "serve"),
+    "core.findings": ("Finding", "MoorageError"),
+    "targets.deployment": ("Status",),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in ("mlflow", "spark"):
         return import_module(f"moorage.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'moorage' has no attribute '{name}'")
-    return getattr(import_module(f"moorage.{_HOMES[name]}"), name)
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"moorage.{module}"), name)
+    raise AttributeError(f"module 'moorage' has no attribute '{name}'")
 
 
 def __dir__() -> list[str]:

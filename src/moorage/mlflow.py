@@ -28,7 +28,7 @@ def log_model(
         raise MISSING_EXTRA.error(feature="moorage.mlflow", package="mlflow") from None
 
     def save_model(path: str, mlflow_model: Any) -> None:
-        """MLflow's own description knows the run, and takes the rest from the package's."""
+        """MLflow's description names the run, so the package's fields are copied into it."""
         shutil.move(package, path)
         packed = mlflow.models.Model.load(path)
         mlflow_model.flavors, mlflow_model.signature = packed.flavors, packed.signature

@@ -113,7 +113,7 @@ def test_without_namespaces_the_stock_server_is_not_started(tmp_path, monkeypatc
     config, _ = stand_in(tmp_path, None, "")
     assert "private namespaces" in stock_server_obstacle(config, None)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert Sandbox.probed(tmp_path).tool is None
+    assert Sandbox.detect(tmp_path).tool is None
 
 
 @pytest.mark.parametrize(

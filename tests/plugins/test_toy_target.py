@@ -45,6 +45,27 @@ def test_a_model_is_packed_rehearsed_deployed_and_deleted(env, tiny_gguf, tmp_pa
     assert "endpoint-not-found" in command("status", "chat", *TOY, env=env).stderr
 
 
+def test_a_model_is_packed_for_the_toy_engine_and_answers_with_it(
+    env, install_plugin, tiny_llama, tmp_path
+):
+    install_plugin("moorage.engines", "echo = toy_engine:SPEC")
+    for target, file in {
+        "sagemaker": "moorage-runtime/requirements.txt",
+        "databricks": "requirements.txt",
+        "toy": "requirements.txt",
+    }.items():
+        package = tmp_path / target
+        asked = ("--target", target, "--engine", "echo", "-o", package)
+        assert "Engine: echo." in output(env, "pack", tiny_llama, *asked)
+        installed = {line.partition("==")[0] for line in (package / file).read_text().split()}
+        assert {"moorage-echo", "fastapi"} <= installed
+        assert not installed & {"torch", "transformers"}
+
+    (payload := tmp_path / "payload.json").write_text('{"prompt": "one two"}')
+    report = json.loads(output(env, "rehearse", tmp_path / "toy", "--payload", payload, "--json"))
+    assert report["answer"]["choices"][0]["text"] == "one two "
+
+
 def test_a_misspelt_name_is_answered_with_every_installed_target(env, tiny_gguf):
     done = command("check", tiny_gguf, "--target", "toi", env=env)
     assert done.returncode == 2

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, get_args
 
 from moorage.api.check import given_deployment
 from moorage.api.options import PathLike, invalid_option
@@ -24,7 +24,7 @@ from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.checks.context import Deployment
 from moorage.checks.gather import gather
 from moorage.checks.run import run_rules
-from moorage.core.findings import MoorageError
+from moorage.core.findings import MoorageError, Severity
 from moorage.core.options import ModelOptions
 from moorage.core.wording import choices
 from moorage.targets.answers import answer_faults, parsed
@@ -103,7 +103,7 @@ def _rehearse(
         raise invalid_option("target", target.name, hint)
     instance = _instance(deployment.instance or target.default_instance)
     with TemporaryDirectory(prefix="moorage-", ignore_cleanup_errors=True) as scratch:
-        sandbox = Sandbox.probed(Path(scratch))
+        sandbox = Sandbox.detect(Path(scratch))
         config = RehearsalConfig(package, manifest, context, sandbox, port_for(sandbox), emulator)
         return _run(target, config, instance, body)
 
@@ -129,7 +129,7 @@ def _run(
     if instance and run.peak_memory:
         findings += diagnosis.too_large(run.peak_memory, instance)
     findings = list(dict.fromkeys([*findings, *launch.notes]))
-    findings.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
+    findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
 
     reply = next((reply for reply in run.replies[:1] if reply.status == 200), None)
     return Rehearsal(

@@ -30,7 +30,7 @@ def pack(
     from rich import progress
     from rich.console import Console
 
-    # As Ctrl-C does, so that the half-written package is cleared.
+    # SIGTERM acts as Ctrl-C, so that the half-written package is cleared.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     console = Console(stderr=True)
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()

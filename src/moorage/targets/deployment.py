@@ -22,15 +22,15 @@ from moorage.checks.logs.explain import explain_log
 from moorage.core.findings import Finding, MoorageError
 from moorage.planning.fit import Load, cheapest_that_fits
 
-# On everything that Moorage creates, with the endpoint's name as its value.
+# Everything that Moorage creates has this tag, with the endpoint's name as its value.
 OWNER_TAG = "moorage-endpoint"
-# On an endpoint: the version that passed its smoke request, and the model's task.
+# An endpoint is tagged with the version that passed its smoke test, and with its task.
 VERIFIED_TAG, TASK_TAG = "moorage-verified", "moorage-task"
 # Stands for a hash in a dry run, which does not pack.
 DRY_RUN_DIGEST = "0" * 64
 
 # Past this many parameters a generating model is too slow on a CPU to answer within a minute.
-_MOST_ON_A_CPU = 1_000_000_000
+_MAX_CPU_PARAMETERS = 1_000_000_000
 _SECRET_NAME = re.compile(
     r"TOKEN(?!S|IZER)|SECRET|(?<!BY)PASS|KEY(?!WORD)|CREDENTIAL|AUTH", re.IGNORECASE
 )
@@ -139,7 +139,7 @@ def propose_instance(
     found = None
     if sized and (target := context.deployment.target):
         model = sized[0]
-        large = bool(task and task.generates and model.parameters > _MOST_ON_A_CPU)
+        large = bool(task and task.generates and model.parameters > _MAX_CPU_PARAMETERS)
 
         def suits_moorage(instance: Instance) -> bool:
             if not instance.gpu:

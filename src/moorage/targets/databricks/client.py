@@ -48,10 +48,8 @@ class DatabricksClient(DeploymentClient):
 
     def plan(self, spec: DeploymentSpec) -> list[str]:
         resources.require_valid(spec)
-        model, state = (
-            resources.model_name(spec),
-            _changeable(ServingEndpoint(self._workspace, spec.name)),
-        )
+        model = resources.model_name(spec)
+        state = _changeable(ServingEndpoint(self._workspace, spec.name))
         registered = ModelRegistry(self._workspace, spec.name).exists(model)
         idle = "scales to zero" if spec.settings.get("scale_to_zero") else "billed while idle too"
         return [
@@ -83,9 +81,8 @@ class DatabricksClient(DeploymentClient):
             awaited, state = [entity["name"] for entity in state.pending], endpoint.wait()
         entity = resources.served_entity(spec, registry.register(spec, artifact), artifact.digest)
         previous = _last_verified(state, entity, registry) if state else None
-        with rollback_on_failure(
-            partial(_roll_back, endpoint, previous), spec.name, DATABRICKS.name
-        ):
+        undo = partial(_roll_back, endpoint, previous)
+        with rollback_on_failure(undo, spec.name, DATABRICKS.name):
             if state is None:
                 log.info("Creating the endpoint")
                 self._workspace.rest("POST", ENDPOINTS, resources.endpoint(spec, entity))

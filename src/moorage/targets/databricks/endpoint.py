@@ -41,7 +41,7 @@ class EndpointState:
         return "; ".join(filter(None, said)) or self.update
 
     def has(self, entity: Json) -> bool:
-        """Whether it is live, with no setting changed. An empty or false one is not reported."""
+        """Whether `entity` is live and unchanged. Databricks omits an empty or false setting."""
         return any(
             all((live.get(key) or None) == (value or None) for key, value in entity.items())
             for live in self.live
@@ -128,7 +128,7 @@ def as_input(entity: Json) -> Json:
 
 
 def _after(old: list[str], new: list[str]) -> list[str]:
-    """Each answer is the log's last lines, so it begins somewhere in the one before."""
+    """The lines that are new. The API gives only the log's tail, which overlaps the last one."""
     for start, line in enumerate(old):
         if line == new[0] and old[start:] == new[: len(old) - start]:
             return new[len(old) - start :]

@@ -51,8 +51,8 @@ def host(package: Path, socket: Path) -> None:
         raise MoorageError(engine.failure)
 
 
-def _end_with(owner: int) -> None:
-    """Not by a kill: other workers' requests finish, and the engine is gone before the lock is."""
+def _exit_with(owner: int) -> None:
+    """Exit gracefully, so that requests finish and the engine stops before the lock is freed."""
 
     def leave(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -70,7 +70,7 @@ def _end_with(owner: int) -> None:
 
 if __name__ == "__main__":
     log_to_stderr()
-    _end_with(int(sys.argv[3]))
+    _exit_with(int(sys.argv[3]))
     try:
         host(Path(sys.argv[1]), Path(sys.argv[2]))
     except Exception as error:

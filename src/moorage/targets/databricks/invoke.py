@@ -24,7 +24,7 @@ from moorage.targets.databricks.target import REQUEST_SECONDS
 from moorage.targets.databricks.workspace import Json, Workspace
 from moorage.tasks.generation import is_chat
 
-# Between tries, while the endpoint is throttled or wakes from zero.
+# The seconds between retries, while the endpoint is throttled or scales up from zero.
 PAUSES = (1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
 
 _TIMEOUT = httpx.Timeout(REQUEST_SECONDS + 30, connect=30)

@@ -28,11 +28,11 @@ class PyfuncModel:
         self._engine = engine
 
     def predict(self, model_input: Any, params: Json | None = None) -> Any:
-        with self._ask(model_input, params, stream=False) as response:
+        with self._post(model_input, params, stream=False) as response:
             return json.loads(response.read())["predictions"]
 
     def predict_stream(self, model_input: Any, params: Json | None = None) -> Iterator[Any]:
-        with self._ask(model_input, params, stream=True) as response:
+        with self._post(model_input, params, stream=True) as response:
             if not response.headers["content-type"].startswith("text/event-stream"):
                 whole = json.loads(response.read())["predictions"]
                 yield from whole if isinstance(whole, list) else [whole]
@@ -45,9 +45,9 @@ class PyfuncModel:
                 yield event
 
     @contextmanager
-    def _ask(self, data: Any, params: Json | None, stream: bool) -> Iterator[httpx.Response]:
+    def _post(self, data: Any, params: Json | None, stream: bool) -> Iterator[httpx.Response]:
         # MLflow fills in every default of the signature.
-        given = {name: value for name, value in _plain(params or {}).items() if value != []}
+        given = {name: value for name, value in _to_json(params or {}).items() if value != []}
         try:
             body = {"instances": _rows(data), "params": given | {"stream": stream}}
             with self._engine.post(json.dumps(body, default=str).encode()) as response:
@@ -69,7 +69,7 @@ def _load_pyfunc(path: str) -> PyfuncModel:
 
 
 def _failure(body: Json, status: int = 500) -> Exception:
-    """What is refused before its form is known has only a status."""
+    """A body that is refused before it is parsed has no MLflow code, so the status gives one."""
     code = ErrorCode.Value(body.get("error_code") or mlflow_code(status))
     failure: Exception = MlflowException(f"error[{body['problem']}]: {body['message']}", code)
     return failure
@@ -85,7 +85,7 @@ def _rows(data: Any) -> list[Json]:
         rows = [
             dict(zip(rows[0], cells, strict=True)) for cells in zip(*rows[0].values(), strict=True)
         ]
-    rows = _plain(rows)
+    rows = _to_json(rows)
     if any(1 in row or isinstance(row.get(0), dict) for row in rows):
         raise INVALID_PAYLOAD.error(
             reason="MLflow takes a list of lists apart.",
@@ -102,17 +102,17 @@ def _holds_columns(row: Json) -> bool:
     return len({len(cell) for cell in row.values()}) == 1 and not one_chat
 
 
-def _plain(value: Any) -> Any:
-    """As JSON has it, and without the cells that are empty."""
+def _to_json(value: Any) -> Any:
+    """Convert NumPy values and bytes to JSON's types, and drop the empty cells."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if not _is_gap(item)}
+        return {key: _to_json(item) for key, item in value.items() if not _is_missing(item)}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_json(item) for item in value]
     return base64.b64encode(value).decode() if isinstance(value, bytes | bytearray) else value
 
 
-def _is_gap(value: Any) -> bool:
-    """Not None, which a schema may hold on purpose."""
+def _is_missing(value: Any) -> bool:
+    """None does not count as missing, since a JSON schema may hold it on purpose."""
     return value is pd.NA or (isinstance(value, float | np.floating) and math.isnan(value))

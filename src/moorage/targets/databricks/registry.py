@@ -30,7 +30,7 @@ class ModelRegistry:
         return found is not None
 
     def register(self, spec: DeploymentSpec, artifact: ModelArtifact) -> str:
-        """The version that holds the package. It is sent only if none does."""
+        """Return the version that holds the package, which is uploaded only if there is none."""
         model = resources.model_name(spec)
         if not self.exists(model):
             self._call("create_registered_model", **resources.registered_model(spec, self._host))

@@ -25,7 +25,7 @@ _WORKER_DIED = (
     r"Process SpawnProcess-\d+:|Fatal Python error|Child process \[\d+\] died"
     r"|Worker \(pid:\d+\) was sent"
 )
-# Its server starts workers natively, so for --cpu one process does both, with the same app.
+# MLflow's workers would escape the emulator, so --cpu runs the same app in one process.
 _ONE_PROCESS = """
 import sys
 from mlflow import pyfunc

@@ -35,21 +35,21 @@ class SharedEngine:
 
     def wait_until_ready(self) -> None:
         """Raises the engine's finding if it was started from here and failed."""
-        with tempfile.TemporaryFile() as said:
+        with tempfile.TemporaryFile() as stdout:
             started = None
             while not self._is_ready():
-                started = started or self._start_if_vacant(said)
+                started = started or self._start_if_vacant(stdout)
                 if started and (status := started.poll()) is not None:
-                    said.seek(0)
-                    words = said.read()
+                    stdout.seek(0)
+                    output = stdout.read()
                     raise MoorageError(
-                        Finding(**json.loads(words)) if words else explain_exit(status)
+                        Finding(**json.loads(output)) if output else explain_exit(status)
                     )
                 time.sleep(_POLL_SECONDS)
 
     @contextmanager
     def post(self, content: bytes) -> Iterator[httpx.Response]:
-        """Asks again if the engine goes before its answer begins. Leaving cancels the request."""
+        """Retry if the engine dies before it answers. Leaving the context cancels the request."""
         try:
             with self._client() as client:
                 yield self._send(client, content)
@@ -80,9 +80,9 @@ class SharedEngine:
             return client.get("/ping").is_success
         return False
 
-    def _start_if_vacant(self, said: IO[bytes]) -> "subprocess.Popen[bytes] | None":
+    def _start_if_vacant(self, stdout: IO[bytes]) -> "subprocess.Popen[bytes] | None":
         host = "moorage.targets.databricks.host", self._package, self._socket, os.getpid()
-        if process := start_if_vacant(self._folder, host, said, {}):
+        if process := start_if_vacant(self._folder, host, stdout, {}):
             # A notebook that drops the model gets its memory back.
             weakref.finalize(self, process.terminate)
         return process

@@ -19,7 +19,7 @@ from moorage.tasks.parameters import (
 Json = dict[str, Any]
 
 _TYPES = {"boolean": "boolean", "integer": "long", "number": "double", "string": "string"}
-# As params, these would leave the body that they make. `logprobs` has two types.
+# These cannot be params: three are the input itself, and the others have two types.
 _ONLY_COLUMNS = ("messages", "prompt", "input", "logprobs", "tool_choice")
 _CHAT_ANSWER = ("id", "object", "created", "model", "choices", "usage")
 
@@ -28,10 +28,10 @@ def signature(task: Task) -> dict[str, str]:
     """MLflow drops whatever a signature does not name, so this one names every key."""
     fields = dict(_fields(task))
     # A bare list of messages becomes a row for each. A bare text is in the column numbered 0,
-    # and only by the next one can a list of lists be noticed.
+    # and a list of lists can be detected only by the column numbered 1.
     message = ChatMessage.model_fields if task.generates else ()
     names: list[str | int] = [0, 1, "inputs", "parameters", *INPUT_COLUMNS, *message, *fields]
-    # Only beside a column that is an array does MLflow keep one body as one row.
+    # MLflow keeps one body as one row only if some column is an array.
     messages = {"type": "array", "items": {"type": "any"}, "name": "messages", "required": False}
     inputs = [*(_column(name) for name in dict.fromkeys(names) if name != "messages"), messages]
     answer = [{"type": "any", "required": True}]
@@ -58,12 +58,12 @@ def _fields(task: Task) -> Iterator[tuple[str, Json]]:
 
 
 def _column(name: str | int) -> Json:
-    """Untyped: MLflow would refuse a whole number that only some rows have."""
+    """A column has no type, since MLflow would refuse an integer that only some rows have."""
     return {"type": "any", "name": name, "required": False}
 
 
 def _param(name: str, field: Json) -> Json | None:
-    """None for what params cannot hold. Each default stands for 'not given'."""
+    """It is None for a type that params cannot hold. Each default stands for 'not given'."""
     field = field.get("anyOf", [field])[0]
     listed = field.get("type") == "array"
     if kind := _TYPES.get((field["items"] if listed else field).get("type")):

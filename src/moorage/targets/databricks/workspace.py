@@ -34,15 +34,15 @@ class Workspace:
         return str(self._client.config.host)
 
     def credentials(self) -> dict[str, str]:
-        """Headers for one request: a token may have been renewed since the last."""
+        """The headers for one request. They are not cached, since a token may be renewed."""
         config = self._client.config
         with _signing_in():
             return {**config.authenticate(), **self._routing()}
 
     def rest(self, method: str, path: str, body: Json | None = None) -> Json:
-        """In JSON, since the SDK's classes drop a workload type that they do not list."""
+        """Call the REST API, since the SDK's classes drop a workload type that they do not list."""
         headers = {"Accept": "application/json", **self._routing()}
-        with _translated(f"{method} {path}"):
+        with _translating_errors(f"{method} {path}"):
             answer: Json = self._client.api_client.do(method, path, body=body, headers=headers)
         return answer
 
@@ -54,7 +54,7 @@ class Workspace:
             # With OAuth, MLflow's uploader forgets the profile in the URI.
             **({"DATABRICKS_CONFIG_PROFILE": self._profile} if self._profile else {}),
         }
-        with _variables(settings), _translated(operation):
+        with _variables(settings), _translating_errors(operation):
             return getattr(self._mlflow, operation)(**params)
 
     def _routing(self) -> dict[str, str]:
@@ -102,7 +102,7 @@ def _signing_in() -> Iterator[None]:
 
 
 @contextmanager
-def _translated(call: str) -> Iterator[None]:
+def _translating_errors(call: str) -> Iterator[None]:
     """The two clients share no class of error, but they do share the workspace's codes."""
     try:
         yield

@@ -30,7 +30,7 @@ from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.catalog.problems.packages import OUTPUT_FULL, OUTPUT_TAKEN, SOURCE_CHANGED
 from moorage.core.wording import cause
 
-# By path in the package: a file to copy, or the content itself.
+# Maps each path in the package to a file to copy, or to the content itself.
 Files = dict[str, Path | bytes]
 # Called with the bytes that are done, and with all of them.
 Progress = Callable[[int, int], object]
@@ -112,7 +112,7 @@ def _require_replaceable(output: Path, sources: list[Path]) -> None:
         kind = "a folder" if output.is_dir() else "a file, and only a .tar.gz is written as one"
         raise OUTPUT_TAKEN.error(output=output, reason=f"is {kind}")
     if output.is_file():
-        # Training jobs call their only copy of a model model.tar.gz too.
+        # A model.tar.gz may be a training job's only copy of a model.
         with output.open("rb") as file:
             if file.read(len(_OWN_ARCHIVE)) not in (b"", _OWN_ARCHIVE):
                 raise OUTPUT_TAKEN.error(output=output, reason="is no archive that Moorage packed")
@@ -236,7 +236,7 @@ class _Writer:
 
 @contextmanager
 def _durable(path: Path) -> Iterator[IO[bytes]]:
-    """A full disk may show only when the data is forced out."""
+    """A full disk may show only when the data is synced."""
     with path.open("wb") as file:
         yield file
         file.flush()

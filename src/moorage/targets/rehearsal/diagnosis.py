@@ -23,10 +23,12 @@ UNOBSERVABLE = (
     *("adapter-not-applied", "dropped-keys"),
 )
 # These are about the instance, so they cannot be why something failed on this machine.
-_OF_THE_INSTANCE = ("hardware", "capacity", "access")
-_OF_THE_REQUEST = ("payload", "prompt", "handler")
+_INSTANCE_CATEGORIES = ("hardware", "capacity", "access")
+_REQUEST_CATEGORIES = ("payload", "prompt", "handler")
 _NOT_FOUND = re.compile(r"(?:No such file or directory|does not exist): '?(/[^'\n]+)")
-_OWN = re.compile(r"error\[([a-z0-9-]+)\]: (.+?)(?:\n  --> ([^\n]+))?\n  fix: ([^\n]+)", re.S)
+_MOORAGE_FINDING = re.compile(
+    r"error\[([a-z0-9-]+)\]: (.+?)(?:\n  --> ([^\n]+))?\n  fix: ([^\n]+)", re.S
+)
 
 
 def failure_causes(run: ServerRun, checked: Sequence[Finding], *, guessed: bool) -> list[Finding]:
@@ -37,20 +39,21 @@ def failure_causes(run: ServerRun, checked: Sequence[Finding], *, guessed: bool)
     refusal = next((reply for reply in run.replies if reply.status != 200), None)
     logged = _logged(run, refusal)
     found = [finding for finding in logged if finding.severity == "error"]
-    related = [each for each in checked if _bears_on(each, found, logged, refusal is not None)]
-    # `check` has the real names, where the log's wording is general.
+    related = [each for each in checked if _is_relevant(each, found, logged, refusal is not None)]
+    # `check`'s finding is preferred, since it has the real names and the log's is general.
     precise = {finding.code for finding in related}
     codes = [finding.code for finding in found]
     related = [replace(f, severity="error") if f.code in codes else f for f in related]
     related.sort(key=lambda f: codes.index(f.code) if f.code in codes else len(codes))
     findings = [*related, *(finding for finding in logged if finding.code not in precise)]
-    sure = [f for f in findings if f.severity == "error"]
-    if refusal and guessed and all(f.category in _OF_THE_REQUEST and f in found for f in sure):
-        return [rehearsal.PAYLOAD_NEEDED.finding(said=_said(refusal))]
-    if sure:
+    errors = [f for f in findings if f.severity == "error"]
+    about_the_body = all(f.category in _REQUEST_CATEGORIES and f in found for f in errors)
+    if refusal and guessed and about_the_body:
+        return [rehearsal.PAYLOAD_NEEDED.finding(said=_summary(refusal))]
+    if errors:
         return [finding for finding in findings if finding.code != "not-recognised"]
     if refusal:
-        return [rehearsal.REQUEST_FAILED.finding(said=_said(refusal)), *findings]
+        return [rehearsal.REQUEST_FAILED.finding(said=_summary(refusal)), *findings]
     return [rehearsal.START_FAILED.finding(ending=run.failure), *findings]
 
 
@@ -77,12 +80,12 @@ def too_large(peak: int, instance: Instance) -> Iterator[Finding]:
         yield MAY_NOT_FIT.finding(instance=instance.name, account=account, hint=hint)
 
 
-def _bears_on(
+def _is_relevant(
     finding: Finding, found: Sequence[Finding], logged: Sequence[Finding], in_request: bool
 ) -> bool:
     if any(finding.code == each.code for each in logged if each.severity != "note"):
         return finding.severity != "note"
-    if finding.severity != "error" or finding.category in _OF_THE_INSTANCE:
+    if finding.severity != "error" or finding.category in _INSTANCE_CATEGORIES:
         return False
     if finding.category in ("payload", "prompt") and not in_request:
         return False
@@ -95,11 +98,11 @@ def _logged(run: ServerRun, refusal: ServerReply | None) -> list[Finding]:
     known = by_code()
     own = {
         code: Finding(code, known[code].category, "error", message, fix, where or None)
-        for code, message, where, fix in _OWN.findall(log)
+        for code, message, where, fix in _MOORAGE_FINDING.findall(log)
         if code in known
     }
     last = _message(refusal) if refusal else f"The server {run.failure}"
-    # Only here, where the file exists, can a wrong path be told from one that was left behind.
+    # A missing path that exists outside the sandbox was left out of the package.
     for path in filter(os.path.exists, _NOT_FOUND.findall(f"{log}\n{last}")):
         own.setdefault(rehearsal.HIDDEN_PATH.code, rehearsal.HIDDEN_PATH.finding(path=path))
     diagnose = explain_log(io.BytesIO(f"{log}\n{last}\n".encode()), "log")
@@ -117,7 +120,7 @@ def _message(refusal: ServerReply) -> str:
     return f"{start}{error.get('message', body)}\n{error.get('stack_trace', '')}"
 
 
-def _said(refusal: ServerReply) -> str:
+def _summary(refusal: ServerReply) -> str:
     status = f"status {refusal.status}" if refusal.status else "no response"
     message = " ".join(_message(refusal).split())
     return f"{status}: {message if len(message) < 400 else shorten(message, 150) + message[-250:]}"

@@ -58,7 +58,7 @@ class Driver:
         self.job = json.loads((folder / "job.json").read_text("utf-8"))
         self.peak = 0
         if self.job["isolated"]:
-            # bubblewrap has done this already, and has given up the right to.
+            # Bring loopback up. Under bubblewrap it is up already, and this is not permitted.
             with suppress(PermissionError), socket.socket() as control:
                 fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
         self.began = time.monotonic()
@@ -93,7 +93,7 @@ class Driver:
             time.sleep(_PAUSE * 2)
 
     def wait_for_ping(self) -> str | None:
-        """Gives the reason, if it never passes."""
+        """Return why /ping never passed, or None if it did."""
         timeout, fatal = self.job["startup_seconds"], self.job["fatal"].encode()
         while self.send("GET", "/ping", None, {}, 2)[0] != 200:
             status = self.server.poll()

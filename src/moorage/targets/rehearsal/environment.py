@@ -77,7 +77,8 @@ class VirtualEnv:
     @property
     def paths(self) -> list[Path]:
         """Every path that its Python reads."""
-        linked = Path(self.python).readlink()
+        python = Path(self.python)
+        linked = python.parent / python.readlink()
         prefixes = [path.parents[1] for path in (linked, linked.resolve())]
         return [self.folder, *prefixes, *(self.borrowed.paths if self.borrowed else ())]
 
@@ -157,7 +158,7 @@ def wheels_for(environment: VirtualEnv, requirements: RequirementSet) -> Path:
             options = [*target, *style, *_excluding(folder, bool(environment.borrowed))]
             _uv(["pip", "compile", "-", *options, "-o", locked], version, requirements)
             wanted = locked.read_text("utf-8")
-        # Left out, the default index gives way to the one that pip is configured with.
+        # The default index is left out, so that pip uses the one that it is configured with.
         known = {*present.splitlines(), "--index-url https://pypi.org/simple"}
         lacking = [line for line in wanted.splitlines() if line not in known]
         (listed := folder / "lacking.txt").write_text("\n".join(lacking), "utf-8")
@@ -185,7 +186,7 @@ def _uv(
 
 
 def _run(command: Sequence[str | Path], python: str, requirements: RequirementSet) -> str:
-    # Not from the working directory, whose project may have settings for uv.
+    # The working directory is avoided, since its project may have settings for uv.
     folder = requirements.folder or "/"
     done = subprocess.run(
         command, cwd=folder, input=requirements.text, capture_output=True, text=True

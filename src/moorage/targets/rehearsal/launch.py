@@ -36,7 +36,7 @@ _VARIABLES = {
     "DO_NOT_TRACK": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
-# Well past the platforms' limits, since this machine may be the slower one.
+# These are well past the platforms' limits, since this machine may be the slower one.
 _STARTUP_SECONDS, _REPLY_SECONDS = 1200, 900
 _LOG_BYTES = 2**20
 
@@ -140,8 +140,8 @@ def run_server(
     (folder / "job.json").write_text(json.dumps(job), "utf-8")
     driver = [launch.environment.python, "-I", str(inside / "driver.py"), str(inside)]
     visible = [*launch.environment.paths, *launch.visible, *map(Path, config.emulator[:1])]
-    _drive(sandbox.around(driver, visible, {Path(): config.package} | launch.replaced))
-    return _outcome(folder)
+    _run_driver(sandbox.wrap(driver, visible, {Path(): config.package} | launch.replaced))
+    return _read_result(folder)
 
 
 def _variables(config: RehearsalConfig, launch: LaunchSpec) -> dict[str, str]:
@@ -159,7 +159,7 @@ def _variables(config: RehearsalConfig, launch: LaunchSpec) -> dict[str, str]:
     return variables | given | launch.variables
 
 
-def _drive(command: Sequence[str]) -> None:
+def _run_driver(command: Sequence[str]) -> None:
     with spawn(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as driver:
         try:
             said = driver.communicate()[0].decode(errors="replace")
@@ -173,7 +173,7 @@ def _drive(command: Sequence[str]) -> None:
         raise INTERNAL_ERROR.error(cause=shorten(" ".join(said[-600:].split()), 600))
 
 
-def _outcome(folder: Path) -> ServerRun:
+def _read_result(folder: Path) -> ServerRun:
     result = json.loads((folder / "result.json").read_text("utf-8"))
     replies = tuple(
         ServerReply(**reply, content=(folder / f"answer-{number}").read_bytes())

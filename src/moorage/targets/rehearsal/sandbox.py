@@ -17,7 +17,7 @@ from typing import Literal
 from moorage.targets.rehearsal.environment import MOUNT
 
 Tool = Literal["bwrap", "unshare"]
-# Sources, by where each appears.
+# Maps each mount point to its source.
 Mounts = Mapping[Path, Path]
 
 NOT_ISOLATED = (
@@ -38,10 +38,10 @@ class Sandbox:
     scratch: Path
 
     @classmethod
-    def probed(cls, scratch: Path) -> "Sandbox":
+    def detect(cls, scratch: Path) -> "Sandbox":
         for tool in ("bwrap", "unshare"):
             if shutil.which(tool):
-                command = cls(tool, scratch).around(["true"], (), {})
+                command = cls(tool, scratch).wrap(["true"], (), {})
                 if not subprocess.run(command, capture_output=True).returncode:
                     return cls(tool, scratch)
         return cls(None, scratch)
@@ -60,15 +60,15 @@ class Sandbox:
         (self.root / name).mkdir(parents=True, exist_ok=True)
         return Path("/", name) if self.tool else self.root / name
 
-    def around(self, command: Sequence[str], visible: Iterable[Path], placed: Mounts) -> list[str]:
-        """`command`, seeing `visible` where it is and `placed` below `model`, all read-only."""
+    def wrap(self, command: Sequence[str], visible: Iterable[Path], placed: Mounts) -> list[str]:
+        """Wrap `command`. It can read `visible` at the same paths, and `placed` below `model`."""
         if not self.tool:
             _mirror(self.model, Path(), placed)
             return list(command)
         mounts = self._system() | {path: path for path in visible if not _is_system(path)}
         mounts |= {MOUNT / name: source for name, source in placed.items()}
-        wrap = self._bubblewrap if self.tool == "bwrap" else self._unshare
-        return [*wrap(dict(sorted(mounts.items()))), *command]
+        isolate = self._bubblewrap if self.tool == "bwrap" else self._unshare
+        return [*isolate(dict(sorted(mounts.items()))), *command]
 
     def _system(self) -> dict[Path, Path]:
         self.inside("etc")
@@ -86,10 +86,10 @@ class Sandbox:
         return [*map(str, words), "--chdir", "/", "--"]
 
     def _unshare(self, mounts: Mounts) -> list[str]:
-        steps = [["mount", "--rbind", "/dev", self._point(Path("/dev"), True)]]
-        steps.append(["mount", "-t", "proc", "proc", self._point(Path("/proc"), True)])
+        steps = [["mount", "--rbind", "/dev", self._mount_point(Path("/dev"), True)]]
+        steps.append(["mount", "-t", "proc", "proc", self._mount_point(Path("/proc"), True)])
         for target, source in mounts.items():
-            point = self._point(target, source.is_dir())
+            point = self._mount_point(target, source.is_dir())
             steps.append(["mount", "--rbind", str(source), point])
             steps.append(["mount", "-o", "remount,bind,ro", point])
         chroot = shutil.which("chroot", path=f"{os.defpath}:/usr/sbin:/sbin") or "chroot"
@@ -97,7 +97,7 @@ class Sandbox:
         script = "\n".join([*map(shlex.join, steps), last])
         return [str(shutil.which("unshare")), *_NAMESPACES, "/bin/sh", "-ec", script, "sh"]
 
-    def _point(self, target: Path, is_folder: bool) -> str:
+    def _mount_point(self, target: Path, is_folder: bool) -> str:
         point = self.root / target.relative_to("/")
         (point if is_folder else point.parent).mkdir(parents=True, exist_ok=True)
         if not is_folder:
@@ -110,7 +110,7 @@ def _is_system(path: Path) -> bool:
 
 
 def _mirror(link: Path, name: Path, placed: Mounts) -> None:
-    """Links in place of mounts: a folder is opened up only where something in it is replaced."""
+    """Imitate the mounts with links. A folder is one link unless a file in it is replaced."""
     source = placed.get(name) or placed[Path()] / name
     link.parent.mkdir(parents=True, exist_ok=True)
     if any(name in other.parents for other in placed):

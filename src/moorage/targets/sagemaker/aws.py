@@ -27,9 +27,11 @@ Json = dict[str, Any]
 
 log = logging.getLogger(__name__)
 
-_PATIENT = Config(retries={"mode": "standard", "total_max_attempts": 8}, max_pool_connections=80)
+_WITH_RETRIES = Config(
+    retries={"mode": "standard", "total_max_attempts": 8}, max_pool_connections=80
+)
 # A repeated request would be computed, and billed, twice. A stream may last eight minutes.
-_ONCE = Config(retries={"total_max_attempts": 1}, read_timeout=500)
+_NO_RETRIES = Config(retries={"total_max_attempts": 1}, read_timeout=500)
 _ABSENT = (
     "404",
     "NoSuchKey",
@@ -44,12 +46,12 @@ class AwsError(MoorageError):
         super().__init__(finding)
         self.response = response
         self.code = str(response.get("Error", {}).get("Code", ""))
-        self.said = str(response.get("Error", {}).get("Message", ""))
+        self.aws_message = str(response.get("Error", {}).get("Message", ""))
 
     @property
     def is_absence(self) -> bool:
-        """SageMaker has no code of its own for it."""
-        return self.code in _ABSENT or "Could not find" in self.said
+        """SageMaker has no error code for a missing resource, so its message is matched."""
+        return self.code in _ABSENT or "Could not find" in self.aws_message
 
     @property
     def is_denial(self) -> bool:
@@ -57,7 +59,7 @@ class AwsError(MoorageError):
 
 
 @contextmanager
-def translated(call: str) -> Iterator[None]:
+def translating_errors(call: str) -> Iterator[None]:
     try:
         yield
     except (BotoCoreError, ClientError, Boto3Error) as error:
@@ -69,7 +71,7 @@ def translated(call: str) -> Iterator[None]:
 
 class Aws:
     def __init__(self, region: str | None, profile: str | None) -> None:
-        with translated("Reading AWS's config"):
+        with translating_errors("Reading AWS's config"):
             self._session = boto3.Session(region_name=region, profile_name=profile)
             self.region: str = self._session.region_name
         if not self.region:
@@ -80,7 +82,7 @@ class Aws:
         self._transfers: set[Any] = set()
 
     def call(self, service: str, operation: str, **params: Any) -> Json:
-        with translated(f"{service}:{operation}"):
+        with translating_errors(f"{service}:{operation}"):
             answer: Json = getattr(self._client(service), xform_name(operation))(**params)
         return answer
 
@@ -94,22 +96,22 @@ class Aws:
             raise
 
     def items(self, service: str, operation: str, key: str, **params: Any) -> Iterator[Json]:
-        with translated(f"{service}:{operation}"):
+        with translating_errors(f"{service}:{operation}"):
             paginator = self._client(service).get_paginator(xform_name(operation))
             for page in paginator.paginate(**params):
                 yield from page.get(key, ())
 
     def upload(self, path: Path, bucket: str, key: str, extra: Json) -> None:
-        with translated("s3:PutObject"):
+        with translating_errors("s3:PutObject"):
             self._transfer("upload", str(path), bucket, key, extra)
 
     def copy(self, source: str, bucket: str, key: str, extra: Json) -> None:
-        """Within S3, so that nothing is sent from here."""
-        with translated("s3:CopyObject"):
+        """Copy within S3, so that nothing is uploaded from here."""
+        with translating_errors("s3:CopyObject"):
             self._transfer("copy", {"Bucket": bucket, "Key": source}, bucket, key, extra)
 
     def cancel_transfers(self) -> None:
-        """Only the main thread sees Ctrl-C. The others would first send their gigabytes."""
+        """Only the main thread sees Ctrl-C, so the other threads would finish their uploads."""
         for future in self._transfers.copy():
             future.cancel()
 
@@ -128,7 +130,7 @@ class Aws:
     def _client(self, service: str) -> Any:
         with self._lock:
             if service not in self._clients:
-                config = _ONCE if service == "sagemaker-runtime" else _PATIENT
+                config = _NO_RETRIES if service == "sagemaker-runtime" else _WITH_RETRIES
                 self._clients[service] = self._session.client(service, config=config)
             return self._clients[service]
 
@@ -161,4 +163,4 @@ class DryAws(Aws):
         pass
 
     def announce(self, message: str) -> None:
-        """Nothing is really being done."""
+        """A dry run reports no progress."""

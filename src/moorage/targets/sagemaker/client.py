@@ -105,11 +105,8 @@ class SageMakerClient(DeploymentClient):
             spec, artifact = vllm_image.prepare(spec, artifact)
         if self._bucket_is_new:
             # S3 refuses a location constraint of us-east-1.
-            place = (
-                {}
-                if region == "us-east-1"
-                else {"CreateBucketConfiguration": {"LocationConstraint": region}}
-            )
+            located = {"CreateBucketConfiguration": {"LocationConstraint": region}}
+            place = {} if region == "us-east-1" else located
             self._aws.call("s3", "CreateBucket", Bucket=bucket, **place)
         return Rollout(self._aws, spec, bucket, artifact).run(smoke_test)
 
@@ -174,9 +171,9 @@ class SageMakerClient(DeploymentClient):
             raise PATH_NOT_FOUND.error(
                 what=f"The bucket {bucket}", hint="Create it, or leave --bucket out."
             )
-        region = found and {None: "us-east-1", "EU": "eu-west-1"}.get(
-            place := found["LocationConstraint"] or None, place
-        )
+        # S3 has older spellings for two regions.
+        place = (found["LocationConstraint"] or "us-east-1") if found else None
+        region = "eu-west-1" if place == "EU" else place
         if region and region != self._aws.region:
             raise BUCKET_ELSEWHERE.error(bucket=bucket, found=region, region=self._aws.region)
 

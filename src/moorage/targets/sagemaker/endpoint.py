@@ -105,11 +105,11 @@ class SageMakerEndpoint:
         except AwsError as error:
             # The first try may have got through, with only its answer lost.
             repeated = error.response.get("ResponseMetadata", {}).get("RetryAttempts")
-            if not (repeated and re.search("already exist|in-progress", error.said)):
+            if not (repeated and re.search("already exist|in-progress", error.aws_message)):
                 raise
 
     def scaling(self) -> tuple[int, int] | None:
-        """The least and the most instances; None if it does not scale, or access is denied."""
+        """The minimum and maximum counts, or None if it does not scale or access is denied."""
         own = resources.scaling_target(self.name)["ResourceId"]
         listed = self._scaling_list("ScalableTargets", ResourceIds=[own])
         return next(((each["MinCapacity"], each["MaxCapacity"]) for each in listed), None)
@@ -150,14 +150,14 @@ class SageMakerEndpoint:
         if self.wait():
             try:
                 self.scale(None)
-            except AwsError as error:  # The instances are what is billed.
+            except AwsError as error:  # Carry on, since the instances are what is billed.
                 log.warning("Its autoscaling was not removed: %s", error.finding.message)
             self.aws.find("sagemaker", "DeleteEndpoint", EndpointName=self.name)
             self._require_gone()
         return [f"the endpoint {self.name}"]
 
     def _require_gone(self) -> None:
-        """Deleting goes on after the call, may be slow to show, and may fail."""
+        """DeleteEndpoint is asynchronous, so its result may be slow to show, and it may fail."""
         reason = ""
         for _ in range(_POLLS_AFTER_DELETING):
             if not (found := self.wait()):
@@ -171,7 +171,7 @@ class SageMakerEndpoint:
         )
 
     def prune(self, kept: str | None = None) -> list[str]:
-        """Remove every version but one. Files go before the model, which alone records them."""
+        """Remove every version but `kept`. Files go first, since only their model names them."""
         removed = []
         in_use = self.model_uri(kept) if kept else None
         for kind, noun in _KINDS.items():
@@ -197,9 +197,8 @@ class SageMakerEndpoint:
         return [f"{count} files under s3://{bucket}/moorage/{self.name}/"] if count else []
 
     def model_uri(self, model: str) -> str | None:
-        container = (self.aws.find("sagemaker", "DescribeModel", ModelName=model) or {}).get(
-            "PrimaryContainer", {}
-        )
+        found = self.aws.find("sagemaker", "DescribeModel", ModelName=model) or {}
+        container = found.get("PrimaryContainer", {})
         source = container.get("ModelDataSource", {}).get("S3DataSource", {})
         uri: str | None = source.get("S3Uri") or container.get("ModelDataUrl")
         return uri

@@ -9,13 +9,13 @@ from moorage.core.findings import MoorageError, StatusError
 from moorage.core.wording import shorten
 from moorage.targets.deployment import diagnose
 from moorage.targets.sagemaker import endpoint as endpoints
-from moorage.targets.sagemaker.aws import Aws, AwsError, Json, translated
+from moorage.targets.sagemaker.aws import Aws, AwsError, Json, translating_errors
 from moorage.targets.sagemaker.storage import S3Storage, split_uri
 
 _RUNTIME = "sagemaker-runtime"
 # The longest that SageMaker lets an asynchronous request run.
 _ASYNC_SECONDS = 3600
-# These come before the model sees the request. A serverless start may take three minutes.
+# These errors come before the model sees the request, so it is safe to retry.
 _NOT_YET, _RETRIES = ("ModelNotReadyException", "ThrottlingException"), 18
 
 
@@ -26,7 +26,7 @@ def send(
     asked = {"EndpointName": endpoint.name, "ContentType": content_type}
     serverless = any("ServerlessConfig" in each for each in config.get("ProductionVariants", ()))
     try:
-        with translated("Reading the answer"):
+        with translating_errors("Reading the answer"):
             if "AsyncInferenceConfig" in config:
                 yield _through_s3(
                     endpoint, config["AsyncInferenceConfig"]["OutputConfig"], asked, body
@@ -40,7 +40,7 @@ def send(
         if error.code != "ModelError":
             raise
         status = error.response.get("OriginalStatusCode") or 500
-        raise _failed(status, error.response.get("OriginalMessage") or error.said) from error
+        raise _failed(status, error.response.get("OriginalMessage") or error.aws_message) from error
 
 
 def _invoke(aws: Aws, operation: str, **params: object) -> Json:

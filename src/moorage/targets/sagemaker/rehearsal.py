@@ -26,7 +26,7 @@ command, environment = serving.prepare()
 os.execve(command[0], [*command, "--host", "127.0.0.1"], environment)
 """
 _TOOLKIT = "2.6.0"
-# The images that the released toolkit runs on. It is the last one's own.
+# The range of images that this toolkit runs on. The newest one ships with it.
 _OLDEST, _NEWEST = "4.28.1", "4.51.3"
 _SERVER = ("multi-model-server==1.1.11", "sagemaker-inference==1.10.1", "setuptools<82")
 _WORKERS = "SAGEMAKER_MODEL_SERVER_WORKERS"
@@ -80,7 +80,7 @@ def _entry_point(config: RehearsalConfig, image: Container) -> LaunchSpec:
     """A package starts through the image's entry point, which PYTHONPATH leads to Moorage."""
     assert config.manifest
     torch = None if config.manifest.model.endswith(".gguf") else image.packages["torch"]
-    # With the pins in place the package's pip has nothing to do, which halves a rehearsal.
+    # If the pins are installed already, the package's pip is idle and a rehearsal is twice as fast.
     installs = is_exact() or (not torch and (config.package / RUNTIME / "wheels").is_dir())
     layers = [_image_libraries(image if torch else None), *[_package_pins(config)] * (not installs)]
     environment = build(image.python, torch, layers)
@@ -130,7 +130,7 @@ def _supply_requirements(config: RehearsalConfig, launch: LaunchSpec) -> None:
     if not file.is_file() or (has_bundle and launch.environment.version == PYTHON):
         return
     wheels = wheels_for(launch.environment, RequirementSet.read(file, config.package))
-    # As pins, since a URL cannot be reached and a pin of torch cannot be met.
+    # The file is replaced with pins, since a URL cannot be reached and torch cannot change.
     pins = ("{}=={}\n".format(*wheel.name.split("-")) for wheel in sorted(wheels.glob("*.whl")))
     (pinned := config.sandbox.scratch / "requirements.txt").write_text("".join(pins), "utf-8")
     launch.replaced |= {_REQUIREMENTS: pinned} | ({bundled: wheels} if has_bundle else {})

@@ -18,7 +18,7 @@ from moorage.catalog.containers import (
     image_tag,
     toolkit_images,
 )
-from moorage.catalog.instances import ami_for
+from moorage.catalog.instances import Instance, ami_for
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.core.wording import choices
 from moorage.targets.deployment import OWNER_TAG, DeploymentSpec
@@ -32,7 +32,7 @@ _ROLE = re.compile(r"arn:aws[\w-]*:iam::\d{12}:role/[\w+=,.@/-]+")
 _BUCKET = re.compile(r"(s3://)?[\w.-]+/?")
 _GRAVITON = re.compile(r"[a-z]+\d+g[a-z]*")
 # A start installs the requirements, and then reads the weights at no less than this rate.
-_LEAST_SECONDS, _BYTES_A_SECOND = 600, 25_000_000
+_MIN_STARTUP_SECONDS, _BYTES_PER_SECOND = 600, 25_000_000
 
 
 def validate(spec: DeploymentSpec) -> None:
@@ -86,23 +86,25 @@ def image_uri(spec: DeploymentSpec, region: str) -> str:
         botocore.loaders.create_loader().load_data("endpoints")
     )
     suffix = endpoints.get_partition_dns_suffix(endpoints.get_partition_for_region(region))
-    tag = image_tag(toolkit_images(CONTAINER)[-1], "gpu" if _on_gpu(spec) else "cpu")
+    tag = image_tag(toolkit_images(CONTAINER)[-1], "gpu" if on_gpu(spec.instance) else "cpu")
     name = VLLM_NAME if spec.image_engine else f"{TOOLKIT_REPOSITORY}:{tag}"
     return f"{ACCOUNTS[region]}.dkr.ecr.{region}.{suffix}/{name}"
 
 
 @dataclass(frozen=True, slots=True)
 class EndpointVersion:
-    """One model and one endpoint config, which share a name that their content decides."""
+    """One model and one endpoint config, which share a name made from their content's hash."""
 
     name: str
     model: Json
     config: Json
 
 
-def version_of(spec: DeploymentSpec, region: str, model_uri: str, answers: str) -> EndpointVersion:
-    """`model_uri` is the package's place in S3, and `answers` that of asynchronous ones."""
-    model, config = _model(spec, region, model_uri), _config(spec, answers)
+def version_of(
+    spec: DeploymentSpec, region: str, model_uri: str, async_uri: str
+) -> EndpointVersion:
+    """`model_uri` is the package's place in S3, and `async_uri` that of async answers."""
+    model, config = _model(spec, region, model_uri), _config(spec, async_uri)
     content = json.dumps(
         [spec.name, model, config, spec.settings.get("max_instances")], sort_keys=True
     )
@@ -118,9 +120,9 @@ def stem(name: str) -> str:
     return name[:50].rstrip("-")
 
 
-def _on_gpu(spec: DeploymentSpec) -> bool:
+def on_gpu(instance: Instance | None) -> bool:
     """It is judged by the instance's family, since the catalog may lack the type."""
-    return bool(spec.instance and spec.instance.family.startswith(("g", "p")))
+    return bool(instance and instance.family.startswith(("g", "p")))
 
 
 def _model(spec: DeploymentSpec, region: str, model_uri: str) -> Json:
@@ -148,7 +150,7 @@ def _model(spec: DeploymentSpec, region: str, model_uri: str) -> Json:
     return model | ({"EnableNetworkIsolation": True} if "network_isolation" in settings else {})
 
 
-def _config(spec: DeploymentSpec, answers: str) -> Json:
+def _config(spec: DeploymentSpec, async_uri: str) -> Json:
     settings, instance = spec.settings, spec.instance
     key = {"KmsKeyId": settings["kms_key"]} if "kms_key" in settings else {}
     variant: dict[str, Any] = {"VariantName": VARIANT}
@@ -156,14 +158,14 @@ def _config(spec: DeploymentSpec, answers: str) -> Json:
     if instance is None:
         variant["ServerlessConfig"] = {"MemorySizeInMB": settings["memory"], "MaxConcurrency": 5}
         return config | key
-    seconds = min(3600, _LEAST_SECONDS + spec.size // _BYTES_A_SECOND)
+    seconds = min(3600, _MIN_STARTUP_SECONDS + spec.size // _BYTES_PER_SECOND)
     variant |= {
         "InstanceType": instance.name,
         "InitialInstanceCount": settings.get("instances", 1),
         "ModelDataDownloadTimeoutInSeconds": seconds,
         "ContainerStartupHealthCheckTimeoutInSeconds": seconds,
     }
-    if _on_gpu(spec):
+    if on_gpu(spec.instance):
         image = VLLM_IMAGE if spec.image_engine else toolkit_images(CONTAINER)[-1]
         variant["InferenceAmiVersion"] = ami_for(float(image.cuda))
     # An instance's own disk has its own key and size, and SageMaker refuses others.
@@ -172,7 +174,7 @@ def _config(spec: DeploymentSpec, answers: str) -> Json:
         if (gigabytes := spec.size // 10**9 + 10) > platforms.DEFAULT_VOLUME_GB:
             variant["VolumeSizeInGB"] = min(512, gigabytes)
     if settings.get("mode") == "async":
-        places = {"S3OutputPath": f"{answers}output/", "S3FailurePath": f"{answers}failure/"}
+        places = {"S3OutputPath": f"{async_uri}output/", "S3FailurePath": f"{async_uri}failure/"}
         config["AsyncInferenceConfig"] = {"OutputConfig": places | key}
     return config
 

@@ -78,13 +78,12 @@ class Rollout:
         return True
 
     def _current(self) -> Json | None:
-        """The endpoint once it is steady, if it is there and can be updated."""
+        """Wait until the endpoint is steady, and describe it if it exists and can be updated."""
         endpoint = self._endpoint
         if not (found := endpoint.describe()):
             return None
-        verified = endpoint.own_tags(found["EndpointArn"], f"The endpoint {endpoint.name}").get(
-            VERIFIED_TAG
-        )
+        tags = endpoint.own_tags(found["EndpointArn"], f"The endpoint {endpoint.name}")
+        verified = tags.get(VERIFIED_TAG)
         if not (found := endpoint.wait()) or found["EndpointStatus"] == "Failed":
             endpoint.remove()
             return None

@@ -12,7 +12,7 @@ from moorage.targets.deployment import ModelArtifact
 from moorage.targets.sagemaker.aws import Aws, AwsError, Json
 
 ARCHIVE = "model.tar.gz"
-_AT_ONCE = 8
+_UPLOAD_THREADS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class S3Storage:
         )
 
     def prefix(self, digest: str) -> str:
-        """Another key is another place, or the files would stay as they were encrypted."""
+        """Each KMS key gets its own prefix, so that a new key encrypts the files again."""
         keyed = f"-{hashlib.sha256(self.kms_key.encode()).hexdigest()[:8]}" if self.kms_key else ""
         return f"{self.packages}{digest}{keyed}/"
 
@@ -55,7 +55,7 @@ class S3Storage:
         return {entry["Key"] for entry in listed}
 
     def put(self, artifact: ModelArtifact) -> None:
-        """Sends only what no package of this endpoint has. An object is whole, or is not there."""
+        """Upload the files that S3 lacks, and copy those that an earlier package has."""
         prefix, present = self.prefix(artifact.digest), self.keys(self.packages)
         missing = {
             n: stored for n, stored in artifact.manifest.files.items() if prefix + n not in present
@@ -70,9 +70,9 @@ class S3Storage:
             else:
                 self.aws.upload(artifact.folder / name, self.bucket, prefix + name, self.encryption)
 
-        # First, so that even an interrupted upload can lend its files to the next.
+        # The manifest goes first, so that the next run can reuse an interrupted upload's files.
         put_one(MANIFEST)
-        pool = ThreadPoolExecutor(_AT_ONCE)
+        pool = ThreadPoolExecutor(_UPLOAD_THREADS)
         try:
             list(pool.map(put_one, missing))
         finally:
@@ -102,10 +102,8 @@ class S3Storage:
         known: dict[str, str] = {}
         for key in present:
             if key.removeprefix(self.packages).partition("/")[2] == MANIFEST:
-                content = self.aws.call("s3", "GetObject", Bucket=self.bucket, Key=key)[
-                    "Body"
-                ].read()
-                files = parse_manifest(json.loads(content), self.uri(key)).files
+                body = self.aws.call("s3", "GetObject", Bucket=self.bucket, Key=key)["Body"]
+                files = parse_manifest(json.loads(body.read()), self.uri(key)).files
                 places = {
                     stored.sha256: key.removesuffix(MANIFEST) + n for n, stored in files.items()
                 }

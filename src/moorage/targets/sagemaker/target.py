@@ -27,7 +27,7 @@ ENVIRONMENT = {"PYTHONPATH": f"/opt/ml/model/{RUNTIME}/entry"}
 _HERE = Path(__file__).parent
 _ENTRY = "entry/sagemaker_huggingface_inference_toolkit"
 _REQUIREMENTS = "code/requirements.txt"
-# The image's own stay: torch matches its CUDA, and its compiled packages match its NumPy.
+# These are left to the image, whose CUDA and compiled packages match its own versions.
 _SUPPLIED = ("torch", "numpy")
 
 

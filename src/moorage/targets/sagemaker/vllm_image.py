@@ -22,6 +22,7 @@ from moorage.engines.vllm.spec import SPEC as VLLM
 from moorage.engines.vllm.spec import divides, lora_rank
 from moorage.planning.fit import Footprint, Load, dtype_on, memory_needed
 from moorage.targets.deployment import DeploymentSpec, ModelArtifact, propose_instance
+from moorage.targets.sagemaker.resources import on_gpu
 
 _BODIES_NOTE = (
     'Bodies: OpenAI\'s only, with "messages" or "prompt". AWS\'s vLLM image takes no "inputs", '
@@ -29,19 +30,22 @@ _BODIES_NOTE = (
 )
 _SMOKE_BODY = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
 # The image's CUDA has no kernels for older GPUs.
-_LEAST_CAPABILITY = 7.5
+_MIN_CAPABILITY = 7.5
 
-_TOP = "/opt/ml/model"
+_MODEL_DIR = "/opt/ml/model"
 # A variable holds only one value, so the adapters are listed in a config file in this folder.
-_OWN = "moorage-vllm"
-_ADAPTERS = f"{_OWN}/adapters.yaml"
-_ADAPTER_VARIABLES = {"SM_VLLM_CONFIG": f"{_TOP}/{_ADAPTERS}", "PYTHONPATH": f"{_TOP}/{_OWN}"}
+_CONFIG_DIR = "moorage-vllm"
+_ADAPTERS = f"{_CONFIG_DIR}/adapters.yaml"
+_ADAPTER_VARIABLES = {
+    "SM_VLLM_CONFIG": f"{_MODEL_DIR}/{_ADAPTERS}",
+    "PYTHONPATH": f"{_MODEL_DIR}/{_CONFIG_DIR}",
+}
 _MIDDLEWARE = Path(__file__).with_name("vllm_middleware.py")
-_MOST_IN_A_BATCH = 8
+_MAX_LORAS = 8
 # Moorage's own server, and what the image would install.
 _LEFT_OUT = (f"{RUNTIME}/", "code/", "requirements.txt", "requirements/")
 # What vLLM takes of each GPU's memory.
-_SHARE = 0.9
+_GPU_MEMORY_UTILIZATION = 0.9
 # vLLM refuses a chat for a model without a template. This is the dialogue that `serve` writes.
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% if messages | length == 1 %}{{ messages[0].content }}{% else %}"
@@ -61,8 +65,8 @@ def resolve(spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
         context, lambda each: bool(model and _suits(model, options, config, each))
     )
     gpu, hint = instance.gpu, "Leave it out, and one is proposed."
-    too_old = gpu and gpu.capability < _LEAST_CAPABILITY
-    if "image_uri" not in spec.settings and (too_old or not instance.family.startswith(("g", "p"))):
+    too_old = gpu and gpu.capability < _MIN_CAPABILITY
+    if "image_uri" not in spec.settings and (too_old or not on_gpu(instance)):
         reason = f"AWS's vLLM image needs a T4 or a newer GPU, and {instance.name} has none."
         raise INVALID_OPTION.error(option="--instance", reason=reason, hint=hint)
     if gpu and (options.tensor_parallel or 1) > instance.gpus:
@@ -133,11 +137,13 @@ def _suits(
     model: Footprint, options: ModelOptions, config: Mapping[str, Any], instance: Instance
 ) -> bool:
     count, gpu = _devices(options, config, instance), instance.gpu
-    if not gpu or gpu.capability < _LEAST_CAPABILITY or count > instance.gpus:
+    if not gpu or gpu.capability < _MIN_CAPABILITY or count > instance.gpus:
         return False
     dtype = model.saved_dtype if options.dtype == "auto" else options.dtype
     need = memory_needed(model, Load(dtype, gpus=count, tokens=options.max_context), instance)
-    return (dtype != "bfloat16" or gpu.has_bfloat16) and need.each <= _SHARE * need.available
+    return (
+        dtype != "bfloat16" or gpu.has_bfloat16
+    ) and need.each <= _GPU_MEMORY_UTILIZATION * need.available
 
 
 def _variables(
@@ -153,7 +159,7 @@ def _variables(
     elif model and dtype == "auto":
         dtype = model.saved_dtype
     flags = {
-        "MODEL": _TOP,
+        "MODEL": _MODEL_DIR,
         "SERVED_MODEL_NAME": name,
         "DTYPE": dtype,
         # -1 is the model's own, or as much of that as the cache holds.
@@ -172,7 +178,7 @@ def _variables(
 
 
 def _for_image(artifact: ModelArtifact) -> ModelArtifact:
-    """Links to the files that vLLM reads, under a manifest of their own."""
+    """Link the files that vLLM reads into a new folder, with a manifest of their own."""
     manifest, top = artifact.manifest, artifact.scratch / "for-vllm"
     if name := manifest.default_adapter:
         raise INVALID_OPTION.error(
@@ -203,15 +209,17 @@ def _additions(artifact: ModelArtifact) -> dict[str, str]:
         configs = (
             read_json(artifact.folder / p / "adapter_config.json") for p in adapters.values()
         )
-        modules = [json.dumps({"name": n, "path": f"{_TOP}/{p}"}) for n, p in adapters.items()]
+        modules = [
+            json.dumps({"name": n, "path": f"{_MODEL_DIR}/{p}"}) for n, p in adapters.items()
+        ]
         flags = {
             "lora-modules": modules,
             "middleware": "moorage_adapters.ChooseAdapter",
             "enable-lora": True,
             "max-lora-rank": lora_rank(configs),
-            "max-loras": min(len(adapters), _MOST_IN_A_BATCH),
+            "max-loras": min(len(adapters), _MAX_LORAS),
             "max-cpu-loras": len(adapters),
         }
         added[_ADAPTERS] = json.dumps(flags, indent=2)  # JSON is YAML too.
-        added[f"{_OWN}/moorage_adapters.py"] = _MIDDLEWARE.read_text("utf-8")
+        added[f"{_CONFIG_DIR}/moorage_adapters.py"] = _MIDDLEWARE.read_text("utf-8")
     return added

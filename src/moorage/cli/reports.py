@@ -11,7 +11,8 @@ from moorage.core.findings import Finding
 if TYPE_CHECKING:
     from moorage.api.report import Report
 
-TARGET_HELP = "sagemaker, databricks, or the name of a plug-in."
+# Plug-ins are not listed, since finding them would slow every command's start.
+TARGET_HELP = "sagemaker or databricks."
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="CODE", help="Leave this problem out.")]

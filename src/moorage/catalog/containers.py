@@ -19,7 +19,7 @@ class Container:
     """A fact that is not known is empty."""
 
     kind: Kind
-    # Of transformers in a toolkit image, and of the server in any other.
+    # The version of transformers in a toolkit image, and of the server in any other image.
     version: str = ""
     python: str = ""
     cuda: str = ""
@@ -39,7 +39,7 @@ def _toolkit(
     return Container("toolkit", version, python, cuda, ubuntu, packages)
 
 
-# Of two images with one transformers, the later is the one meant when nothing says which.
+# Where two images have the same transformers, the later one is the default.
 TOOLKIT_IMAGES = (
     _toolkit("4.6.1", "1.8.1", "3.6", "11.1", "18.04"),
     _toolkit("4.6.1", "1.7.1", "3.6", "11.0", "18.04"),
@@ -58,7 +58,7 @@ TOOLKIT_IMAGES = (
 )
 VLLM_IMAGE = Container("vllm", "0.27.1", "3.12", "13.0", "22.04")
 VLLM_NAME = f"vllm:{VLLM_IMAGE.version}-gpu-py312-cu130-ubuntu22.04-sagemaker"
-# The SDK takes these only in full.
+# The SDK accepts these versions only with their patch number.
 WITHOUT_ALIAS = ("4.48.0",)
 _CPU_UBUNTU = {"4.37.0": "22.04"}
 
@@ -67,7 +67,7 @@ _MAIN_ACCOUNT_REGIONS = (
     *("eu-west-1", "eu-west-2", "eu-west-3", "eu-central-1", "eu-north-1", "ap-south-1"),
     *("ap-northeast-1", "ap-northeast-2", "ap-southeast-1", "ap-southeast-2"),
 )
-# Whose registry holds the images. Not every image is in every region.
+# The account that holds the images in each region. Not every image is in every region.
 ACCOUNTS = dict.fromkeys(_MAIN_ACCOUNT_REGIONS, "763104351884") | {
     "af-south-1": "626614931356",
     "ap-east-1": "871362719292",
@@ -94,7 +94,7 @@ ACCOUNTS = dict.fromkeys(_MAIN_ACCOUNT_REGIONS, "763104351884") | {
 }
 
 _NUMBER = r"(\d+(?:\.\d+)*)"
-# How each server shows in a name, and what stands before its version.
+# For each server, a pattern for its image's name, and one for the text before its version.
 _SERVERS: dict[Kind, tuple[str, str]] = {
     "tgi": (r"\btgi|text-generation-inference", r"(?:tgi:?|text-generation-inference:)"),
     "lmi": (r"\blmi|\bdjl", r"(?:lmi|djl[a-z-]*):"),
@@ -121,7 +121,7 @@ def toolkit_images(version: str) -> list[Container]:
 
 
 def find_container(text: str) -> Container | None:
-    """By a transformers version, a tag, a URI, or a server's name with or without `:version`."""
+    """Find an image by a transformers version, a tag, a URI, or `server[:version]`."""
     name = text.strip().lower().rpartition("/")[2]
     for kind, (mark, before_version) in _SERVERS.items():
         if re.search(mark, name):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from moorage.catalog.tasks import TASKS
 
-# The least version of each package; empty where any will do.
+# The minimum version of each package, which is empty if any version will do.
 MinVersions = dict[str, str]
 
 FOUR_BIT = {"transformers": "4.30", "bitsandbytes": "0.39", "accelerate": "0.20.2"}
@@ -25,7 +25,7 @@ ROPE_TYPES: dict[str, MinVersions] = {
 }
 # Version 4 reads rope_theta and rope_scaling only, and silently takes their defaults.
 ROPE_PARAMETERS = {"transformers": "5.0"}
-# Each transformers holds tokenizers to one minor version, so that is the one to raise.
+# Each transformers pins tokenizers to one minor version, so transformers is what to upgrade.
 MERGES_AS_PAIRS = {"transformers": "4.45", "tgi": "2.3"}
 METASPACE_SCHEME = {"transformers": "4.40", "tgi": "2.0.2"}
 
@@ -124,7 +124,7 @@ RESTORED_NAMES = (
     *(task.removed_pipeline for task in TASKS.values() if task.removed_pipeline),
 )
 
-# From each version of a package on, the least Python.
+# For each package, the minimum Python from each of its versions on.
 LEAST_PYTHON = {
     "accelerate": {"0.10": "3.7", "0.21": "3.8", "1.1": "3.9", "1.11": "3.10"},
     "numpy": {"1.20": "3.7", "1.22": "3.8", "1.25": "3.9", "2.1": "3.10", "2.3": "3.11"},
@@ -134,7 +134,7 @@ LEAST_PYTHON = {
     "scipy": {"1.6": "3.7", "1.8": "3.8", "1.11": "3.9", "1.14": "3.10", "1.16": "3.11"},
     "torch": {"1.11": "3.7", "2.0": "3.8", "2.5": "3.9", "2.9": "3.10"},
 }
-# For each Python, the first version with a wheel. That of transformers is its tokenizers'.
+# For each Python, the first version with a wheel. For transformers, tokenizers decides.
 FIRST_WHEELS = {
     "3.10": {"torch": "1.11", "transformers": "4.16"},
     "3.11": {"torch": "1.13", "transformers": "4.16"},

@@ -16,7 +16,7 @@ SCALARS = {
 }
 STRING, ARRAY = 8, 9
 
-# As they lie in the file.
+# The first four bytes of the formats that came before GGUF.
 OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 
 # The numbers in a block of each type of tensor, and the bytes of that block.

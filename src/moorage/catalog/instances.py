@@ -86,7 +86,7 @@ _GPU_FAMILIES: dict[str, tuple[Accelerator, float, dict[int, int]]] = {
     "p5e": (_H200, 16, {48: 8}),
     "p5en": (_H200, 16, {48: 8}),
 }
-# Those whose GiB of RAM are not in their family's proportion.
+# The GiB of RAM of the instances that do not follow their family's ratio.
 _RAM = {"p2.16xlarge": 732, "g7e.12xlarge": 512, "g7e.24xlarge": 1024} | dict.fromkeys(
     ("g7e.48xlarge", "p5.48xlarge", "p5e.48xlarge", "p5en.48xlarge"), 2048
 )

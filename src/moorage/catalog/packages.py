@@ -11,7 +11,7 @@ def _lists(table: dict[str, str]) -> dict[str, list[str]]:
     return {name: listed.split() for name, listed in table.items()}
 
 
-# Generous, over many releases: a name too many only hides a finding.
+# The lists cover many releases. An extra name can only hide a finding, never cause one.
 DEPENDENCIES = _lists(
     {
         "accelerate": "torch huggingface-hub safetensors psutil numpy",
@@ -65,11 +65,11 @@ DEPENDENCIES = _lists(
         "uvicorn": "click h11",
     }
 )
-# So many packages need these that one which is not known here is likely to bring them.
+# These are such common dependencies that an unknown package probably installs them.
 COMMON_DEPENDENCIES = ("pydantic", "httpx", "requests", "numpy", "pyyaml", "tqdm", "jinja2")
-# In any environment that pip made.
+# Every environment that pip made has these.
 PREINSTALLED = ("pip", "setuptools", "wheel")
-# In the toolkit images without a pin, by the first image's transformers.
+# What the toolkit images install without a pin, from each version of transformers on.
 UNPINNED_IN_IMAGES = _lists(
     {
         "4.6": "sagemaker-huggingface-inference-toolkit sagemaker-inference multi-model-server "

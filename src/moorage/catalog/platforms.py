@@ -37,7 +37,7 @@ DATABRICKS = Platform(
 PLATFORMS = {platform.name: platform for platform in (SAGEMAKER, DATABRICKS)}
 
 REQUEST_SECONDS = 60
-# botocore still declares the first; the hosting FAQ gives the second.
+# For a real-time body, botocore still declares 6 MB, while the hosting FAQ gives 25 MB.
 DECLARED_BODY = 6_291_456
 REALTIME_BODY = 25 * 2**20
 SERVERLESS_BODY = 4 * 2**20

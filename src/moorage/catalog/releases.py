@@ -14,7 +14,7 @@ Table = Literal["model_types", "tasks", "names"]
 
 @dataclass(frozen=True, slots=True)
 class ReleaseRange:
-    """The first minor release that has something, and the first that has it no more."""
+    """The minor release that added something, and the one that removed it."""
 
     added: Version
     removed: Version | None
@@ -39,7 +39,7 @@ def release_range(table: Table, member: str) -> ReleaseRange | None:
         if f" {member} " in f" {listed} ":
             first, last = span.split("-")
             removed = releases()[releases().index(Version(last)) + 1] if last else None
-            # The table starts at one release, and what that has is older still.
+            # What the table's first release has may have been added at any time before it.
             return ReleaseRange(Version("0" if Version(first) == releases()[0] else first), removed)
     return None
 

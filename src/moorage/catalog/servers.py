@@ -49,7 +49,7 @@ COUNT_VARIABLES = _names("""
     MAX_BATCH_PREFILL_TOKENS MAX_BATCH_TOTAL_TOKENS MAX_CONCURRENT_REQUESTS PAYLOAD_LIMIT
 """)
 
-# With the form that each method leaves the weights in; None where the checkpoint has it already.
+# The form in which each method holds the weights; None if the checkpoint is already quantised.
 TGI_QUANTIZE = {
     "bitsandbytes": "int8",
     "bitsandbytes-nf4": "nf4",
@@ -109,7 +109,7 @@ GENERATE_PARAMETERS = _names("""
     use_cache batch_size
 """)
 
-# By a pattern over a chat vision model's type and name; the first that matches decides.
+# Each pattern is matched against a vision model's type and name, and the first match decides.
 IMAGE_TOKENS = {
     r"pixtral|mistral3": "[IMG]",
     r"llava|idefics|smolvlm": "<image>",

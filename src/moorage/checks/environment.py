@@ -147,7 +147,7 @@ def lower_bound(bounds: SpecifierSet) -> Version | None:
 
 
 def supplies(package: str, module: str) -> bool:
-    """Going by their names: `faiss-cpu` gives `faiss`, and `langchain` gives `langchain_core`."""
+    """Guess from the names: `faiss-cpu` gives `faiss`, and `langchain` gives `langchain_core`."""
     words = set(package.split("-")) - {"python"}
     return package in packages.providers(module) or module.lower().partition("_")[0] in words
 
@@ -290,7 +290,7 @@ def endpoint_imports(context: CheckContext) -> Iterator[tuple[Program, Import]]:
 
 
 def _modules_of_wrappers(tree: ast.Module) -> set[str]:
-    """Of a notebook, only the model's class goes to the endpoint, with the modules that it uses."""
+    """Find the modules that a notebook's model class uses, since only it goes to the endpoint."""
     nodes = list(ast.walk(tree))
     wrappers = [
         node

@@ -33,7 +33,7 @@ class Cell:
 
     @property
     def magic(self) -> tuple[str, str, int]:
-        """What makes the whole cell something else than Python, its argument and its line."""
+        """The name, argument and line of a cell magic whose body is not Python."""
         for index, line in enumerate(self.lines):
             if line.strip() and not line.startswith("#"):
                 found = _CELL_MAGIC.match(line.strip())
@@ -43,7 +43,7 @@ class Cell:
         return "", "", 0
 
     def python(self) -> str:
-        """With `pass` for each magic, so that lines keep their numbers."""
+        """The cell with `pass` in place of each magic, so that lines keep their numbers."""
         lines = []
         for line in self._logical_lines():
             line = _TIMED.sub(r"\1", line)

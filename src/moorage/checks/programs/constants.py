@@ -58,7 +58,7 @@ def as_json(value: Any) -> str | None:
     if not all(isinstance(part, (*_SCALARS, dict, list, tuple)) for part in sources(value)):
         return None
     with suppress(TypeError, ValueError, RecursionError):
-        # In pieces, because lists that share their items can be far longer than their source.
+        # Encode in pieces, because lists that share items can be far longer than their source.
         pieces, length = [], 0
         for piece in islice(json.JSONEncoder().iterencode(value), 10 * _MOST_ITEMS):
             pieces.append(piece)

@@ -80,7 +80,7 @@ class _DeploymentReader:
         calls = program.calls
         models = [call for call in calls if _is_model(call)]
         launches = [call for call in calls if _is_launch(call)]
-        # Of several, the last is the one that its author has come to.
+        # If the script deploys several times, the last attempt is the one that counts.
         launch = launches[-1] if launches else None
         if launch:
             models = [each for each in sources(launch.receiver) if _is_model(each)][:1]

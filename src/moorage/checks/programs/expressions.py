@@ -24,7 +24,7 @@ class ExpressionEvaluator:
         raise NotImplementedError
 
     def enter(self, call: Call) -> Any:
-        """The result of a function of the program's own; for any other, the call."""
+        """Evaluate a call of one of the program's own functions. Return any other call as it is."""
         raise NotImplementedError
 
     def attribute(self, node: ast.AST, owner: Any, name: str) -> Any:
@@ -170,7 +170,7 @@ class ExpressionEvaluator:
         old, first = call.receiver, values.argument(call, 0)
         new: Any
         if isinstance(old, list) and call.name in ("append", "extend", "insert", "pop", "remove"):
-            # Most often in a loop, so the length is not known.
+            # This most often happens in a loop, so the list's length is not known.
             new = self.derive(method, values.COMPUTED, old, *call.arguments)
         elif isinstance(old, dict) and call.name == "update":
             more = first if isinstance(first, dict | None) else {UNKNOWN: first}

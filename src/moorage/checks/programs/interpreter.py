@@ -40,7 +40,7 @@ class Interpreter(ExpressionEvaluator):
 
     def follow(self, tree: ast.Module) -> None:
         for statement in tree.body:
-            # An expression too deep to follow costs only its statement.
+            # If an expression is too deep to evaluate, only its statement is skipped.
             with suppress(RecursionError):
                 self._statement(statement)
         with suppress(RecursionError):

@@ -77,7 +77,7 @@ def served_calls(program: Program) -> list[Call]:
 
 def requirements_in(program: Program) -> list[Requirements]:
     found = [Requirements(program.where, list(_installed(program)), "notebook")]
-    # A notebook that logs again has corrected itself.
+    # If the notebook logs several times, the last attempt is the one that counts.
     for call in logged_models(program)[-1:]:
         lines = [requirement_line(text, call.location) for text in _logged(call)]
         found.append(Requirements(call.location, lines))

@@ -38,7 +38,7 @@ def parse(source: str | bytes) -> ast.Module:
 
 
 def _parse_cell(cell: Cell) -> ast.Module:
-    # As it is first, since a line of a long string may look like a magic.
+    # Try the cell unchanged first, since a line of a long string may look like a magic.
     try:
         return parse("\n".join(cell.lines))
     except SyntaxError:

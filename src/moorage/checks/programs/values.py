@@ -9,11 +9,11 @@ from typing import Any
 
 from moorage.checks.context import UNKNOWN, Call, Symbol
 
-# Of the receiver; the argument is the name or the index.
+# An attribute or an item of the receiver. The argument is the name or the index.
 ATTRIBUTE, ITEM = "(attribute)", "(item)"
-# The arguments are its position and its name.
+# A function's parameter. The arguments are its position and its name.
 PARAMETER = "(parameter)"
-# One of the arguments, by a condition; their text, joined; anything else made of them.
+# In order: a choice among the arguments, their concatenation, and any other result of them.
 EITHER, JOINED, COMPUTED = "(either)", "(joined)", "(computed)"
 # The arguments are the bounds.
 SLICE = "(slice)"
@@ -24,7 +24,7 @@ _MOVES = ("to", "cuda", "cpu", "eval", "half", "float", "bfloat16", "detach", "m
 
 
 def argument(call: Call, position: int | None, *names: str) -> Any:
-    """None where it is not given."""
+    """An argument by any of its names or by its position, or None if it is not given."""
     for name in names:
         if name in call.keywords:
             return call.keywords[name]

@@ -50,7 +50,7 @@ def platform_rule(platform: Platform) -> Callable[[Rule], Rule]:
 
 
 def all_rules() -> list[Rule]:
-    """By their module's name, and within a module in the order in which they are written."""
+    """Import every rule module. Rules are ordered by module name, and then as they are written."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
     return sorted(_RULES, key=lambda each: each.__module__)

@@ -41,7 +41,7 @@ _IN_LAYER = re.compile(r".*?\.(\d+\..+)\.q?weight")
 
 
 def _adapters(context: CheckContext) -> Iterator[tuple[ModelFiles, ModelFiles | None]]:
-    """Each with the model that it goes on, if that is at hand."""
+    """Yield each adapter with its base model, if that could be read."""
     for model in intact_models(context):
         if any(model is adapter for adapter in context.adapters):
             if not model.gguf:
@@ -119,7 +119,7 @@ UNUSED_BY_MODEL_FN = Problem(
 
 
 def unused_by_model_fn(options: ModelOptions, where: object) -> list[Finding]:
-    """For a script that has a `model_fn`."""
+    """Report the options that have no effect when a script's `model_fn` loads the model."""
     given = (name for name in ("base", "adapter", "mmproj") if getattr(options, name))
     return [UNUSED_BY_MODEL_FN.finding(where, option=f"--{name}") for name in given]
 
@@ -203,7 +203,7 @@ def adapter_fits_its_base(context: CheckContext) -> Iterator[Finding]:
 
 
 def _lora_matrices(adapter: ModelFiles) -> Iterator[tuple[str, str, Tensor]]:
-    """By their names from the layer's number on: what precedes it differs among versions."""
+    """Each name starts at the layer's number, since the prefix differs among PEFT's versions."""
     for name, tensor in (adapter.adapter_tensors or {}).items():
         if (found := _LORA.fullmatch(name)) and len(tensor.shape) == 2 and "experts" not in name:
             yield found[1], found[2], tensor

@@ -37,7 +37,7 @@ def mlflow_reads_body(context: CheckContext) -> Iterator[Finding]:
 
 
 def _schema(context: CheckContext, part: str) -> list[dict[str, Any]] | None:
-    """None where there is no signature to judge by."""
+    """The fields of one part of the model's signature, or None if it has no signature."""
     signature = context.mlflow.description.get("signature") if context.mlflow else None
     try:
         fields = json.loads(signature[part] or "[]") if isinstance(signature, dict) else None

@@ -24,7 +24,7 @@ from moorage.checks.loads import loading_of
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.planning.fit import memory_needed
 
-# Each new token reads every weight once, so the memory's bytes a second bound the speed. The GPUs'
+# Each new token reads every weight once, so memory bandwidth bounds the speed. The GPUs' figures
 # are from NVIDIA's data sheets, and the CPUs' is a generous guess.
 _BANDWIDTH = {"T4": 320e9, "L4": 300e9, "A10G": 600e9, "L40S": 864e9, "V100": 900e9, "CPU": 100e9}
 
@@ -158,7 +158,7 @@ def answer_comes_in_time(context: CheckContext) -> Iterator[Finding]:
 
 
 def _mask_token(model: ModelFiles) -> object:
-    """The first BERT checkpoints name none, and take their tokenizer class's."""
+    """The first BERT checkpoints name no mask token, and rely on their tokenizer's default."""
     files = {name.removeprefix(model.root) for name in model.snapshot.files}
     plain = "vocab.txt" in files and "special_tokens_map.json" not in files
     default = (
@@ -190,7 +190,7 @@ def _new_tokens(body: dict[str, Any]) -> int:
 
 
 def image_token(context: CheckContext) -> str | None:
-    """None unless the model is known to need one."""
+    """The token that stands for an image in a prompt, if the model is known to need one."""
     identity = _identity(context)
     return next((token for key, token in IMAGE_TOKENS.items() if re.search(key, identity)), None)
 

@@ -59,9 +59,8 @@ def transformers_has_the_names(context: CheckContext) -> Iterator[Finding]:
                 new = features.REPLACEMENTS.get(name, "")
                 if name.endswith("FeatureExtractor"):
                     new = "AutoImageProcessor"
-                yield from removed_support(
-                    environment, name, span.removed, at, new and f"Use {new}."
-                )
+                instead = new and f"Use {new}."
+                yield from removed_support(environment, name, span.removed, at, instead)
 
 
 def _names_used(program: Program) -> dict[str, str]:
@@ -121,9 +120,8 @@ def _loading(call: Call, environment: Environment) -> Iterator[Finding]:
     if call.last_name not in ("from_pretrained", "pipeline"):
         return
     for key in given:
-        yield from missing_support(
-            environment, f"{key}=", features.LOADING_KEYWORDS.get(key, {}), at
-        )
+        least = features.LOADING_KEYWORDS.get(key, {})
+        yield from missing_support(environment, f"{key}=", least, at)
         if instead := features.KEYWORDS_REMOVED_IN_5.get(key):
             found = removed_support(environment, f"{key}=", TRANSFORMERS_5, at, instead)
             yield from found if key.startswith("load_in") else map(as_warning, found)
@@ -171,11 +169,10 @@ def _pipeline(task: object, environment: Environment, at: str | None) -> Iterato
     if not span or not version:
         return
     facts = {"task": task, "origin": environment.origin("transformers"), "version": version}
+    restored = environment.is_moorage and get_task(name)
     if version < span.added:
         hint = upgrade_fix(environment, "transformers", span.added)
         yield TASK_NOT_IN_VERSION.finding(at, span=f"from {span.added} on", hint=hint, **facts)
-    elif (
-        span.removed and version >= span.removed and not (environment.is_moorage and get_task(name))
-    ):
+    elif span.removed and version >= span.removed and not restored:
         pin = requirement_edit(environment, "transformers", f"transformers<{span.removed}")
         yield TASK_REMOVED.finding(at, span=f"before {span.removed}", pin=pin, **facts)

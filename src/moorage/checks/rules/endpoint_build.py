@@ -116,6 +116,6 @@ def requirements_are_used(context: CheckContext) -> Iterator[Finding]:
     used = packages.with_dependencies({*used, "mlflow", *packages.PREINSTALLED})
     if "transformers" in used:
         used = packages.with_dependencies({*used, "moorage", *packages.USED_INDIRECTLY})
-    # MLflow pins what it has seen imported, so a pinned line is taken at its word.
+    # MLflow pins what it has seen imported, so a pinned line is assumed to be in use.
     if unused := [each for each in wanted if each.name not in used and _is_unpinned(each)]:
         yield UNUSED_REQUIREMENT.finding(unused[0].line.location, names=_named(unused))

@@ -30,7 +30,7 @@ _FILLS = ("fillna", "dropna", "isna", "notna", "isnull", "notnull", "isinstance"
 
 
 def _model(context: CheckContext) -> ModelFiles | None:
-    """With several, nothing says which one a call is about."""
+    """The only model. If there are several, nothing says which one a call uses."""
     return context.model if len(context.models) == 1 else None
 
 
@@ -71,7 +71,7 @@ def padding_without_token(context: CheckContext) -> Iterator[Finding]:
 
 
 def _without_generation(program: Program) -> ast.AST:
-    """Only what can give a tokenizer a pad token, as `generate(pad_token_id=...)` cannot."""
+    """Keep what can give a tokenizer a pad token, which `generate(pad_token_id=...)` cannot."""
     nodes = list(ast.walk(program.tree))
     stores = [n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)]
     kept: list[ast.expr] = [ast.Constant(n.attr) for n in stores if "config" not in ast.dump(n)]

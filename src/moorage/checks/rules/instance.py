@@ -26,7 +26,7 @@ from moorage.planning.fit import cheapest_that_fits
 _WELL_FORMED = re.compile(
     r"ml\.([a-z]{1,3}\d[a-z0-9-]*)\.(medium|large|\d*xlarge)|local(_gpu)?|(MULTI)?GPU_X?LARGE_\d+"
 )
-# Every size that these have is in the table.
+# The table has every size of these families, so any other size does not exist.
 _COMPLETE_FAMILIES = ("g4dn", "g5", "p2", "p3", "p4d")
 _ENGINES = ("tgi", "vllm", "lmi")
 _BLACKWELL, _BLACKWELL_CUDA = 10, 12.8
@@ -238,7 +238,7 @@ def _names_gpu(call: Call) -> bool:
 
 
 def _gpu_requirements(context: CheckContext) -> Iterator[_GpuRequirement]:
-    """Those that are sure to fail come first."""
+    """The requirements whose absence is sure to cause a failure come first."""
     server, cuda, loading = server_of(context), _cuda(context), loading_of(context)
     if not cuda or cuda >= 12:
         yield "Every current CUDA build", 5.0, "error", None

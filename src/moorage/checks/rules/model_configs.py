@@ -117,7 +117,7 @@ def own_code_is_present_and_allowed(context: CheckContext) -> Iterator[Finding]:
 
 
 def _is_built_in(context: CheckContext, model: ModelFiles) -> bool:
-    """Then transformers uses its own classes, and the model's are not needed."""
+    """Whether transformers has its own classes for the model, so that no remote code is needed."""
     span = release_range("model_types", str(model.config.get("model_type")))
     version = version_of(context, "transformers")
     return span is not None and (version is None or version >= span.added)

@@ -165,7 +165,7 @@ def adapter_can_be_loaded(context: CheckContext) -> Iterator[Finding]:
         at = model.where("adapter_config.json")
         if not uses_peft:
             found = missing_support(environment, "Applying the adapter", features.ADAPTER, at)
-            # Beside whole weights it is left out silently, and the model still answers.
+            # Beside a full model the adapter is skipped silently, and the model still answers.
             yield from map(as_warning, found) if model.config else found
         if model.adapter_config.get("peft_type") == "LORA":
             yield from _unknown_keys(environment, model.adapter_config, at)

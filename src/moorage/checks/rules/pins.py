@@ -160,7 +160,7 @@ def _meets(environment: Environment, requirement: Requirement) -> bool:
 def _comes_newest(
     context: CheckContext, environment: Environment, requirement: Requirement
 ) -> bool:
-    """Databricks starts from nothing, so what no line names comes in its latest release."""
+    """Databricks starts from nothing, so an unlisted dependency comes in its latest release."""
     name = requirement.name
     free = name in environment.installed and not _changed(environment, name)
     unbounded = lower_bound(requirement.specifier) is not None

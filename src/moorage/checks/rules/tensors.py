@@ -45,7 +45,7 @@ def tensors_match_the_config(context: CheckContext) -> Iterator[Finding]:
         is_base = any(model is each.base for each in context.models)
         checks: list[Callable[[ModelFiles], Finding | None]] = [_empty, _wrapped, _shapes, _layers]
         checks += [] if is_base or model.adapter_config else [_head]
-        # Each of these would set off the ones after it.
+        # Only the first finding is reported, because each fault would also trigger later checks.
         if finding := next(filter(None, (check(model) for check in checks)), None):
             tolerated = finding.code == UNUSED_WEIGHTS.code and loader_of(context) != "moorage"
             certain = (loads_as_saved(context) or context.mlflow) and not tolerated
@@ -86,7 +86,7 @@ def _empty(model: ModelFiles) -> Finding | None:
     )
 
 
-# By the pattern that a wrapper leaves in the names of the tensors.
+# Each key is the pattern that a wrapper leaves in the names of the tensors.
 _WRAPPERS = {
     r"^base_model\.model\.|\.(lora_A|base_layer)\.": SAVED_WITH_LORA,
     r"^module\.": UNINITIALISED_WEIGHTS.variant(

@@ -13,7 +13,7 @@ from moorage.checks.vocabulary import VOCABULARY, embedding_rows, tokenizer_home
 from moorage.core.findings import MoorageError
 from moorage.core.wording import some
 
-# These spell with bytes or characters, and have no vocabulary file.
+# These work on bytes or characters, so they have no vocabulary file.
 _SELF_CONTAINED = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
 _BYTE_LEVEL_BPE = ("gpt2", "roberta", "bart", "qwen2")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")

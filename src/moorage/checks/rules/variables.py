@@ -27,7 +27,7 @@ _READ = {
     "tgi": servers.COMMON_VARIABLES | servers.TGI_VARIABLES,
     "moorage": servers.COMMON_VARIABLES | servers.TOOLKIT_VARIABLES | servers.TGI_VARIABLES,
 }
-# Names that are too short, or too unlike, for their spelling to give them away.
+# Wrong names that are too short, or too different, for a fuzzy match to find the right one.
 _MEANT = {"TASK": "HF_TASK", "HF_MODEL": "HF_MODEL_ID", "HF_MODEL_NAME": "HF_MODEL_ID"}
 _PLACEHOLDER = re.compile(r"<.*>|replace|your|token.?here|x{5}|\.{3}|\*{3}", re.IGNORECASE)
 
@@ -51,7 +51,7 @@ MULTI_MODEL = Problem(
 @rule
 def values_are_valid(context: CheckContext) -> Iterator[Finding]:
     server = server_of(context) or ""
-    # A method that exists nowhere is worth naming even where the variable is ignored.
+    # An unknown quantisation method is reported even if the server ignores the variable.
     for name in sorted(_READ[server] | {"HF_MODEL_QUANTIZE"} if server in _READ else ()):
         value, valid = env_text(context, name), _valid_values(server, name)
         if not value:
@@ -80,7 +80,7 @@ MISSPELT_VARIABLE = Problem(
     about="A variable's name is close to one that the container reads, and has no effect itself.",
     remedy="Correct the name.",
 )
-# The variables that are not simply to be removed when the server ignores them.
+# These ignored variables have a fix or a severity of their own.
 _IGNORED = {
     "HF_MODEL_QUANTIZE": IGNORED_SETTING.variant(
         fix="Quantise in a model_fn, or use TGI or Moorage, which obey it."
@@ -269,7 +269,7 @@ def token_limits_agree(context: CheckContext) -> Iterator[Finding]:
         return
     prompt = "MAX_INPUT_TOKENS" if env_text(context, "MAX_INPUT_TOKENS") else "MAX_INPUT_LENGTH"
     total, window = "MAX_TOTAL_TOKENS", "the model's context"
-    # Each name with what bounds it, and the room that must be left between them.
+    # Each entry is a variable, its upper bound, and the gap that must be left between them.
     bounds = [(total, window, 0)]
     if server == "tgi":
         bounds += [(prompt, total, 1), (total, "MAX_BATCH_TOTAL_TOKENS", 0)]

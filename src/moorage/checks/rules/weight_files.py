@@ -143,7 +143,7 @@ def index_describes_the_shards(context: CheckContext) -> Iterator[Finding]:
             yield SHADOWED_WEIGHTS.finding(model.where(name), **facts)
         if name.endswith(".json") and model.tensors and not any(_damage(model)):
             listed = model.json(name)["weight_map"]
-            # Tied copies are listed by some versions, and stored by none.
+            # Some versions list tied weights that they do not store, so only layers are compared.
             absent = sorted(n for n in listed.keys() - model.tensors if re.search(r"\.\d+\.", n))
             if absent:
                 facts = {"count": str(len(absent)), "names": some(absent)}

@@ -7,13 +7,13 @@ from moorage.catalog.features import RESTORED_NAMES
 from moorage.catalog.instances import INSTANCES
 from moorage.catalog.servers import FOREIGN_PARAMETERS, GENERATE_PARAMETERS
 from moorage.handlers import transformers_v4
-from moorage.planning.fit import Footprint, Load, cheapest_that_fits, memory_needed
+from moorage.planning.fit import Footprint, LoadConfig, cheapest_that_fits, memory_needed
 from moorage.tasks.parameters import TextParameters
 
 
 @pytest.mark.parametrize("billions", [0.1, 3, 13, 70])
 def test_nothing_cheaper_fits(billions):
-    model, load = Footprint(int(billions * 1e9), "bfloat16"), Load()
+    model, load = Footprint(int(billions * 1e9), "bfloat16"), LoadConfig()
     chosen = cheapest_that_fits(model, load, "sagemaker")
     fitting = [i for i in INSTANCES.values() if i.price and memory_needed(model, load, i).fits]
     assert chosen.price == min(instance.price for instance in fitting)

@@ -142,7 +142,7 @@ def _requested(
     if named := deployment.instance:
         instance = find_instance(named) or Instance(named, target, None, 0)
     environment = {key: str(value) for key, value in deployment.env.items()}
-    size = context.model.whole.stored_bytes if context.model else None
+    size = context.model.full_model.stored_bytes if context.model else None
     return DeploymentSpec(
         name, instance, environment, task.name if task else None, size or 0, settings
     )

@@ -70,11 +70,11 @@ def _read_model(path: Path, name: str, reader: ModelReader) -> GgufModel:
             path, total=len(parts), count=len(missing), names=some(missing)
         )
     header = join_parts([reader.gguf_header(part) for part in parts], len(parts))
-    require_whole(header, len(parts), path)
+    require_complete(header, len(parts), path)
     return GgufModel(name, parts, header)
 
 
-def require_whole(first: GgufHeader, parts: int, where: object) -> None:
+def require_complete(first: GgufHeader, parts: int, where: object) -> None:
     if (total := first.number("split.count")) > parts:
         names = "this part was renamed, so the others cannot be found"
         raise MISSING_GGUF_PART.error(where, total=total, count=total - parts, names=names)

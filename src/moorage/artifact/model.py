@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage.artifact.gguf_header import GgufHeader
-from moorage.artifact.weights import Tensor
+from moorage.artifact.weights import TensorInfo
 
 # The name by which a request asks for the model without any adapter.
 BASE = "base"
@@ -27,7 +27,7 @@ class Adapter:
     config: dict[str, Any]
     weights: Path
     # None if the weights are pickled.
-    tensors: dict[str, Tensor] | None
+    tensors: dict[str, TensorInfo] | None
 
 
 @dataclass(frozen=True, slots=True)

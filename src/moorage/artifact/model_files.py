@@ -21,7 +21,7 @@ from moorage.artifact.layout import (
 )
 from moorage.artifact.locate import is_hub_id
 from moorage.artifact.snapshot import Entry, Snapshot
-from moorage.artifact.weights import Tensor, measure
+from moorage.artifact.weights import TensorInfo, measure
 from moorage.catalog.problems.files import INVALID_CONFIG, MISSING_SHARD
 from moorage.catalog.tasks import infer_task
 from moorage.core.findings import Finding, MoorageError
@@ -46,8 +46,8 @@ class ModelFiles:
         self._parsed: dict[str, dict[str, Any]] = {}
 
     @property
-    def whole(self) -> "ModelFiles":
-        """The model whose weights are loaded."""
+    def full_model(self) -> "ModelFiles":
+        """The base of an adapter, or else this model itself."""
         return self.base or self
 
     @property
@@ -188,7 +188,7 @@ class ModelFiles:
         return None
 
     @cached_property
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, TensorInfo]:
         """Those of the safetensors shards that are present. An adapter's are not among them."""
         shards = (entry.tensors for entry in self._shards or () if entry and entry.tensors)
         return {name: tensor for shard in shards for name, tensor in shard.items()}
@@ -258,7 +258,7 @@ class ModelFiles:
         return next((name for name in ADAPTER_WEIGHTS if self.file(name)), None)
 
     @property
-    def adapter_tensors(self) -> dict[str, Tensor] | None:
+    def adapter_tensors(self) -> dict[str, TensorInfo] | None:
         """Empty without an adapter, and None if its file does not show them."""
         entry = self.file(self.adapter_weights_name) if self.adapter_weights_name else None
         return entry.tensors if entry else {}

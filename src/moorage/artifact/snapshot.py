@@ -12,7 +12,7 @@ from typing import IO, Any, Literal
 from moorage.artifact.configs import LFS_PREFIX
 from moorage.artifact.gguf_header import GgufHeader, read_header
 from moorage.artifact.layout import choose_gguf, is_checkpoint, is_gguf, needed_ggufs
-from moorage.artifact.weights import Tensor, read_tensors
+from moorage.artifact.weights import TensorInfo, read_tensors
 from moorage.catalog.problems.files import FILE_UNREADABLE, LFS_POINTER
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause
@@ -41,7 +41,7 @@ class Entry:
     size: int
     # Kept for configs, templates, scripts, requirements and MLflow's files.
     content: bytes | None = None
-    tensors: dict[str, Tensor] | None = None
+    tensors: dict[str, TensorInfo] | None = None
     gguf: GgufHeader | None = None
     # What a link in an archive points to.
     link: str | None = None

@@ -17,13 +17,13 @@ _FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class TensorInfo:
     # The dtype is in safetensors' spelling, such as BF16 or U8.
     dtype: str
     shape: tuple[int, ...]
 
 
-def measure(tensors: Iterable[Tensor]) -> tuple[int | None, str | None]:
+def measure(tensors: Iterable[TensorInfo]) -> tuple[int | None, str | None]:
     """How many numbers there are, and the float type that most of them have."""
     counts: Counter[str] = Counter()
     for tensor in tensors:
@@ -32,7 +32,7 @@ def measure(tensors: Iterable[Tensor]) -> tuple[int | None, str | None]:
     return counts.total() or None, next(dtypes, None)
 
 
-def read_tensors(file: IO[bytes], length: int, where: object) -> dict[str, Tensor] | None:
+def read_tensors(file: IO[bytes], length: int, where: object) -> dict[str, TensorInfo] | None:
     """None for a pickle, of which only both ends are checked. The file is read forwards only."""
     name = str(where).rpartition("/")[2]
 
@@ -64,10 +64,10 @@ def read_tensors(file: IO[bytes], length: int, where: object) -> dict[str, Tenso
     return tensors
 
 
-def _parse_header(header: bytes) -> tuple[dict[str, Tensor], int]:
+def _parse_header(header: bytes) -> tuple[dict[str, TensorInfo], int]:
     tensors, end = {}, 0
     for name, tensor in json.loads(header).items():
         if name != "__metadata__":
-            tensors[name] = Tensor(str(tensor["dtype"]), tuple(map(int, tensor["shape"])))
+            tensors[name] = TensorInfo(str(tensor["dtype"]), tuple(map(int, tensor["shape"])))
             end = max(end, int(tensor["data_offsets"][1]))
     return tensors, end

@@ -17,7 +17,7 @@ _QUANTISED = re.compile(r"gptq|awq|bnb|[48]-?bit|int[48]|fp[48]|exl2|w[48]a\d|gg
 def footprint_of(context: CheckContext) -> tuple[Footprint, str | None] | None:
     """The footprint and, if it was guessed from the model's name, that name."""
     if context.model:
-        measured = _measured(context.model.whole)
+        measured = _measured(context.model.full_model)
         return (measured, None) if measured else None
     names = (name.rstrip("/").rpartition("/")[2] for name in model_names(context))
     return next(((guess, name) for name in names if (guess := _guessed(name.lower()))), None)
@@ -26,7 +26,7 @@ def footprint_of(context: CheckContext) -> tuple[Footprint, str | None] | None:
 def context_length(context: CheckContext) -> int | None:
     if not context.model:
         return None
-    model = context.model.whole
+    model = context.model.full_model
     if model.gguf:
         return model.gguf.number("{}.context_length") or None
     return max_model_len(model.text_config)

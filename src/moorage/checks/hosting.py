@@ -88,7 +88,7 @@ def is_causal_lm(model: ModelFiles) -> bool:
 
 
 def task_of(context: CheckContext) -> Task | None:
-    name = asked_task(context) or (context.model.whole.task if context.model else None)
+    name = asked_task(context) or (context.model.full_model.task if context.model else None)
     return get_task(name and name.strip())
 
 
@@ -143,7 +143,7 @@ def served_models(context: CheckContext) -> list[ModelFiles]:
 
 def loaded_models(context: CheckContext) -> list[ModelFiles]:
     """The models whose own weights are loaded. For an adapter, that is its base."""
-    wholes = [model.whole for model in served_models(context)]
+    wholes = [model.full_model for model in served_models(context)]
     return [model for model in intact_models(context) if any(model is each for each in wholes)]
 
 

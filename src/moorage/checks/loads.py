@@ -13,7 +13,7 @@ from moorage.checks.footprint import footprint_of
 from moorage.checks.hosting import all_calls, env_count, env_text, hooks_of, server_of
 from moorage.checks.programs.mlflow import served_calls
 from moorage.engines.registry import named_engine
-from moorage.planning.fit import Load
+from moorage.planning.fit import LoadConfig
 
 _SPELLINGS = DTYPES | {"auto": "saved", "half": "float16", "float": "float32"}
 _SPELLINGS |= {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
@@ -25,7 +25,7 @@ _KEEPS_DTYPE = {"pipeline": Version("4.52"), "from_pretrained": Version("5.0.0rc
 
 @dataclass(frozen=True, slots=True)
 class LoadSite:
-    load: Load
+    load: LoadConfig
     # The call that loads the model, where the user's code does.
     call: Call | None = None
     # Why the load is not what the user may expect.
@@ -61,7 +61,7 @@ def running_calls(context: CheckContext) -> list[Call]:
 
 
 def toolkit_loading(context: CheckContext) -> LoadSite:
-    load = Load(_default_dtype(context, "pipeline"), gpus=1, workers=_workers(context))
+    load = LoadConfig(_default_dtype(context, "pipeline"), gpus=1, workers=_workers(context))
     trusts = BOOLEANS.get((env_text(context, "HF_TRUST_REMOTE_CODE") or "").lower())
     if trusts and env_text(context, "HF_MODEL_ID"):
         return LoadSite(replace(load, dtype="saved", gpus=None))
@@ -125,7 +125,7 @@ def _loads_model(call: Call) -> bool:
 def _by_llama(call: Call) -> LoadSite:
     tokens = call.keywords.get("n_ctx", 512)
     gpus = None if call.keywords.get("n_gpu_layers") else 0
-    return LoadSite(Load(gpus=gpus, tokens=tokens if isinstance(tokens, int) else None), call)
+    return LoadSite(LoadConfig(gpus=gpus, tokens=tokens if isinstance(tokens, int) else None), call)
 
 
 def _by_transformers(context: CheckContext, call: Call) -> LoadSite | None:
@@ -143,14 +143,14 @@ def _by_transformers(context: CheckContext, call: Call) -> LoadSite | None:
         quantize, remark = None, f" transformers {version} cannot load in 4 bits."
     spreads = keywords.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential")
     # A dtype that is chosen at run time is most likely one of 16 bits.
-    return LoadSite(Load(dtype or "float16", quantize, None if spreads else 1), call, remark)
+    return LoadSite(LoadConfig(dtype or "float16", quantize, None if spreads else 1), call, remark)
 
 
-def _by_moorage(context: CheckContext) -> Load:
+def _by_moorage(context: CheckContext) -> LoadConfig:
     options = context.options
     dtype = DTYPES.get((env_text(context, "DTYPE") or "").lower(), "auto")
     method = (env_text(context, "HF_MODEL_QUANTIZE", "QUANTIZE") or "").lower()
-    return Load(
+    return LoadConfig(
         dtype if options.dtype == "auto" else options.dtype,
         options.quantize or QUANTIZE.get(method),
         0 if stays_on_cpu(context) else env_count(context, "SM_NUM_GPUS") or None,
@@ -159,7 +159,7 @@ def _by_moorage(context: CheckContext) -> Load:
     )
 
 
-def _by_engine(context: CheckContext, server: str | None) -> Load:
+def _by_engine(context: CheckContext, server: str | None) -> LoadConfig:
     shards = ("SM_NUM_GPUS", "NUM_SHARD", "TENSOR_PARALLEL_DEGREE", "OPTION_TENSOR_PARALLEL_DEGREE")
     if server == "vllm":
         gpus: int | None = env_count(context, "SM_VLLM_TENSOR_PARALLEL_SIZE") or 1
@@ -168,4 +168,4 @@ def _by_engine(context: CheckContext, server: str | None) -> Load:
     dtype = _dtype_named(env_text(context, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE"))
     tokens = env_count(context, "MAX_TOTAL_TOKENS", "OPTION_MAX_MODEL_LEN", "SM_VLLM_MAX_MODEL_LEN")
     quantize = TGI_QUANTIZE.get(engine_quantize(context))
-    return Load(dtype if dtype and dtype != "saved" else "float16", quantize, gpus, 1, tokens)
+    return LoadConfig(dtype if dtype and dtype != "saved" else "float16", quantize, gpus, 1, tokens)

@@ -18,7 +18,7 @@ _MAX_PARSED_BYTES = 3_000_000
 
 
 @dataclass(slots=True)
-class Vocabulary:
+class TokenizerInfo:
     # The tokenizer's config over its map of special tokens.
     declared: dict[str, Any]
     added: dict[str, int] = field(default_factory=dict)
@@ -33,9 +33,9 @@ class Vocabulary:
         return token if isinstance(token, str) else None
 
 
-def tokenizer_home(model: ModelFiles) -> ModelFiles:
+def tokenizer_source(model: ModelFiles) -> ModelFiles:
     """An adapter that was saved with a tokenizer uses its own."""
-    return model if any(map(VOCABULARY.fullmatch, model.names)) else model.whole
+    return model if any(map(VOCABULARY.fullmatch, model.names)) else model.full_model
 
 
 def embedding_rows(model: ModelFiles) -> int:
@@ -43,9 +43,11 @@ def embedding_rows(model: ModelFiles) -> int:
     tensors = model.adapter_tensors
     if tensors is None:
         return 0
-    rows = [t.shape[0] for n, t in model.whole.tensors.items() if EMBEDDING.search(n) and t.shape]
-    declared = model.whole.config.get("vocab_size")
-    if not model.whole.tensors and isinstance(declared, int):
+    rows = [
+        t.shape[0] for n, t in model.full_model.tensors.items() if EMBEDDING.search(n) and t.shape
+    ]
+    declared = model.full_model.config.get("vocab_size")
+    if not model.full_model.tensors and isinstance(declared, int):
         rows = [declared]
     return max(*rows, adapter_rows(model)) if rows else 0
 
@@ -62,9 +64,9 @@ def adapter_rows(model: ModelFiles) -> int:
     return max(rows)
 
 
-def vocabulary_of(model: ModelFiles, *, strict: bool = False) -> Vocabulary:
+def vocabulary_of(model: ModelFiles, *, strict: bool = False) -> TokenizerInfo:
     """With `strict`, a damaged tokenizer.json is an error. Otherwise it is skipped."""
-    found = Vocabulary(model.json("special_tokens_map.json") | model.tokenizer_config)
+    found = TokenizerInfo(model.json("special_tokens_map.json") | model.tokenizer_config)
     tokens: list[Any] = []
     if (entry := model.file("tokenizer.json")) and entry.content:
         with suppress(*(() if strict else (MoorageError,))):

@@ -36,7 +36,7 @@ class Footprint:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class LoadConfig:
     """How a model is loaded. The defaults are Moorage's."""
 
     # `auto` is Moorage's choice for the hardware, and `saved` the checkpoint's dtype.
@@ -56,27 +56,27 @@ class MemoryEstimate:
     copies: int
     available: int
     # Describes the memory that `available` counts, such as "16 GB of RAM".
-    room: str
+    capacity: str
 
     @property
     def weights(self) -> int:
         return next(iter(self.parts.values()))
 
     @property
-    def each(self) -> int:
+    def per_copy(self) -> int:
         return sum(self.parts.values())
 
     @property
     def fits(self) -> bool:
-        return self.each * self.copies <= self.available
+        return self.per_copy * self.copies <= self.available
 
     def __str__(self) -> str:
         terms = " + ".join(f"{size(count)} {name}" for name, count in self.parts.items())
-        times = f", times {self.copies} workers = {size(self.each * self.copies)}"
-        return f"{terms} = {size(self.each)}{times if self.copies > 1 else ''}"
+        times = f", times {self.copies} workers = {size(self.per_copy * self.copies)}"
+        return f"{terms} = {size(self.per_copy)}{times if self.copies > 1 else ''}"
 
 
-def dtype_on(model: Footprint, load: Load, instance: Instance) -> str:
+def dtype_on(model: Footprint, load: LoadConfig, instance: Instance) -> str:
     gpu = instance.gpu
     gpus = (Gpu(0, gpu.memory, gpu.has_bfloat16),) if gpu and load.gpus != 0 else ()
     requested = model.saved_dtype if load.dtype == "saved" else load.dtype
@@ -84,7 +84,7 @@ def dtype_on(model: Footprint, load: Load, instance: Instance) -> str:
     return choose_dtype(cast(DType, requested), model.saved_dtype, hardware)
 
 
-def memory_needed(model: Footprint, load: Load, instance: Instance) -> MemoryEstimate:
+def memory_needed(model: Footprint, load: LoadConfig, instance: Instance) -> MemoryEstimate:
     gpus = instance.gpus if load.gpus is None else min(load.gpus, instance.gpus)
     parts = _model_parts(model, load, dtype_on(model, load, instance))
     overhead = LLAMA_CPP_OVERHEAD if model.is_gguf else gpus * GPU_RESERVE or _PROCESS_BYTES
@@ -93,17 +93,17 @@ def memory_needed(model: Footprint, load: Load, instance: Instance) -> MemoryEst
     if not (instance.gpu and gpus):
         return MemoryEstimate(parts, workers, instance.ram, f"{size(instance.ram)} of RAM")
     memory, name = instance.gpu.memory, instance.gpu.name
-    room = f"{size(gpus * memory)} on {gpus} {name}{'s' if gpus > 1 else ''}"
+    capacity = f"{size(gpus * memory)} on {gpus} {name}{'s' if gpus > 1 else ''}"
     if gpus < instance.gpus:
-        room += f" (of {instance.gpus}, but this load uses no more)"
+        capacity += f" (of {instance.gpus}, but this load uses no more)"
     # Workers take the GPUs in turn.
     copies = -(-workers // (instance.gpus // gpus))
-    return MemoryEstimate(parts, copies, gpus * memory, room)
+    return MemoryEstimate(parts, copies, gpus * memory, capacity)
 
 
 def cheapest_that_fits(
     model: Footprint,
-    load: Load,
+    load: LoadConfig,
     platform: str,
     suits: Callable[[Instance], bool] = lambda _: True,
 ) -> Instance | None:
@@ -115,7 +115,7 @@ def cheapest_that_fits(
     return min(fitting, key=lambda instance: instance.price or 0, default=None)
 
 
-def _model_parts(model: Footprint, load: Load, dtype: str) -> dict[str, int]:
+def _model_parts(model: Footprint, load: LoadConfig, dtype: str) -> dict[str, int]:
     if model.fixed_bytes is not None:
         parts = {"of weights": model.fixed_bytes}
     else:

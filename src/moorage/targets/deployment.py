@@ -20,7 +20,7 @@ from moorage.checks.footprint import footprint_of
 from moorage.checks.hosting import task_of
 from moorage.checks.logs.explain import explain_log
 from moorage.core.findings import Finding, MoorageError
-from moorage.planning.fit import Load, cheapest_that_fits
+from moorage.planning.fit import LoadConfig, cheapest_that_fits
 
 # Everything that Moorage creates has this tag, with the endpoint's name as its value.
 OWNER_TAG = "moorage-endpoint"
@@ -147,7 +147,7 @@ def propose_instance(
             # The bundled llama.cpp uses no GPU.
             return not model.is_gguf and instance.gpu.capability >= 7.5
 
-        load = Load(options.dtype, options.quantize, tokens=options.max_context)
+        load = LoadConfig(options.dtype, options.quantize, tokens=options.max_context)
         found = cheapest_that_fits(model, load, target, suits or suits_moorage)
     if not found:
         reason = "none with a known price fits." if sized else "the model's size is unknown."

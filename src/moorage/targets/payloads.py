@@ -65,7 +65,7 @@ class SampleBodies:
         name = (
             context.deployment.env.get("HF_TASK")
             or (manifest and manifest.task)
-            or (context.model and context.model.whole.task)
+            or (context.model and context.model.full_model.task)
         )
         # An unknown name is left for the server to refuse.
         self.task = get_task(str(name)) if name else None
@@ -93,7 +93,7 @@ class SampleBodies:
                 {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{_picture()}"}},
                 {"type": "text", "text": "What is in this picture?"},
             ]
-        elif self._model and not self._model.whole.chat_template:
+        elif self._model and not self._model.full_model.chat_template:
             return {"prompt": SAMPLE_PROMPT, **sampling}
         return {"messages": [{"role": "user", "content": content}], **sampling}
 

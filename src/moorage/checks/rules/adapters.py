@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from moorage.artifact.locate import model_name
 from moorage.artifact.model_files import ModelFiles
-from moorage.artifact.weights import Tensor
+from moorage.artifact.weights import TensorInfo
 from moorage.catalog.problems.files import MISSING_ADAPTER_FILES, UNKNOWN_ADAPTER_BASE
 from moorage.catalog.problems.loading import (
     ADAPTER_MISMATCH,
@@ -28,7 +28,7 @@ from moorage.checks.hosting import (
 )
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.rules.tensors import EMPTY_TENSORS
-from moorage.checks.vocabulary import adapter_rows, tokenizer_home, vocabulary_of
+from moorage.checks.vocabulary import adapter_rows, tokenizer_source, vocabulary_of
 from moorage.core.options import ModelOptions
 from moorage.core.wording import size, some
 
@@ -45,9 +45,9 @@ def _adapters(context: CheckContext) -> Iterator[tuple[ModelFiles, ModelFiles | 
     for model in intact_models(context):
         if any(model is adapter for adapter in context.adapters):
             if not model.gguf:
-                yield model, context.model.whole if context.model else None
+                yield model, context.model.full_model if context.model else None
         elif model.adapter_config is not None or model.adapter_weights_name:
-            yield model, model.whole if model.base or model.has_own_base else None
+            yield model, model.full_model if model.base or model.has_own_base else None
 
 
 EMPTY_ADAPTER = Problem(
@@ -202,7 +202,7 @@ def adapter_fits_its_base(context: CheckContext) -> Iterator[Finding]:
             )
 
 
-def _lora_matrices(adapter: ModelFiles) -> Iterator[tuple[str, str, Tensor]]:
+def _lora_matrices(adapter: ModelFiles) -> Iterator[tuple[str, str, TensorInfo]]:
     """Each name starts at the layer's number, since the prefix differs among PEFT's versions."""
     for name, tensor in (adapter.adapter_tensors or {}).items():
         if (found := _LORA.fullmatch(name)) and len(tensor.shape) == 2 and "experts" not in name:
@@ -261,7 +261,7 @@ def resizing_keeps_the_adapters_rows(context: CheckContext) -> Iterator[Finding]
         if given != ["len"] or call.keywords:
             continue
         for adapter, _ in _adapters(context):
-            vocabulary = vocabulary_of(tokenizer_home(adapter))
+            vocabulary = vocabulary_of(tokenizer_source(adapter))
             tokens = max([vocabulary.highest, *vocabulary.added.values()]) + 1
             if vocabulary.highest and tokens < (rows := adapter_rows(adapter)):
                 yield EMBEDDINGS_SHRUNK.finding(call.location, tokens=tokens, rows=rows)

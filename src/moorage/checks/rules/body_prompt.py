@@ -168,7 +168,7 @@ def _mask_token(model: ModelFiles) -> object:
 
 
 def _has_experts(context: CheckContext) -> bool:
-    model = context.model.whole if context.model else None
+    model = context.model.full_model if context.model else None
     keys = [*model.config, *(model.gguf.keys if model.gguf else ())] if model else []
     return any("expert" in key for key in keys)
 
@@ -197,7 +197,7 @@ def image_token(context: CheckContext) -> str | None:
 
 def _own_markers(context: CheckContext) -> list[str]:
     model = context.model
-    if template := model and (model.chat_template or model.whole.chat_template):
+    if template := model and (model.chat_template or model.full_model.chat_template):
         return [marker for marker in PROMPT_MARKERS if marker in template]
     return ["ASSISTANT:"] if re.search(r"vicuna|llava-1\.5", _identity(context)) else []
 
@@ -205,7 +205,7 @@ def _own_markers(context: CheckContext) -> list[str]:
 def _identity(context: CheckContext) -> str:
     if not context.model:
         return " ".join(model_names(context)).lower()
-    model = context.model.whole
+    model = context.model.full_model
     parts = (model.config, model.config.get("vision_config"))
     kinds = [str(part.get("model_type")) for part in parts if isinstance(part, dict)]
     return " ".join([*kinds, str(model.text_config.get("_name_or_path"))]).lower()

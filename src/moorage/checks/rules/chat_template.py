@@ -7,7 +7,7 @@ from moorage.artifact.model_files import ModelFiles
 from moorage.checks.environment import container_of
 from moorage.checks.hosting import all_calls, calls_named, is_causal_lm, loader_of, served_models
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
-from moorage.checks.vocabulary import tokenizer_home, vocabulary_of
+from moorage.checks.vocabulary import tokenizer_source, vocabulary_of
 
 _ENDS_OF_TURN = re.compile(
     r"<\|(im_end|eot_id|eot|end|end_of_turn|END_OF_TURN_TOKEN)\|>|<end_of_turn>"
@@ -36,7 +36,7 @@ INVALID_CHAT_TEMPLATE = Problem(
 
 @rule
 def template_parses(context: CheckContext) -> Iterator[Finding]:
-    for model in map(tokenizer_home, served_models(context)):
+    for model in map(tokenizer_source, served_models(context)):
         # llama.cpp has a Jinja of its own.
         if not model.chat_template or model.gguf:
             continue
@@ -67,10 +67,10 @@ def chats_have_a_template(context: CheckContext) -> Iterator[Finding]:
     if not _sends_chat(context) or context.served_programs or kind == "script":
         return
     for model in served_models(context):
-        home = tokenizer_home(model)
-        if not is_causal_lm(model.whole) or not (home.tokenizer_config or home.gguf):
+        home = tokenizer_source(model)
+        if not is_causal_lm(model.full_model) or not (home.tokenizer_config or home.gguf):
             continue
-        if not home.chat_template and not model.whole.chat_template:
+        if not home.chat_template and not model.full_model.chat_template:
             # These two fall back on a plain form, which the model may or may not follow.
             tolerated = kind in ("moorage", "llama.cpp")
             yield as_warning(NO_CHAT_TEMPLATE.finding(home.where()), when=tolerated)
@@ -119,7 +119,7 @@ def turns_end_in_a_stop_token(context: CheckContext) -> Iterator[Finding]:
 
 
 def _eos_mismatch(model: ModelFiles, *, by_tokenizer: bool) -> Iterator[Finding]:
-    home, whole = tokenizer_home(model), model.whole
+    home, whole = tokenizer_source(model), model.full_model
     template = home.chat_template or ""
     vocabulary = vocabulary_of(home)
     declared = whole.generation_config.get("eos_token_id", whole.config.get("eos_token_id"))

@@ -44,7 +44,7 @@ def _is_decoder(generation: Call, model: ModelFiles | None) -> bool:
     if any("Seq2Seq" in name or "ConditionalGeneration" in name for name in names):
         return False
     causal = any("CausalLM" in name or "LMHead" in name for name in names)
-    return causal or bool(model and is_causal_lm(model.whole))
+    return causal or bool(model and is_causal_lm(model.full_model))
 
 
 NO_PAD_TOKEN = Problem(
@@ -142,9 +142,9 @@ FORCED_FLOAT16 = Problem(
 @rule
 def forced_float16(context: CheckContext) -> Iterator[Finding]:
     model = _model(context)
-    if model is None or model.whole.dtype != "bfloat16":
+    if model is None or model.full_model.dtype != "bfloat16":
         return
-    name, deployment = model.whole.snapshot.source, context.deployment
+    name, deployment = model.full_model.snapshot.source, context.deployment
     if context.options.dtype == "float16":
         yield FORCED_FLOAT16.finding(model=name, how="--dtype")
     elif deployment.env.get("DTYPE") == "float16":
@@ -206,7 +206,7 @@ NO_GENERATION_PROMPT = Problem(
 @rule
 def template_use(context: CheckContext) -> Iterator[Finding]:
     model = _model(context)
-    template = model and (model.chat_template or model.whole.chat_template)
+    template = model and (model.chat_template or model.full_model.chat_template)
     for _, generation in _generations(context):
         for call in prompt_of(generation):
             if call.name == _TEMPLATE and not call.open_ended:
@@ -303,7 +303,7 @@ EOS_OVERWRITTEN = Problem(
 @rule
 def generation_settings(context: CheckContext) -> Iterator[Finding]:
     model = _model(context)
-    saved = model.whole.generation_config if model else {}
+    saved = model.full_model.generation_config if model else {}
     for _, call in _generations(context):
         samples = call.keywords.get("do_sample", not call.open_ended and saved.get("do_sample"))
         if samples is True and call.keywords.get("temperature") == 0:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from moorage.artifact.gguf import require_role, require_whole
+from moorage.artifact.gguf import require_complete, require_role
 from moorage.artifact.layout import is_gguf
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN, MISSING_GGUF_PART
@@ -37,7 +37,7 @@ def gguf_is_whole(context: CheckContext) -> Iterator[Finding]:
                 facts = {"total": len(parts), "count": len(missing), "names": some(missing)}
                 yield MISSING_GGUF_PART.finding(snapshot.source, **facts)
             elif model.gguf and not context.options.base:
-                require_whole(model.gguf, len(parts), snapshot.where(parts[0]))
+                require_complete(model.gguf, len(parts), snapshot.where(parts[0]))
         except MoorageError as error:
             if not picked or error.finding.code == MISSING_GGUF_PART.code:
                 yield error.finding

@@ -257,7 +257,7 @@ def _gpu_requirements(context: CheckContext) -> Iterator[_GpuRequirement]:
 
 
 def _engine_requirements(context: CheckContext, server: str) -> Iterator[_GpuRequirement]:
-    config = context.model.whole.config if context.model else {}
+    config = context.model.full_model.config if context.model else {}
     saved = config.get("quantization_config")
     method = engine_quantize(context) or (isinstance(saved, dict) and saved.get("quant_method"))
     if needed := QUANTIZE_CAPABILITY.get(str(method)):

@@ -11,7 +11,13 @@ from moorage.checks.hosting import hooks_of, instance_of, is_serverless, locatio
 from moorage.checks.loads import LoadSite, loading_of, names_cpu_engine, toolkit_loading
 from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
 from moorage.core.wording import size
-from moorage.planning.fit import Footprint, Load, MemoryEstimate, cheapest_that_fits, memory_needed
+from moorage.planning.fit import (
+    Footprint,
+    LoadConfig,
+    MemoryEstimate,
+    cheapest_that_fits,
+    memory_needed,
+)
 
 # A size that is read from a name may be off by this much.
 _GUESS_MARGIN = 1.25
@@ -79,7 +85,7 @@ def _fit_finding(
         loading.call and loading.call.location
     )
     facts = {"instance": instance.name, "account": _account(need, name) + loading.remark}
-    if need.each > need.available:
+    if need.per_copy > need.available:
         # With a device map the layers that do not fit go to RAM, and run slowly.
         spills = loading.call and instance.gpu and load.gpus is None and not load.quantize
         room = need.available + (instance.ram if spills else 0)
@@ -100,10 +106,10 @@ def _fit_finding(
 
 def _account(need: MemoryEstimate, name: str | None) -> str:
     guess = f" The size is estimated from the name {name}." if name else ""
-    return f"{need}, against {need.room}.{guess}"
+    return f"{need}, against {need.capacity}.{guess}"
 
 
-def _cheapest(model: Footprint, load: Load, like: Instance) -> Instance | None:
+def _cheapest(model: Footprint, load: LoadConfig, like: Instance) -> Instance | None:
     """A GPU is never given up for a CPU, nor taken for a load that would not use it."""
 
     def suits(other: Instance) -> bool:

@@ -24,7 +24,7 @@ def _loaded(context: CheckContext) -> Iterator[tuple[ModelFiles, Environment]]:
     environment = environment_of(context)
     for model in context.models:
         if model.gguf is None:
-            yield model.whole, environment
+            yield model.full_model, environment
 
 
 def _has(model: ModelFiles, *names: str) -> bool:

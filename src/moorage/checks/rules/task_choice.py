@@ -56,7 +56,7 @@ WRONG_INFERRED_TASK = TASK_MISMATCH.variant(
 
 @rule
 def task_can_be_inferred(context: CheckContext) -> Iterator[Finding]:
-    model = context.model.whole if context.model else None
+    model = context.model.full_model if context.model else None
     named = context.options.task or context.deployment.env.get("HF_TASK")
     if named or not (model and model.config and _server_loads(context)) or model.gguf:
         return

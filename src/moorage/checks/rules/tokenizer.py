@@ -9,7 +9,7 @@ from moorage.catalog.tasks import TASKS
 from moorage.checks.hosting import calls_named, loader_of, loads_as_saved, served_models
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.rules.model_layout import MODEL_IN_SUBFOLDER
-from moorage.checks.vocabulary import VOCABULARY, embedding_rows, tokenizer_home, vocabulary_of
+from moorage.checks.vocabulary import VOCABULARY, embedding_rows, tokenizer_source, vocabulary_of
 from moorage.core.findings import MoorageError
 from moorage.core.wording import some
 
@@ -24,19 +24,23 @@ def tokenizer_is_present(context: CheckContext) -> Iterator[Finding]:
     if not loads_as_saved(context, "Tokenizer|Processor|pipeline"):
         return
     for model in served_models(context):
-        task = TASKS.get(model.whole.task or "")
-        if not task or not model.whole.weights_name or _is_elsewhere(context, model):
+        task = TASKS.get(model.full_model.task or "")
+        if not task or not model.full_model.weights_name or _is_elsewhere(context, model):
             continue
         # Audio encoders declare a vocabulary that they do not use.
         is_audio = task.family == "embedding" and any(model.file(name) for name in _PROCESSORS)
         if (task.medium == "text" and not is_audio) or task.family == "vision" or task.transcribes:
-            yield from _absent_tokenizer(context, tokenizer_home(model))
-        described = any(model.whole.file(name) for name in _PROCESSORS)
+            yield from _absent_tokenizer(context, tokenizer_source(model))
+        described = any(model.full_model.file(name) for name in _PROCESSORS)
         # A timm model's own config tells how to prepare its pictures.
-        if task.medium != "text" and not described and "pretrained_cfg" not in model.whole.config:
+        if (
+            task.medium != "text"
+            and not described
+            and "pretrained_cfg" not in model.full_model.config
+        ):
             part = "feature extractor" if task.medium == "audio" else "image processor"
             cause = "there is no preprocessor_config.json."
-            yield MISSING_TOKENIZER.finding(model.whole.where(), part=part, cause=cause)
+            yield MISSING_TOKENIZER.finding(model.full_model.where(), part=part, cause=cause)
 
 
 def _is_elsewhere(context: CheckContext, model: ModelFiles) -> bool:
@@ -77,7 +81,7 @@ def _absent_tokenizer(context: CheckContext, model: ModelFiles) -> Iterator[Find
 
 @rule
 def tokenizer_is_whole(context: CheckContext) -> Iterator[Finding]:
-    for model in map(tokenizer_home, served_models(context)):
+    for model in map(tokenizer_source, served_models(context)):
         present = list(filter(VOCABULARY.fullmatch, model.names))
         # Beside tokenizer.json, the older files are not opened.
         for name in ["tokenizer.json"] if "tokenizer.json" in present else present:
@@ -109,7 +113,7 @@ def every_token_has_an_embedding(context: CheckContext) -> Iterator[Finding]:
     if any(calls_named(context, "resize_token_embeddings")):
         return
     for model in served_models(context):
-        home, rows = tokenizer_home(model), embedding_rows(model)
+        home, rows = tokenizer_source(model), embedding_rows(model)
         if not rows:
             continue
         vocabulary = vocabulary_of(home)

@@ -302,7 +302,7 @@ def gpu_count_is_possible(context: CheckContext) -> Iterator[Finding]:
     instance, count = instance_of(context), env_count(context, "SM_NUM_GPUS", "NUM_SHARD")
     if server_of(context) != "tgi" or not (instance and instance.gpus and count):
         return
-    heads = context.model.whole.config.get("num_attention_heads") if context.model else None
+    heads = context.model.full_model.config.get("num_attention_heads") if context.model else None
     if count > instance.gpus:
         reason = f"{instance.name} has only {instance.gpus}"
     elif isinstance(heads, int) and heads % count:

@@ -20,7 +20,7 @@ from moorage.core.options import ModelOptions
 from moorage.engines.registry import default_engine
 from moorage.engines.vllm.spec import SPEC as VLLM
 from moorage.engines.vllm.spec import divides, lora_rank
-from moorage.planning.fit import Footprint, Load, dtype_on, memory_needed
+from moorage.planning.fit import Footprint, LoadConfig, dtype_on, memory_needed
 from moorage.targets.deployment import DeploymentSpec, ModelArtifact, propose_instance
 from moorage.targets.sagemaker.resources import on_gpu
 
@@ -105,7 +105,7 @@ def _require_deployable(context: CheckContext) -> None:
         raise _invalid("--mode serverless", "it has no GPU, which AWS's vLLM image needs.")
     if hooks_of(context):
         raise _invalid("--engine vllm", "AWS's vLLM image runs no inference.py.")
-    ways, is_gguf = options.tensor_parallel or 1, bool(model and model.whole.gguf)
+    ways, is_gguf = options.tensor_parallel or 1, bool(model and model.full_model.gguf)
     obstacles = {
         "is not given GGUF files here": is_gguf,
         f"serves text generation here, not {task and task.name}": task and task.family != "decoder",
@@ -120,7 +120,7 @@ def _require_deployable(context: CheckContext) -> None:
 
 
 def _config(context: CheckContext) -> dict[str, object]:
-    return context.model.whole.text_config if context.model else {}
+    return context.model.full_model.text_config if context.model else {}
 
 
 def _invalid(option: str, reason: str) -> MoorageError:
@@ -140,10 +140,10 @@ def _suits(
     if not gpu or gpu.capability < _MIN_CAPABILITY or count > instance.gpus:
         return False
     dtype = model.saved_dtype if options.dtype == "auto" else options.dtype
-    need = memory_needed(model, Load(dtype, gpus=count, tokens=options.max_context), instance)
+    need = memory_needed(model, LoadConfig(dtype, gpus=count, tokens=options.max_context), instance)
     return (
         dtype != "bfloat16" or gpu.has_bfloat16
-    ) and need.each <= _GPU_MEMORY_UTILIZATION * need.available
+    ) and need.per_copy <= _GPU_MEMORY_UTILIZATION * need.available
 
 
 def _variables(
@@ -155,7 +155,7 @@ def _variables(
 ) -> dict[str, str]:
     count, dtype = _devices(options, config, instance), str(options.dtype)
     if model and instance.gpu:
-        dtype = dtype_on(model, Load(options.dtype), instance)
+        dtype = dtype_on(model, LoadConfig(options.dtype), instance)
     elif model and dtype == "auto":
         dtype = model.saved_dtype
     flags = {

@@ -1,11 +1,14 @@
 """A task is added by declaring it in `catalog/tasks.py`, and nowhere else."""
 
+import ast
 import asyncio
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
+import moorage
 from moorage.catalog.tasks import TASKS, ConfigMatch, Task
 from moorage.tables.inference import process_row
 from moorage.tables.job import BatchJob, InputRow
@@ -91,3 +94,16 @@ def test_a_tables_row_gets_a_label_and_a_score(engine, model):
     result = asyncio.run(process_row(engine, job, InputRow(1, PAIR)))
     score = pytest.approx(score_of(model, tiny.tokenizer(), PAIR), abs=1e-4)
     assert result.cells(job.added(NEXT_SENTENCE)) == ["next", "stop", None, score]
+
+
+def test_no_other_module_compares_a_tasks_name():
+    root, found = Path(moorage.__file__).parent, set()
+    for path in root.rglob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
+        for comparison in (node for node in nodes if isinstance(node, ast.Compare)):
+            operands = [comparison.left, *comparison.comparators]
+            values = [each for operand in operands for each in getattr(operand, "elts", [operand])]
+            if any(isinstance(each, ast.Constant) and each.value in TASKS for each in values):
+                found.add(path.relative_to(root).as_posix())
+    # Two rules there describe what the stock toolkit and MLflow do with a task of that name.
+    assert found == {"catalog/tasks.py", "checks/rules/task_choice.py"}

@@ -93,7 +93,7 @@ def test_a_tables_row_gets_a_label_and_a_score(engine, model):
     job = BatchJob("{first}", parameters={"second": "{second}"})
     result = asyncio.run(process_row(engine, job, InputRow(1, PAIR)))
     score = pytest.approx(score_of(model, tiny.tokenizer(), PAIR), abs=1e-4)
-    assert result.cells(job.added(NEXT_SENTENCE)) == ["next", "stop", None, score]
+    assert result.cells(job.added_columns(NEXT_SENTENCE)) == ["next", "stop", None, score]
 
 
 def test_no_other_module_compares_a_tasks_name():

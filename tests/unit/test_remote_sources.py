@@ -4,6 +4,7 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
+import moorage
 from moorage.artifact.layout import needed_files
 from moorage.artifact.locate import fetch, model_root
 from support.processes import command
@@ -77,6 +78,17 @@ def test_one_quantisation_comes_from_the_hub_and_then_from_the_cache(tiny_gguf, 
     offline = command(*ask, env=env | {"HF_HUB_OFFLINE": "1"})
     assert (first.returncode, fetched) == (0, {"tiny-Q8_0.gguf"}), first.stderr
     assert (offline.returncode, offline.stdout) == (0, first.stdout)
+
+
+def test_pack_downloads_an_s3_archive_once(s3, tiny_llama, tmp_path, monkeypatch):
+    archive = shutil.make_archive(tmp_path / "model", "gztar", tiny_llama)
+    s3.upload_file(archive, "models", "d/model.tar.gz")
+    monkeypatch.setattr(boto3, "client", lambda *_, **__: s3)
+    downloads = []
+    s3.meta.events.register("before-call.s3.GetObject", lambda **_: downloads.append(1))
+    moorage.pack("s3://models/d/model.tar.gz", target="databricks", output=tmp_path / "out")
+    packed = tmp_path / "out/data/model.safetensors"
+    assert (packed.read_bytes(), downloads) == ((tiny_llama / packed.name).read_bytes(), [1])
 
 
 def test_a_gguf_file_comes_from_s3(s3, tiny_gguf):

@@ -27,16 +27,13 @@ def context_length(context: CheckContext) -> int | None:
     if not context.model:
         return None
     model = context.model.full_model
-    if model.gguf:
-        return model.gguf.number("{}.context_length") or None
-    return max_model_len(model.text_config)
+    return max_model_len(model.gguf or model.text_config)
 
 
 def _measured(model: ModelFiles) -> Footprint | None:
     if header := model.gguf:
-        stored = model.stored_bytes or header.stored_bytes
-        context = header.number("{}.context_length") or None
-        values = kv_values_per_token(header)
+        values, context = kv_values_per_token(header), max_model_len(header)
+        stored = header.stored_bytes
         return Footprint(header.parameters, "float16", stored, values, context, is_gguf=True)
     saved = model.dtype or "float32"
     parameters = model.parameters or int((model.stored_bytes or 0) / PARAMETER_BYTES[saved])
@@ -52,7 +49,7 @@ def _measured(model: ModelFiles) -> Footprint | None:
 def _guessed(name: str) -> Footprint | None:
     if not (found := _BILLIONS.search(name)):
         return None
-    # Experts share their attention, so the product overstates.
+    # In a name such as 8x7b the experts share their attention, so the product is too large.
     parameters = int(1e9 * float(found[2]) * (0.8 * int(found[1]) if found[1] else 1))
     if name.endswith(".gguf") and (bits := _GGUF_BITS.search(name)):
         # Each block of quantised weights has a scale too.

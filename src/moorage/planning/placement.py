@@ -107,8 +107,10 @@ def kv_bytes_per_token(config: Mapping[str, Any] | GgufHeader, dtype: str) -> in
     return int(kv_values_per_token(config) * PARAMETER_BYTES[dtype])
 
 
-def max_model_len(config: Mapping[str, Any]) -> int | None:
+def max_model_len(config: Mapping[str, Any] | GgufHeader) -> int | None:
     """The longest context in tokens. None if it is not stated, or RoPE scaling extends it."""
+    if isinstance(config, GgufHeader):
+        return config.number("{}.context_length") or None
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
     kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, dict) else None
     positions = _number(config, "max_position_embeddings", "n_positions", "max_seq_len")

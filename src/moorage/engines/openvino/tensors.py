@@ -60,7 +60,7 @@ class Tensors:
         return name in self._all
 
     def differ(self, one: str, other: str) -> bool:
-        """Whether both layers have weights, and not the same."""
+        """Whether both layers have weights, and these differ."""
         first, second = (self._all.get(f"{name}.weight") for name in (one, other))
         return first is not None and second is not None and not numpy.array_equal(first, second)
 
@@ -71,22 +71,22 @@ class Tensors:
         return numpy.concatenate(parts)
 
     def matrix(self, names: Sequence[str], rows: Sequence[int], columns: int) -> Any:
-        """These matrices one above the other, as a node of float32. The weights stay narrow."""
+        """These matrices one above the other, as a node of float32. The constant keeps its type."""
         parts = [self._take(name, count, columns) for name, count in zip(names, rows, strict=True)]
         changed = self._lora.keys() & names or len({part.dtype for part in parts}) > 1
         if changed or self._int8:
             parts = [self._merged(name, part) for name, part in zip(names, parts, strict=True)]
-        whole = numpy.concatenate(parts) if parts[1:] else parts[0]
+        stacked = numpy.concatenate(parts) if parts[1:] else parts[0]
         if not self._int8:
-            return op.convert(self._constant(whole), numpy.float32)
-        scales = numpy.maximum(numpy.abs(whole).max(axis=1, keepdims=True), 1e-12) / 127
-        steps = self._constant(numpy.rint(whole / scales).astype(numpy.int8))
+            return op.convert(self._constant(stacked), numpy.float32)
+        scales = numpy.maximum(numpy.abs(stacked).max(axis=1, keepdims=True), 1e-12) / 127
+        steps = self._constant(numpy.rint(stacked / scales).astype(numpy.int8))
         return op.multiply(op.convert(steps, numpy.float32), op.constant(scales))
 
     def require_all_used(self) -> None:
-        spare = sorted(n for n in self._unused if ".layers." in n and "inv_freq" not in n)
-        if spare:
-            raise loading.UNUSED_WEIGHTS.error(self._model.folder, names=some(spare))
+        unused = sorted(n for n in self._unused if ".layers." in n and "inv_freq" not in n)
+        if unused:
+            raise loading.UNUSED_WEIGHTS.error(self._model.folder, names=some(unused))
         if self._lora:
             name = self._model.adapters[0].name
             detail = f"the model has no {some(sorted(self._lora))}."
@@ -125,7 +125,7 @@ class Tensors:
 
 
 def _lora_layers(adapter: Adapter) -> dict[str, LoraLayer]:
-    """By the name of their weight. They are merged, since `add_request` ignores adapters."""
+    """The layers by their weight's name. They are merged, since `add_request` ignores adapters."""
     stored = map_safetensors(adapter.weights)
     layers = lora_layers(adapter.config, {name: to_float32(each) for name, each in stored.items()})
     return {f"{module}.weight": layer for module, layer in layers.items()}

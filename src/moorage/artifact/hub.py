@@ -10,38 +10,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import IO
 
-from huggingface_hub import (
-    HfApi,
-    RepoFile,
-    constants,
-    errors,
-    get_session,
-    hf_hub_url,
-    snapshot_download,
-    try_to_load_from_cache,
-)
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from moorage.artifact.layout import (
-    CONFIG_NAMES,
-    choose_gguf,
-    files_to_download,
-    has_script,
-    is_gguf,
-    is_gguf_model,
-    needed_files,
-    needed_ggufs,
-    unused_weights,
-)
-from moorage.artifact.snapshot import (
-    HEADER_BLOCK,
-    REQUEST_TIMEOUT,
-    NamedOpener,
-    RemoteFile,
-    Snapshot,
-    only_gguf,
-    remote_entries,
-)
+from moorage.artifact import layout, snapshot
+from moorage.artifact.snapshot import Snapshot
 from moorage.catalog.problems.files import HUB_ACCESS_DENIED, HUB_UNREACHABLE, PATH_NOT_FOUND
 from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
 from moorage.core.findings import MoorageError
@@ -53,15 +27,15 @@ log = logging.getLogger(__name__)
 def fetch_from_hub(name: str, revision: str | None, *, code: bool) -> Path:
     repo, _, tag = name.partition(":")
     try:
-        info = HfApi().model_info(repo, revision=revision, timeout=30)
+        info = hub.HfApi().model_info(repo, revision=revision, timeout=30)
         names = [file.rfilename for file in info.siblings or ()]
         chosen = _chosen_gguf(repo, tag, names)
-        needed = needed_ggufs(names, chosen) if chosen else _needed(repo, names, code)
-        cached = [try_to_load_from_cache(repo, name, revision=info.sha) for name in needed]
+        needed = layout.needed_ggufs(names, chosen) if chosen else _needed(repo, names, code)
+        cached = [hub.try_to_load_from_cache(repo, name, revision=info.sha) for name in needed]
         if all(isinstance(path, str) for path in cached):
             return Path(str(cached[0]).removesuffix(needed[0]), chosen)
         patterns = [glob.escape(name) for name in needed]
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns), chosen)
+        return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=patterns), chosen)
     except MoorageError:
         raise
     except Exception as error:
@@ -71,16 +45,20 @@ def fetch_from_hub(name: str, revision: str | None, *, code: bool) -> Path:
 
 
 def _chosen_gguf(repo: str, tag: str, names: list[str]) -> str:
-    return choose_gguf(names, tag, repo, f"{repo}:{{}}") if tag or is_gguf_model(names) else ""
+    return (
+        layout.choose_gguf(names, tag, repo, f"{repo}:{{}}")
+        if tag or layout.is_gguf_model(names)
+        else ""
+    )
 
 
 def _needed(repo: str, names: list[str], code: bool) -> list[str]:
-    if has_script(names):
+    if layout.has_script(names):
         if code:
             return names  # A script may read any file.
         _warn_of_script(repo)
     hint = "Name a repository that holds a transformers model, a PEFT adapter or GGUF files."
-    return files_to_download(names, repo, hint, code=code)
+    return layout.files_to_download(names, repo, hint, code=code)
 
 
 @cache
@@ -105,17 +83,17 @@ def hub_snapshot(name: str, revision: str | None) -> Snapshot:
     return _snapshot(name, sizes, lambda file: (folder / file).open("rb"))
 
 
-def _list_files(repo: str, revision: str | None) -> tuple[dict[str, int], NamedOpener]:
-    api = HfApi()
-    commit = api.model_info(repo, revision=revision, timeout=REQUEST_TIMEOUT).sha
+def _list_files(repo: str, revision: str | None) -> tuple[dict[str, int], snapshot.NamedOpener]:
+    api = hub.HfApi()
+    commit = api.model_info(repo, revision=revision, timeout=snapshot.REQUEST_TIMEOUT).sha
     tree = api.list_repo_tree(repo, revision=commit, recursive=True)
-    sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+    sizes = {file.path: file.size for file in tree if isinstance(file, hub.RepoFile)}
 
     def open_file(name: str) -> IO[bytes]:
-        if isinstance(cached := try_to_load_from_cache(repo, name, revision=commit), str):
+        if isinstance(cached := hub.try_to_load_from_cache(repo, name, revision=commit), str):
             return Path(cached).open("rb")
-        fetch = partial(_get_range, hf_hub_url(repo, name, revision=commit))
-        return io.BufferedReader(RemoteFile(sizes[name], fetch), HEADER_BLOCK)
+        fetch = partial(_get_range, hub.hf_hub_url(repo, name, revision=commit))
+        return io.BufferedReader(snapshot.RemoteFile(sizes[name], fetch), snapshot.HEADER_BLOCK)
 
     return sizes, open_file
 
@@ -124,7 +102,9 @@ def _get_range(url: str, start: int, end: int) -> bytes:
     headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
     headers["Accept-Encoding"] = "identity"
     content = bytearray()
-    with get_session().stream("GET", url, headers=headers, timeout=REQUEST_TIMEOUT * 2) as response:
+    with hub.get_session().stream(
+        "GET", url, headers=headers, timeout=snapshot.REQUEST_TIMEOUT * 2
+    ) as response:
         if not response.is_success:
             raise errors.HfHubHTTPError(f"HTTP {response.status_code} for {url}", response=response)
         # A mirror may ignore the range, and send the file from its start.
@@ -137,12 +117,12 @@ def _get_range(url: str, start: int, end: int) -> bytes:
     return bytes(content[: end - start])
 
 
-def _snapshot(source: str, sizes: dict[str, int], opener: NamedOpener) -> Snapshot:
+def _snapshot(source: str, sizes: dict[str, int], opener: snapshot.NamedOpener) -> Snapshot:
     if tag := source.partition(":")[2]:
-        sizes = only_gguf(sizes, tag, source.partition(":")[0])
-    names = {*needed_files(sizes, code=False), *filter(is_gguf, sizes)}
+        sizes = snapshot.only_gguf(sizes, tag, source.partition(":")[0])
+    names = {*layout.needed_files(sizes, code=False), *filter(layout.is_gguf, sizes)}
     names |= {name for name in sizes if name.startswith("code/") or name.endswith(".safetensors")}
-    files = remote_entries(source, sizes, names - unused_weights(sizes), opener)
+    files = snapshot.remote_entries(source, sizes, names - layout.unused_weights(sizes), opener)
     return Snapshot(source, "hub", files)
 
 
@@ -150,13 +130,9 @@ def _cached_or_raise(repo: str, revision: str | None, error: Exception) -> Path:
     """The cached copy, after a request has failed with `error`. Without one, says why it did."""
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if status == 404:
-        what = (
-            f"The revision '{revision}' of {repo}"
-            if revision
-            else f"The folder or Hub model {repo}"
-        )
+        what = f"The revision '{revision}' of" if revision else "The folder or Hub model"
         hint = "Check the spelling. For a private model, set HF_TOKEN."
-        raise PATH_NOT_FOUND.error(what=what, hint=hint) from error
+        raise PATH_NOT_FOUND.error(what=f"{what} {repo}", hint=hint) from error
     if folder := _cached_folder(repo, revision or "main"):
         log.info("The Hub was not reached; using the cached copy of %s", repo)
         return folder
@@ -169,5 +145,5 @@ def _cached_folder(repo: str, revision: str) -> Path | None:
     cached = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
     reference = cached / "refs" / revision
     folder = cached / "snapshots" / (reference.read_text() if reference.is_file() else revision)
-    found = (any(folder.glob(name)) for name in (*CONFIG_NAMES, "**/*.gguf"))
+    found = (any(folder.glob(name)) for name in (*layout.CONFIG_NAMES, "**/*.gguf"))
     return folder if any(found) else None

@@ -8,17 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from moorage.artifact import layout
 from moorage.artifact.configs import declared_dtype, parse_json
 from moorage.artifact.gguf_header import GgufHeader, join_parts
-from moorage.artifact.layout import (
-    ADAPTER_WEIGHTS,
-    MODEL_WEIGHTS,
-    choose_gguf,
-    escapes,
-    is_gguf,
-    parts_of,
-    root_of,
-)
 from moorage.artifact.locate import is_hub_id
 from moorage.artifact.snapshot import Entry, Snapshot
 from moorage.artifact.weights import TensorInfo, measure
@@ -40,7 +32,7 @@ class ModelFiles:
     def __init__(self, snapshot: Snapshot, root: str | None = None) -> None:
         self.snapshot = snapshot
         # The folder that has the config, ending in a slash. It is empty at the top.
-        self.root = root_of(snapshot.files) if root is None else root
+        self.root = layout.root_of(snapshot.files) if root is None else root
         # An adapter's base, if it lies elsewhere and has been read.
         self.base: ModelFiles | None = None
         self._parsed: dict[str, dict[str, Any]] = {}
@@ -54,7 +46,7 @@ class ModelFiles:
     def holds_model(self) -> bool:
         """Not every config.json is a model's, and an MLflow model may hold weights of any kind."""
         described = self.adapter_config is not None or "model_type" in self.config
-        return bool(described or self.weights_name or any(map(is_gguf, self.snapshot.files)))
+        return bool(described or self.weights_name or any(map(layout.is_gguf, self.snapshot.files)))
 
     @cached_property
     def task(self) -> str | None:
@@ -148,7 +140,7 @@ class ModelFiles:
     @cached_property
     def weights_name(self) -> str | None:
         """The file that transformers would open first, which may be an index."""
-        return next((name for name in MODEL_WEIGHTS if self.file(name)), None)
+        return next((name for name in layout.MODEL_WEIGHTS if self.file(name)), None)
 
     def shard_names(self, *, strict: bool = False) -> list[str]:
         """The files of weights that should be there. Raises if the index's map is invalid."""
@@ -162,7 +154,7 @@ class ModelFiles:
         if (
             not shards
             or not all(isinstance(s, str) for s in shards)
-            or any(map(escapes, {*shards}))
+            or any(map(layout.escapes, {*shards}))
         ):
             cause = "its weight_map does not name files in the model's folder"
             raise INVALID_CONFIG.error(self.where(name), name=name, cause=cause)
@@ -231,11 +223,13 @@ class ModelFiles:
     def gguf_parts(self) -> list[str]:
         """By path from the top. Raises if there are several models and none is the default."""
         snapshot = self.snapshot
-        if not (names := {name for name in snapshot.files if is_gguf(name)}):
+        if not (names := {name for name in snapshot.files if layout.is_gguf(name)}):
             return list(snapshot.files) if snapshot.kind == "file" else []
         adapters = {n for n, e in snapshot.files.items() if e.gguf and e.gguf.role == "adapter"}
         naming = f"{snapshot.source}:{{}}" if snapshot.kind == "hub" else snapshot.where("{}")
-        return parts_of(choose_gguf(names - adapters or names, None, snapshot.source, naming))
+        return layout.parts_of(
+            layout.choose_gguf(names - adapters or names, None, snapshot.source, naming)
+        )
 
     @cached_property
     def gguf(self) -> GgufHeader | None:
@@ -255,7 +249,7 @@ class ModelFiles:
 
     @cached_property
     def adapter_weights_name(self) -> str | None:
-        return next((name for name in ADAPTER_WEIGHTS if self.file(name)), None)
+        return next((name for name in layout.ADAPTER_WEIGHTS if self.file(name)), None)
 
     @property
     def adapter_tensors(self) -> dict[str, TensorInfo] | None:

@@ -7,28 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from moorage.artifact import layout, snapshot
 from moorage.artifact.archive import OnUnpack, archive_snapshot, extract
 from moorage.artifact.cache import cached_folder, require_space
-from moorage.artifact.layout import (
-    ARCHIVE_SUFFIXES,
-    choose_gguf,
-    escapes,
-    files_to_download,
-    has_script,
-    is_gguf,
-    is_gguf_model,
-    needed_ggufs,
-    unused_weights,
-)
-from moorage.artifact.snapshot import (
-    HEADER_BLOCK,
-    PARALLEL_REQUESTS,
-    REQUEST_TIMEOUT,
-    RemoteFile,
-    Snapshot,
-    only_gguf,
-    remote_entries,
-)
+from moorage.artifact.snapshot import Snapshot
 from moorage.catalog.problems.files import PATH_NOT_FOUND, S3_UNREADABLE
 from moorage.catalog.problems.loading import MISSING_EXTRA
 from moorage.core.wording import cause
@@ -36,9 +18,9 @@ from moorage.core.wording import cause
 _ARCHIVE_BLOCK = 1 << 24
 # A check gives up sooner than a download does.
 _CHECK_SETTINGS = {
-    "connect_timeout": REQUEST_TIMEOUT,
-    "read_timeout": REQUEST_TIMEOUT * 2,
-    "max_pool_connections": PARALLEL_REQUESTS,
+    "connect_timeout": snapshot.REQUEST_TIMEOUT,
+    "read_timeout": snapshot.REQUEST_TIMEOUT * 2,
+    "max_pool_connections": snapshot.PARALLEL_REQUESTS,
 }
 
 log = logging.getLogger(__name__)
@@ -80,9 +62,9 @@ class _S3Location:
     def __init__(self, client: Any, uri: str) -> None:
         self._client, self._uri = client, uri
         self._bucket, _, self._key = uri.removeprefix("s3://").partition("/")
-        self.is_archive = self._key.endswith(ARCHIVE_SUFFIXES)
+        self.is_archive = self._key.endswith(layout.ARCHIVE_SUFFIXES)
         # A GGUF file's other parts and its projector lie beside it, so its folder is listed.
-        self._gguf = self._key.rpartition("/")[2] if is_gguf(self._key) else ""
+        self._gguf = self._key.rpartition("/")[2] if layout.is_gguf(self._key) else ""
         folder = self._key.removesuffix(self._gguf).rstrip("/")
         self._prefix = f"{folder}/" if folder else ""
 
@@ -93,12 +75,12 @@ class _S3Location:
 
     def read_files(self) -> Snapshot:
         sizes = {name: listed["Size"] for name, listed in self._list().items()}
-        sizes = only_gguf(sizes, self._gguf, self._uri) if self._gguf else sizes
-        files = remote_entries(
+        sizes = snapshot.only_gguf(sizes, self._gguf, self._uri) if self._gguf else sizes
+        files = snapshot.remote_entries(
             self._uri.removesuffix(self._gguf),
             sizes,
-            sizes.keys() - unused_weights(sizes),
-            lambda name: self._open(self._prefix + name, sizes[name], HEADER_BLOCK),
+            sizes.keys() - layout.unused_weights(sizes),
+            lambda name: self._open(self._prefix + name, sizes[name], snapshot.HEADER_BLOCK),
         )
         return Snapshot(self._uri, "file" if self._gguf else "s3", files)
 
@@ -131,13 +113,15 @@ class _S3Location:
         return cached_folder("s3", (self._uri, versions), fill) / self._gguf
 
     def _needed(self, names: list[str], code: bool) -> list[str]:
-        if has_script(names) and not self._gguf:
+        if layout.has_script(names) and not self._gguf:
             return names  # A script may read any file.
-        if self._gguf or is_gguf_model(names):
+        if self._gguf or layout.is_gguf_model(names):
             naming = f"{self._uri.rstrip('/')}/{{}}"
-            return needed_ggufs(names, choose_gguf(names, self._gguf, self._uri, naming))
+            return layout.needed_ggufs(
+                names, layout.choose_gguf(names, self._gguf, self._uri, naming)
+            )
         hint = "Name the prefix that holds the model's files, or the .tar.gz itself."
-        return files_to_download(names, self._uri, hint, code=code)
+        return layout.files_to_download(names, self._uri, hint, code=code)
 
     def _list(self) -> dict[str, Any]:
         """The objects, by their name below the prefix."""
@@ -146,7 +130,7 @@ class _S3Location:
             name: each
             for page in paginator.paginate(Bucket=self._bucket, Prefix=self._prefix)
             for each in page.get("Contents", ())
-            if (name := each["Key"].removeprefix(self._prefix)) and not escapes(name)
+            if (name := each["Key"].removeprefix(self._prefix)) and not layout.escapes(name)
         }
         if not listed or (self._gguf and self._gguf not in listed):
             raise PATH_NOT_FOUND.error(what=self._uri, hint="Check the bucket and the prefix.")
@@ -158,4 +142,4 @@ class _S3Location:
             answer = self._client.get_object(Bucket=self._bucket, Key=key, Range=span)
             return bytes(answer["Body"].read())
 
-        return io.BufferedReader(RemoteFile(size, fetch), block)
+        return io.BufferedReader(snapshot.RemoteFile(size, fetch), block)

@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from moorage.artifact.gguf import find_gguf, resolve_gguf
 from moorage.artifact.package import read_manifest, require_intact
 from moorage.artifact.reader import ModelReader
-from moorage.artifact.resolve import resolve
+from moorage.artifact.resolve import find_gguf, resolve, resolve_gguf
 from moorage.artifact.script import Script
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from moorage.artifact.gguf import require_complete, require_role
 from moorage.artifact.layout import is_gguf
 from moorage.artifact.model_files import ModelFiles
+from moorage.artifact.resolve import require_complete, require_role
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN, MISSING_GGUF_PART
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH
 from moorage.checks.hosting import calls_named, loader_of, loads_as_saved, model_fn, served_models

@@ -17,7 +17,6 @@ from support.running import client_for, engine_for, invoke
 
 NEXT_SENTENCE = Task(
     "next-sentence-prediction",
-    "pipeline",
     ("AutoModelForNextSentencePrediction",),
     inferred_from=(ConfigMatch("ForNextSentencePrediction$"),),
     input_keys=("first", "second"),

@@ -34,11 +34,10 @@ class ConfigMatch:
 @dataclass(frozen=True, slots=True)
 class Task:
     name: str
-    # The family selects the backend and the shape of the body.
-    family: Family
     # The transformers Auto classes that can load a model for it, in order of preference.
     auto_classes: tuple[str, ...]
     medium: Medium = "text"
+    family: Family = "pipeline"  # This selects the backend and the shape of the body.
     aliases: tuple[str, ...] = ()
 
     # Which models do it.
@@ -136,8 +135,8 @@ _LABELS = ("candidate_labels", "hypothesis_template")
 _DECLARATIONS = (
     Task(
         "text-generation",
-        "decoder",
         ("AutoModelForCausalLM",),
+        family="decoder",
         aliases=("conversational",),
         inferred_from=(
             ConfigMatch(_GENERATIVE, priority=-3),
@@ -148,8 +147,8 @@ _DECLARATIONS = (
     ),
     Task(
         "text2text-generation",
-        "seq2seq",
         ("AutoModelForSeq2SeqLM",),
+        family="seq2seq",
         inferred_from=(
             ConfigMatch("ConditionalGeneration$|(MT|EncoderDecoder)Model$", priority=-2),
             ConfigMatch(_GENERATIVE, ("is_encoder_decoder",), priority=-2),
@@ -159,8 +158,8 @@ _DECLARATIONS = (
     ),
     Task(
         "summarization",
-        "seq2seq",
         ("AutoModelForSeq2SeqLM",),
+        family="seq2seq",
         aliases=("summarisation",),
         answer_key="summary_text",
         removed_pipeline="SummarizationPipeline",
@@ -168,25 +167,25 @@ _DECLARATIONS = (
     ),
     Task(
         "translation",
-        "seq2seq",
         ("AutoModelForSeq2SeqLM",),
+        family="seq2seq",
         answer_key="translation_text",
         removed_pipeline="TranslationPipeline",
         default_model="google-t5/t5-base",
     ),
     Task(
         "image-text-to-text",
-        "vision",
         ("AutoModelForImageTextToText",),
         "image",
+        family="vision",
         inferred_from=(ConfigMatch(_GENERATIVE, ("vision_config",), priority=-1),),
         chat=True,
     ),
     Task(
         "image-to-text",
-        "vision",
         ("AutoModelForImageTextToText",),
         "image",
+        family="vision",
         inferred_from=(
             ConfigMatch(
                 "^VisionEncoderDecoder|^(Blip|Blip2|Git|Pix2Struct)For(Conditional|Causal)"
@@ -197,8 +196,8 @@ _DECLARATIONS = (
     ),
     Task(
         "feature-extraction",
-        "embedding",
         ("AutoModel",),
+        family="embedding",
         aliases=("embeddings",),
         inferred_from=(
             ConfigMatch("(?<!ForSequenceClassification)$", ("modules.json",), priority=2),
@@ -208,14 +207,13 @@ _DECLARATIONS = (
     ),
     Task(
         "sentence-similarity",
-        "embedding",
         ("AutoModel",),
+        family="embedding",
         input_keys=("source_sentence", "sentences"),
         sample={"source_sentence": SAMPLE_TEXT, "sentences": [SAMPLE_PROMPT]},
     ),
     Task(
         "text-classification",
-        "pipeline",
         ("AutoModelForSequenceClassification",),
         aliases=("sentiment-analysis",),
         inferred_from=(ConfigMatch("ForSequenceClassification$"),),
@@ -232,7 +230,6 @@ _DECLARATIONS = (
     ),
     Task(
         "token-classification",
-        "pipeline",
         ("AutoModelForTokenClassification",),
         aliases=("ner",),
         inferred_from=(ConfigMatch("ForTokenClassification$"),),
@@ -244,7 +241,6 @@ _DECLARATIONS = (
     ),
     Task(
         "fill-mask",
-        "pipeline",
         ("AutoModelForMaskedLM",),
         inferred_from=(ConfigMatch("ForMaskedLM$"),),
         needs_mask=True,
@@ -256,7 +252,6 @@ _DECLARATIONS = (
     ),
     Task(
         "zero-shot-classification",
-        "pipeline",
         ("AutoModelForSequenceClassification",),
         long_input="truncate",
         parameters=(*_LABELS, "multi_label"),
@@ -264,7 +259,6 @@ _DECLARATIONS = (
     ),
     Task(
         "question-answering",
-        "pipeline",
         ("AutoModelForQuestionAnswering",),
         inferred_from=(ConfigMatch("(?<!Tapas)ForQuestionAnswering(Simple)?$"),),
         peft_task_type="QUESTION_ANS",
@@ -288,7 +282,6 @@ _DECLARATIONS = (
     ),
     Task(
         "visual-question-answering",
-        "pipeline",
         ("AutoModelForVisualQuestionAnswering",),
         "image",
         aliases=("vqa",),
@@ -308,7 +301,6 @@ _DECLARATIONS = (
     ),
     Task(
         "text-to-audio",
-        "pipeline",
         ("AutoModelForTextToWaveform",),
         aliases=("text-to-speech",),
         inferred_from=(ConfigMatch("^(Vits|Bark)Model$|^Musicgen.*Generation$"),),
@@ -316,7 +308,6 @@ _DECLARATIONS = (
     ),
     Task(
         "image-classification",
-        "pipeline",
         ("AutoModelForImageClassification",),
         "image",
         inferred_from=(
@@ -329,7 +320,6 @@ _DECLARATIONS = (
     ),
     Task(
         "zero-shot-image-classification",
-        "pipeline",
         ("AutoModelForZeroShotImageClassification",),
         "image",
         inferred_from=(ConfigMatch("(CLIP|Siglip2?|Align)Model$"),),
@@ -339,7 +329,6 @@ _DECLARATIONS = (
     ),
     Task(
         "object-detection",
-        "pipeline",
         ("AutoModelForObjectDetection",),
         "image",
         inferred_from=(ConfigMatch("ForObjectDetection$"),),
@@ -348,7 +337,6 @@ _DECLARATIONS = (
     ),
     Task(
         "zero-shot-object-detection",
-        "pipeline",
         ("AutoModelForZeroShotObjectDetection",),
         "image",
         inferred_from=(
@@ -361,7 +349,6 @@ _DECLARATIONS = (
     ),
     Task(
         "image-segmentation",
-        "pipeline",
         ("AutoModelForImageSegmentation", "AutoModelForSemanticSegmentation"),
         "image",
         inferred_from=(ConfigMatch("Segmentation$"),),
@@ -370,14 +357,12 @@ _DECLARATIONS = (
     ),
     Task(
         "depth-estimation",
-        "pipeline",
         ("AutoModelForDepthEstimation",),
         "image",
         inferred_from=(ConfigMatch("ForDepthEstimation$"),),
     ),
     Task(
         "image-feature-extraction",
-        "pipeline",
         ("AutoModel",),
         "image",
         inferred_from=(ConfigMatch(_BASE_MODEL, priority=-5),),
@@ -386,7 +371,6 @@ _DECLARATIONS = (
     ),
     Task(
         "automatic-speech-recognition",
-        "pipeline",
         ("AutoModelForCTC", "AutoModelForSpeechSeq2Seq"),
         "audio",
         inferred_from=(
@@ -402,7 +386,6 @@ _DECLARATIONS = (
     ),
     Task(
         "audio-classification",
-        "pipeline",
         ("AutoModelForAudioClassification",),
         "audio",
         inferred_from=(
@@ -414,7 +397,6 @@ _DECLARATIONS = (
     ),
     Task(
         "zero-shot-audio-classification",
-        "pipeline",
         ("AutoModel",),
         "audio",
         inferred_from=(ConfigMatch("^ClapModel$"),),
@@ -436,7 +418,7 @@ TEXT_INPUT_KEYS = tuple(
 )
 
 # A model that a script's model_fn loads. Only the script knows what it does.
-SCRIPT_TASK = Task("what its script says", "script", ())
+SCRIPT_TASK = Task("what its script says", (), family="script")
 
 
 def get_task(name: str | None) -> Task | None:

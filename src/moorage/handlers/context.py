@@ -1,7 +1,7 @@
 """The `context` argument of a hook, as multi-model-server has it."""
 
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -15,42 +15,29 @@ class PredictionException(Exception):  # noqa: N818 - Scripts import it by this 
         return f"{self.message} : {self.error_code}"
 
 
-class _Headers(Mapping[str, str]):
-    """Names are case-insensitive, because the client's own spelling is not kept."""
+class _Headers(dict[str, str]):
+    """A real dict, which can be written as JSON, whose look-ups are case-insensitive."""
 
     def __init__(self, headers: Mapping[str, str]) -> None:
-        self._headers = {name.lower(): value for name, value in headers.items()}
+        super().__init__({_canonical(name): value for name, value in headers.items()})
 
     def __getitem__(self, name: str) -> str:
-        return self._headers[name.lower()]
-
-    def __iter__(self) -> Iterator[str]:
-        return (name.title().replace("-Sagemaker-", "-SageMaker-") for name in self._headers)
-
-    def __len__(self) -> int:
-        return len(self._headers)
-
-
-class _Properties(dict[str, str]):
-    """Headers as a real dict, which can be written as JSON. Look-ups are case-insensitive."""
-
-    def __init__(self, headers: _Headers) -> None:
-        super().__init__(headers)
-        self._headers = headers
-
-    def __missing__(self, name: str) -> str:
-        return self._headers[name]
+        return super().__getitem__(name if super().__contains__(name) else _canonical(name))
 
     def __contains__(self, name: object) -> bool:
-        return name in self._headers
+        return super().__contains__(_canonical(str(name)))
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self._headers.get(name, default)
+        return super().get(_canonical(name), default)
+
+
+def _canonical(name: str) -> str:
+    return name.title().replace("-Sagemaker-", "-SageMaker-")
 
 
 class RequestProcessor:
     def __init__(self, request_header: Mapping[str, str]) -> None:
-        self._request = _Headers(request_header)
+        self._request: Mapping[str, str] = _Headers(request_header)
         self._response: dict[str, str] = {}
         self._status, self._phrase = 200, ""
 
@@ -58,7 +45,7 @@ class RequestProcessor:
         return self._request.get(key)
 
     def get_request_properties(self) -> dict[str, str]:
-        return _Properties(self._request)
+        return _Headers(self._request)
 
     def add_response_property(self, key: str, value: str) -> None:
         self._response[key] = value

@@ -129,8 +129,15 @@ async def _run_hooks(
     kind = output.content_type if len(types) == 1 else next(iter(types), "application/json")
     if own_type and accept in (None, "", "*/*"):
         kind = own_type
-    more = _remaining_chunks(ctx, source) if isinstance(first, Output) else None
-    return BytesReply(output.data, kind, output.status, response_headers, more)
+
+    async def chunks() -> AsyncGenerator[bytes]:
+        async with aclosing(source):
+            yield output.data
+            async for event in source:
+                yield _output(ctx, event).data
+
+    answer = chunks() if isinstance(first, Output) else output.data
+    return BytesReply(answer, kind, output.status, response_headers)
 
 
 def _output(ctx: RequestContext, event: Delta | Finished | Result) -> Output:
@@ -139,11 +146,3 @@ def _output(ctx: RequestContext, event: Delta | Finished | Result) -> Output:
     output = event.value if isinstance(event, Result) else event
     assert isinstance(output, Output)
     return output
-
-
-async def _remaining_chunks(
-    ctx: RequestContext, source: AsyncGenerator[Delta | Finished | Result]
-) -> AsyncGenerator[bytes]:
-    async with aclosing(source):
-        async for event in source:
-            yield _output(ctx, event).data

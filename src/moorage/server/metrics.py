@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -14,40 +15,23 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 class Metrics:
     def __init__(self, ready: Callable[[], bool], restarts: Callable[[], int]) -> None:
-        self.registry = registry = CollectorRegistry()
-        self.requests = Counter(
-            "moorage_requests", "Requests answered.", ["route", "status"], registry=registry
-        )
-        self.seconds = Histogram(
-            "moorage_request_seconds",
-            "Time to the last byte.",
-            ["route"],
-            registry=registry,
-            buckets=_SECONDS,
-        )
-        self.in_flight = Gauge(
-            "moorage_requests_in_flight", "Requests admitted.", registry=registry
-        )
-        self.sequences = Gauge(
-            "moorage_engine_requests", "Inputs that the engine holds.", registry=registry
-        )
-        self.tokens = Counter("moorage_tokens", "Tokens, by kind.", ["kind"], registry=registry)
-        self.first_token = Histogram(
-            "moorage_first_token_seconds",
-            "Time to the first token.",
-            registry=registry,
-            buckets=_SECONDS,
-        )
-        self.batch_size = Histogram(
+        self.registry = CollectorRegistry()
+        counter = partial(Counter, registry=self.registry)
+        gauge = partial(Gauge, registry=self.registry)
+        histogram = partial(Histogram, registry=self.registry, buckets=_SECONDS)
+        self.requests = counter("moorage_requests", "Requests answered.", ["route", "status"])
+        self.seconds = histogram("moorage_request_seconds", "Time to the last byte.", ["route"])
+        self.in_flight = gauge("moorage_requests_in_flight", "Requests admitted.")
+        self.sequences = gauge("moorage_engine_requests", "Inputs that the engine holds.")
+        self.tokens = counter("moorage_tokens", "Tokens, by kind.", ["kind"])
+        self.first_token = histogram("moorage_first_token_seconds", "Time to the first token.")
+        self.batch_size = histogram(
             "moorage_batch_size",
             "The largest batch that each input was part of.",
-            registry=registry,
             buckets=(1, 2, 4, 8, 16, 32, 64),
         )
-        Gauge("moorage_ready", "1 while the model answers.", registry=registry).set_function(ready)
-        Gauge("moorage_worker_restarts", "Deaths of the worker.", registry=registry).set_function(
-            restarts
-        )
+        gauge("moorage_ready", "1 while the model answers.").set_function(ready)
+        gauge("moorage_worker_restarts", "Deaths of the worker.").set_function(restarts)
 
     def record(self, event: Event) -> None:
         if isinstance(event, Finished | Result):

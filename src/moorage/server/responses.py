@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from pydantic_core import to_json
+from starlette.background import BackgroundTask
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
 
@@ -34,13 +35,12 @@ class EventStreamReply:
 
 @dataclass(frozen=True, slots=True)
 class BytesReply:
-    """Bytes of any content type. If there is `more`, they start a chunked response."""
+    """Bytes of any content type. A generator of them makes a chunked response."""
 
-    content: bytes
+    content: bytes | AsyncGenerator[bytes]
     content_type: str
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=dict)
-    more: AsyncGenerator[bytes] | None = None
 
 
 Reply = JsonReply | EventStreamReply | BytesReply
@@ -60,8 +60,9 @@ async def _response(ctx: RequestContext, reply: Reply, wire_format: WireFormat) 
         return Response(to_json(reply.value), headers=_report_notices(ctx), media_type=JSON)
     if isinstance(reply, BytesReply):
         headers = {**reply.headers, **_report_notices(ctx), "content-type": reply.content_type}
-        if reply.more:
-            return _ChunkedResponse(_chunks(reply.content, reply.more, ctx), reply.status, headers)
+        if not isinstance(reply.content, bytes):
+            log_notices = BackgroundTask(_report_notices, ctx)
+            return _ChunkedResponse(reply.content, reply.status, headers, background=log_notices)
         return Response(b"" if reply.status in (204, 304) else reply.content, reply.status, headers)
     # Wait for the first event, so that an early error can still set the status.
     first = await anext(reply.events)
@@ -78,16 +79,6 @@ class _ChunkedResponse(StreamingResponse):
             await super().stream_response(send)
         except MoorageError as error:
             log.error("A stream was broken off: %s", error.finding)
-
-
-async def _chunks(
-    first: bytes, more: AsyncGenerator[bytes], ctx: RequestContext
-) -> AsyncGenerator[bytes]:
-    async with aclosing(more):
-        yield first
-        async for chunk in more:
-            yield chunk
-    _report_notices(ctx)
 
 
 async def _frames(

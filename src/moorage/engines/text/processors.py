@@ -17,7 +17,7 @@ _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken", 
 _SELF_CONTAINED = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Processors:
     """The preprocessors, as `transformers.pipeline` names them. Any that is not needed is None."""
 

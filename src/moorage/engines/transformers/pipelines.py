@@ -4,7 +4,6 @@ import base64
 import io
 import pkgutil
 from copy import deepcopy
-from dataclasses import fields
 from typing import Any
 
 import PIL.Image
@@ -85,10 +84,8 @@ class PipelineEngine(SinglePassEngine):
         if self._task.pipeline_class:
             pipeline_class = pkgutil.resolve_name(self._task.pipeline_class)
             return pipeline_class(self.loaded.model, processors, self.context)
-        if processors.tokenizer and self.context:
-            processors.tokenizer.model_max_length = min(
-                processors.tokenizer.model_max_length, self.context
-            )
+        if (tokenizer := processors.tokenizer) and self.context:
+            tokenizer.model_max_length = min(tokenizer.model_max_length, self.context)
         return stock_pipeline(self.loaded, processors)
 
     def _check_length(self, item: BatchItem) -> None:
@@ -140,11 +137,7 @@ class PipelineEngine(SinglePassEngine):
 def stock_pipeline(loaded: LoadedModel, processors: Processors) -> Any:
     """transformers' own pipeline for the task, around a model that is already placed."""
     model, task = loaded.model, loaded.plan.task.name
-    given = {
-        field.name: value
-        for field in fields(processors)
-        if (value := getattr(processors, field.name))
-    }
+    given = {name: value for name, value in vars(processors).items() if value}
     # Given no device, a pipeline moves the model to GPU 0.
     if not hasattr(model, "hf_device_map"):
         given["device"] = model.device

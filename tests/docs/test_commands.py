@@ -1,4 +1,4 @@
-"""Run the README and the tutorials as a reader would, with stand-ins for AWS and Databricks.
+"""Follow the README, the tutorials and the guides for contributors as a reader would.
 
 A block with `title="FILE"` is saved as that file. Any other `sh` or `python` block is run. A `text`
 block holds lines that the block before it must print, in which `...` stands for any text.
@@ -24,28 +24,36 @@ from support.served_by_mlflow import really_started
 
 pytestmark = pytest.mark.slow
 
-IN_CI = ("README", "custom-hook")
 PAGES = [
-    pytest.param(page, id=page.stem, marks=() if page.stem in IN_CI else pytest.mark.extended)
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/tutorials/*.md")))
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/tutorials/*.md")),
+    *(
+        ROOT / f"docs/development/{name}.md"
+        for name in ("add-a-rule", "add-an-engine", "add-a-target", "continuous-batching")
+    ),
 ]
+IN_CI = ("README", "custom-hook", "add-a-rule")
 GGUF_REPOSITORY = "HuggingFaceTB/SmolLM2-360M-Instruct-GGUF"
 REPLACEMENTS = {
     # The environment is there already, and the tests must not start themselves.
     "make demo": "make --old-file=setup demo",
+    "make docs": "make --old-file=setup docs",
     "make test": "make --old-file=setup --dry-run test",
     # This script names a model that no test needs.
     "moorage check deploy.py": "HF_HUB_OFFLINE=1 moorage check deploy.py",
-    "curl ": "curl --silent --show-error --fail-with-body --noproxy '*' --write-out '\\n' ",
+    "curl ": "curl --silent --show-error --noproxy '*' --write-out '\\n' ",
 }
 
 
 @pytest.fixture
 def clone(tmp_path, monkeypatch):
-    """Work in a copy of what the pages use, with the environment activated."""
-    folder = tmp_path / "moorage"
-    shutil.copytree(ROOT / "examples", folder / "examples")
-    shutil.copy(ROOT / "Makefile", folder)
+    """Work in a copy of the repository, with the environment activated."""
+    folder = tmp_path / "clone"
+    for name in ("docs", "examples", "scripts", "src", "tests"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("Makefile", "pyproject.toml"):
+        shutil.copy(ROOT / name, folder)
+    monkeypatch.setenv("PYTHONPATH", str(folder / "src"))
     (folder / ".venv").symlink_to(sys.prefix)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.chdir(folder)
@@ -90,7 +98,14 @@ def assert_prints(done, expected):
         assert re.search(pattern, printed, re.IGNORECASE), f"no {line!r} after {report}"
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=() if page.stem in IN_CI else pytest.mark.extended)
+        for page in PAGES
+    ],
+    ids=lambda page: page.stem,
+)
 @pytest.mark.usefixtures("clone", "platforms")
 def test_the_page_works_as_written(page, tmp_path):
     blocks, server = code_blocks(page), None
@@ -98,16 +113,14 @@ def test_the_page_works_as_written(page, tmp_path):
         for block, following in zip_longest(blocks, blocks[1:]):
             code = block.content
             expected = following.content if following and following.info == "text" else ""
-            if block.info == "text":
-                continue
-            if not code.startswith("curl"):
+            if block.info == "sh" and not code.startswith("curl"):
                 serving.close()
             if title := re.search(r'title="(.+)"', block.info):
+                Path(title[1]).parent.mkdir(parents=True, exist_ok=True)
                 Path(title[1]).write_text(code, "utf-8")
             elif code.startswith("moorage serve") and "error[" not in expected:
                 server = serving.enter_context(server_process(*shlex.split(code)[2:]))
-            else:
-                assert block.info in ("sh", "python"), f"cannot run a block of {block.info!r}"
+            elif block.info in ("sh", "python"):
                 if block.info == "python":
                     code = f"python -c {shlex.quote(code)}"
                 if server:

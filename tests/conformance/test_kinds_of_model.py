@@ -48,7 +48,9 @@ def test_embeddings_have_the_models_own_meaning(engine):
     assert scores[0] > 0.6 > 0.2 > scores[1]
 
 
-@pytest.mark.parametrize("engine", ["transformers", "llama.cpp"], indirect=True)
+@pytest.mark.parametrize(
+    "engine", [pytest.param("transformers", marks=pytest.mark.extended), "llama.cpp"], indirect=True
+)
 def test_a_picture_is_seen_in_either_body(engine):
     question = "What colour is this image?"
     with engine.serve(real.VISION) as client:

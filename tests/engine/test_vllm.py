@@ -1,4 +1,4 @@
-"""What is said to vLLM and made of its words, without starting it."""
+"""What is sent to vLLM and read from it, without starting a real one."""
 
 import json
 import os
@@ -23,7 +23,8 @@ from moorage.engines.vllm.spec import SPEC
 from moorage.planning.placement import Gpu, Hardware
 from support import tiny
 from support.processes import eventually, is_gone, server_process
-from support.running import plan_for, refusal
+from support.running import invoke, plan_for, refusal
+from support.scripts import serving
 
 ANY_PROGRAM = {"engine": "vllm", "vllm": sys.executable}
 # It never serves. Like vLLM, it has a renamed child that would outlive it.
@@ -33,6 +34,28 @@ if not os.fork():
     ctypes.CDLL(None).prctl(15, b"VLLM::EngineCore")
     print("ValueError: Following weights were not initialized", flush=True)
 time.sleep(600)
+"""
+# It answers every prompt with the tokens 40, 41, 42, each with the logprob in its variable.
+SERVING_STAND_IN = f"""#!{sys.executable}
+import json, os, socketserver, sys
+from http.server import BaseHTTPRequestHandler
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply(json.dumps(dict(data=[dict(max_model_len=64)])))
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["content-length"]))
+        scores = dict(token_logprobs=[float(os.environ["LOGPROB"])] * 3, top_logprobs=[None] * 3)
+        choice = dict(token_ids=[40, 41, 42], logprobs=scores, finish_reason="stop")
+        self.reply("data: " + json.dumps(dict(choices=[choice])) + "\\ndata: [DONE]\\n")
+
+    def reply(self, text):
+        self.send_response_only(200)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+socketserver.UnixStreamServer(sys.argv[sys.argv.index("--uds") + 1], Handler).serve_forever()
 """
 TEMPLATE = (
     "{% set ns = namespace(turns=0) %}{{ bos_token }}{{ tools | tojson(indent=1) }}{{ mood }}\n"
@@ -190,6 +213,24 @@ def test_a_crash_log_becomes_a_finding(words, started, code):
 def test_a_failed_start_is_blamed_on_its_first_cause():
     words = "(Worker) ValueError: Bad rope\nRuntimeError: Engine core initialization failed."
     assert explain_crash(words, started=False).message.endswith("Bad rope")
+
+
+def test_it_is_warmed_up_answers_and_refuses_what_it_has_not_declared(
+    tiny_llama, tmp_path, monkeypatch
+):
+    (program := tmp_path / "vllm").write_text(SERVING_STAND_IN)
+    program.chmod(0o755)
+    monkeypatch.setattr("moorage.engines.vllm.engine.load_tokenizers", read_tokenizers)
+    monkeypatch.setenv("LOGPROB", "-1")
+    with serving(tiny_llama, vllm=program) as client:
+        (answer,) = invoke(client, "Hi", details=True)
+        refused = client.post("/invocations", json={"inputs": "Hi", "typical_p": 0.5})
+    assert [token["id"] for token in answer["details"]["tokens"]] == [40, 41, 42]
+    assert (refused.status_code, "vLLM cannot honour typical_p" in refused.text) == (400, True)
+
+    monkeypatch.setenv("LOGPROB", "nan")
+    finding = refusal(serving(tiny_llama, engine="vllm", vllm=program).__enter__)
+    assert finding.code == "non-finite-logits"
 
 
 @pytest.mark.slow

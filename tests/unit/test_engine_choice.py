@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -108,3 +110,12 @@ def test_a_package_is_never_given_an_engine_that_it_cannot_install(tiny_llama):
     assert planned(tiny_llama, replace(CPU, has_gpu=True, is_packaged=True)).engine == (
         "transformers"
     )
+
+
+def test_the_specs_import_no_engines_library():
+    libraries = {"torch", "transformers", "openvino_genai", "xllamacpp", "PIL", "httpx"}
+    program = (
+        "import sys; from moorage.engines.registry import all_engines; "
+        f"print(len(all_engines()), *{libraries} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["4"]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moorage.artifact.lora import change_to_base
 from moorage.artifact.model import Adapter
-from moorage.catalog.problems.loading import ADAPTER_MISMATCH, UNSUPPORTED_ADAPTER
+from moorage.catalog.problems.loading import ADAPTER_MISMATCH, PROMPT_ADAPTER, UNSUPPORTED_ADAPTER
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause, some
 
@@ -187,7 +187,7 @@ def _peft_config(adapter: Adapter, weights: StateDict, alone: bool) -> Any:
         config = peft.PeftConfig.from_peft_type(**adapter.config)
     config.inference_mode = True
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-        raise refuse("works through the prompt, not the weights", "Use a LoRA adapter.")
+        raise PROMPT_ADAPTER.error(adapter.folder, name=adapter.name)
     if not alone and (change := change_to_base(adapter.config)):
         raise refuse(change, "Serve it with no other adapter.")
     return config

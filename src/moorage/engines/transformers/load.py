@@ -198,9 +198,9 @@ def _require_every_weight(
         raise loading.WEIGHT_SHAPE_MISMATCH.error(plan.model.folder, names=some(shapes))
     if missing := sorted(filter(needed, report["missing_keys"])):
         unused = sorted(report["unexpected_keys"])
-        hint = "Use a checkpoint that was saved whole and trained for this task."
+        hint = loading.INCOMPLETE_CHECKPOINT.fix
         if any("lora_" in name for name in unused):
-            hint = "It was saved with its LoRA layers in place: call merge_and_unload() first."
+            hint = loading.SAVED_WITH_LORA.fix
         raise loading.UNINITIALISED_WEIGHTS.error(
             plan.model.folder,
             count=len(missing),

@@ -64,10 +64,10 @@ class BlockedKVCache:
             values[:, start : start + length] = values[:, source : source + length].clone()
 
     def attention(self, chunks: Sequence[Chunk]) -> AttentionFn:
-        return _StepAttention(self, chunks)
+        return _BlockedAttention(self, chunks)
 
 
-class _StepAttention:
+class _BlockedAttention:
     def __init__(self, cache: BlockedKVCache, chunks: Sequence[Chunk]) -> None:
         self._layers, self._chunks = iter(cache.layers), chunks
         self._positions = torch.tensor(slot_mapping(chunks))

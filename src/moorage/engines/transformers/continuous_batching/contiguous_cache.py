@@ -31,7 +31,7 @@ class ContiguousKVCache:
         return sum(part.nbytes for pair in samples for part in pair)
 
     def attention(self, chunks: Sequence[Chunk]) -> AttentionFn:
-        return _StepAttention(self, chunks)
+        return _ContiguousAttention(self, chunks)
 
     def copy_prefix(self, copy: PrefixCopy) -> None:
         start, source, length = copy.start, copy.source, copy.length
@@ -71,7 +71,7 @@ class _AttentionGroup:
         return like.new_zeros(masked.shape).masked_fill_(masked.to(like.device), float("-inf"))
 
 
-class _StepAttention:
+class _ContiguousAttention:
     def __init__(self, cache: ContiguousKVCache, chunks: Sequence[Chunk]) -> None:
         self._layers = iter(cache.layers)
         self._groups: list[_AttentionGroup] = []

@@ -6,6 +6,7 @@ log lists the `codes` that it must give, and may be a `near_miss_of` other codes
 """
 
 import io
+import itertools
 import json
 import os
 import subprocess
@@ -62,23 +63,23 @@ def test_each_provoked_log_gives_its_codes(provoked):
     assert not wrong, "\n".join(wrong)
 
 
-def test_every_signature_is_reached_by_a_log(logs):
+def test_every_rule_is_reached_by_a_log(logs):
     scanned = (scan_log(io.BytesIO(log["text"].encode())) for log in logs)
-    reached = {found.signature for scanner in scanned for found in scanner.occurrences.values()}
+    reached = {found.rule for scanner in scanned for found in scanner.occurrences.values()}
     unreached = [
-        f"signature {number} of {rule.code}"
+        (rule.code, [pattern.message for pattern in rule.patterns[:1]])
         for rule in log_rules()
-        for number, signature in enumerate(rule.signatures, 1)
-        if signature not in reached
+        if rule not in reached
     ]
     assert unreached == []
 
 
-def test_every_rule_has_a_near_miss(logs):
+def test_every_code_has_a_near_miss(logs):
     near_misses = [(code, log) for log in logs for code in log.get("near_miss_of", ())]
     assert [code for code, log in near_misses if code in codes(log)] == []
     assert {code for code, _ in near_misses} == {rule.code for rule in log_rules()}
 
 
-def test_a_code_has_one_rule():
-    assert len({rule.code for rule in log_rules()}) == len(log_rules())
+def test_the_rules_of_a_code_stand_together():
+    runs = [code for code, _ in itertools.groupby(rule.code for rule in log_rules())]
+    assert len(set(runs)) == len(runs)

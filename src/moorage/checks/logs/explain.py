@@ -9,7 +9,7 @@ from typing import IO
 from moorage.catalog.problem import Problem
 from moorage.checks.logs.blocks import LogBlock, read_blocks
 from moorage.checks.logs.quoting import quote, redact, without_prefix
-from moorage.checks.logs.rule import MAX_MATCHES, Rank, Signature, normalise
+from moorage.checks.logs.rule import MAX_MATCHES, LogRule, Rank, normalise
 from moorage.checks.logs.rules import log_rules
 from moorage.checks.pages import by_code, find_problem
 from moorage.core.findings import Finding, Severity
@@ -54,11 +54,10 @@ _TRACEBACK_BYTES = 1500
 
 
 @dataclass(frozen=True, slots=True)
-class SignatureMatch:
-    """Where a block shows a signature. Of two that overlap, the more specific is kept."""
+class RuleMatch:
+    """Where a block matches a rule. Of two that overlap, the more specific is kept."""
 
-    code: str
-    signature: Signature
+    rule: LogRule
     rank: Rank
     start: int
     end: int
@@ -70,8 +69,7 @@ class SignatureMatch:
 class Occurrence:
     """The first line that shows a problem, and how many lines show it."""
 
-    code: str
-    signature: Signature
+    rule: LogRule
     rank: Rank
     line: int
     quoted: str
@@ -79,12 +77,12 @@ class Occurrence:
     count: int = 1
 
     def finding(self, where: str) -> Finding:
-        problem, fix = find_problem(self.code), self.signature.fix
+        problem, fix = find_problem(self.rule.code), self.rule.fix
         times = f"{self.count} times" if self.count < MAX_MATCHES else f"{MAX_MATCHES}+ times"
         parts = (
             "Likely, but this line has other causes too:" if self.rank == Rank.LIKELY else "",
             problem.general_cause,
-            self.signature.caveat,
+            self.rule.caveat,
             f'The log says{f" ({times})" if self.count > 1 else ""}: "{self.quoted}"',
         )
         usable = fix and (self.name or "{}" not in fix)
@@ -100,7 +98,7 @@ class Occurrence:
 
 @dataclass(frozen=True, slots=True)
 class UnknownError:
-    """An error that no signature matches. `raised` tells an exception from a mere error line."""
+    """An error that no rule matches. `raised` tells an exception from a mere error line."""
 
     raised: bool
     line: int
@@ -122,14 +120,14 @@ class LogScanner:
     def scan(self, block: LogBlock) -> None:
         claimed = bytearray(len(block.text) + 1)
         kept = []
-        matches = [*_moorage_findings(block), *_signature_matches(block)]
-        for match in sorted(matches, key=lambda each: (each.signature.rank, -each.specificity)):
+        matches = [*_moorage_findings(block), *_rule_matches(block)]
+        for match in sorted(matches, key=lambda each: (each.rule.rank, -each.specificity)):
             if claimed.find(1, match.start, match.end) < 0:
                 claimed[match.start : match.end] = b"\1" * (match.end - match.start)
                 kept.append(match)
         counted = set()
         for match in sorted(kept, key=lambda each: (each.rank, each.start)):
-            line = match.code, block.line_start(match.start)
+            line = match.rule.code, block.line_start(match.start)
             if match.start < block.overlap_start and line not in counted:
                 counted.add(line)
                 self._count(block, match)
@@ -140,23 +138,22 @@ class LogScanner:
         if (error := self.last_error) is None:
             return
         guesses = {
-            part: Occurrence(rule.code, signature, signature.rank, error.line, error.quoted)
+            part: Occurrence(rule, rule.rank, error.line, error.quoted)
             for rule in log_rules()
-            for signature in rule.signatures
-            for part in signature.raised_in
+            for part in rule.raised_in
             if part in error.raised_in
         }
         if guesses:
             guess = guesses[max(guesses, key=len)]
-            self.occurrences[guess.code, guess.rank] = guess
+            self.occurrences[guess.rule.code, guess.rank] = guess
 
-    def _count(self, block: LogBlock, match: SignatureMatch) -> None:
-        if known := self.occurrences.get((match.code, match.rank)):
+    def _count(self, block: LogBlock, match: RuleMatch) -> None:
+        if known := self.occurrences.get((match.rule.code, match.rank)):
             known.count += 1
             return
         line, quoted = block.line_number(match.start), quote(block, match.start, match.end - 1)
-        self.occurrences[match.code, match.rank] = Occurrence(
-            match.code, match.signature, match.rank, line, quoted, redact(match.name)
+        self.occurrences[match.rule.code, match.rank] = Occurrence(
+            match.rule, match.rank, line, quoted, redact(match.name)
         )
 
     def _keep_last_error(self, block: LogBlock, claimed: bytearray) -> None:
@@ -182,7 +179,7 @@ def explain_log(file: IO[bytes], where: str) -> list[Finding]:
     scanner = scan_log(file)
     best: dict[str, Occurrence] = {}
     for occurrence in sorted(scanner.occurrences.values(), key=lambda each: each.rank):
-        best.setdefault(occurrence.code, occurrence)
+        best.setdefault(occurrence.rule.code, occurrence)
     findings = [occurrence.finding(where) for occurrence in best.values()]
     error = scanner.last_error
     # A warning beside an exception that is not understood must not pass for its cause.
@@ -206,31 +203,30 @@ def scan_log(file: IO[bytes]) -> LogScanner:
     return scanner
 
 
-def _moorage_findings(block: LogBlock) -> Iterator[SignatureMatch]:
+def _moorage_findings(block: LogBlock) -> Iterator[RuleMatch]:
     """Each of Moorage's own findings claims its whole line, which may quote another message."""
     for found in deque(_MOORAGE_FINDING.finditer(block.text), maxlen=MAX_MATCHES):
         if (code := found[1].decode()) in by_code():
             rank = Rank.CAUSE if block.text.endswith(b"error", 0, found.start()) else Rank.WARNING
             end = block.line_end(found.end())
-            yield SignatureMatch(code, Signature(), rank, found.start(), end, specificity=1000)
+            yield RuleMatch(LogRule(code), rank, found.start(), end, specificity=1000)
 
 
-def _signature_matches(block: LogBlock) -> Iterator[SignatureMatch]:
+def _rule_matches(block: LogBlock) -> Iterator[RuleMatch]:
     normalised = normalise(block.text) + b" "
     words = set(normalised.split())
-    for code, signature in ((rule.code, each) for rule in log_rules() for each in rule.signatures):
-        for found in signature.search(block.text) if signature.search else ():
-            name = _name(block, found)
-            yield SignatureMatch(code, signature, signature.rank, *found.span(), 2, name)
-        for pattern in signature.patterns:
+    for rule in log_rules():
+        for found in rule.search(block.text) if rule.search else ():
+            yield RuleMatch(rule, rule.rank, *found.span(), 2, _name(block, found))
+        for pattern in rule.patterns:
             for found in pattern.finditer(normalised) if pattern.words <= words else ():
                 before = block.text[block.line_start(found.start()) : found.start()]
                 if _SOURCE_CODE.search(before) or _HARMLESS.search(before):
                     continue
                 warned = b"WARN" in before.upper() and _WARNING.search(without_prefix(before))
-                rank = max(signature.rank, Rank.WARNING) if warned else signature.rank
+                rank = max(rule.rank, Rank.WARNING) if warned else rule.rank
                 specificity, name = len(pattern.words), _name(block, found)
-                yield SignatureMatch(code, signature, rank, *found.span(), specificity, name)
+                yield RuleMatch(rule, rank, *found.span(), specificity, name)
 
 
 def _name(block: LogBlock, found: re.Match[bytes]) -> str:

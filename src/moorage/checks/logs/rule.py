@@ -25,8 +25,10 @@ class Rank(IntEnum):
     SYMPTOM = 3  # It says only that something failed.
 
 
-class Signature:
+class LogRule:
     """Messages of other programs that mean one problem, and that share a fix and a rank.
+
+    A problem that is defined elsewhere, or by an earlier rule, is given by its code.
 
     Only words are compared, so case, quotes, punctuation and line breaks do not matter. `*` stands
     for any text within a line, and `**` for text that may span lines. `{}` stands for a name,
@@ -40,6 +42,7 @@ class Signature:
 
     def __init__(
         self,
+        problem: Problem | str,
         *messages: str,
         search: Callable[[bytes], Iterator[re.Match[bytes]]] | None = None,
         raised_in: tuple[str, ...] = (),
@@ -47,6 +50,8 @@ class Signature:
         caveat: str = "",
         rank: Rank = Rank.CAUSE,
     ) -> None:
+        self.problem = None if isinstance(problem, str) else problem
+        self.code = problem if isinstance(problem, str) else problem.code
         self.patterns = [MessagePattern(message) for message in messages]
         self.search = search
         self.raised_in = raised_in
@@ -55,17 +60,8 @@ class Signature:
         self.rank = rank
 
 
-class LogRule:
-    """A problem with its signatures. A problem that is defined elsewhere is given by its code."""
-
-    def __init__(self, problem: Problem | str, *signatures: Signature) -> None:
-        self.problem = None if isinstance(problem, str) else problem
-        self.code = problem if isinstance(problem, str) else problem.code
-        self.signatures = signatures
-
-
 class MessagePattern:
-    """One message of a signature. It is compiled only when a log has all its words."""
+    """One message of a rule. It is compiled only when a log has all its words."""
 
     def __init__(self, message: str) -> None:
         self.message = message

@@ -1,10 +1,10 @@
 """Adapters that do not load, as PEFT, vLLM and TGI report them."""
 
-from moorage.checks.logs.rule import LogRule, Rank, Signature
+from moorage.checks.logs.rule import LogRule, Rank
 
-ADAPTER_MISMATCH = LogRule(
-    "adapter-mismatch",
-    Signature(
+RULES = [
+    LogRule(
+        "adapter-mismatch",
         "size mismatch for base_model.model",
         "size mismatch for base_model.model *: copying a param",
         "Error(s) in loading state_dict for PeftModel",
@@ -18,12 +18,14 @@ ADAPTER_MISMATCH = LogRule(
         "KeyError: 'base_model.model",
         "There is no module or parameter named 'base_model'",
     ),
-    Signature(
+    LogRule(
+        "adapter-mismatch",
         "Found missing adapter keys",
         "Loading adapter weights from * led to * keys",
         rank=Rank.WARNING,
     ),
-    Signature(
+    LogRule(
+        "adapter-mismatch",
         "Loading lora * failed",
         "object has no attribute 'merge_and_unload'",
         "object has no attribute 'load_lora'",
@@ -32,15 +34,14 @@ ADAPTER_MISMATCH = LogRule(
         "object has no attribute 'active_adapter'",
         rank=Rank.LIKELY,
     ),
-    Signature(
+    LogRule(
+        "adapter-mismatch",
         raised_in=("/peft/", "/vllm/lora/"),
         caveat="The exception was raised in PEFT.",
         rank=Rank.LIKELY,
     ),
-)
-MISSING_ADAPTER_FILES = LogRule(
-    "missing-adapter-files",
-    Signature(
+    LogRule(
+        "missing-adapter-files",
         "Can't find 'adapter_config.json'",
         "No such file or directory: *adapter_config.json",
         "No such file or directory: *adapter_model",
@@ -50,17 +51,13 @@ MISSING_ADAPTER_FILES = LogRule(
         "No adapter found for",
         "doesn't contain tensors",
     ),
-)
-UNKNOWN_ADAPTER_BASE = LogRule(
-    "unknown-adapter-base",
-    Signature(
+    LogRule(
+        "unknown-adapter-base",
         "base_model_name_or_path * None",
         "None is not a local folder and is not a valid model identifier",
     ),
-)
-UNSUPPORTED_ADAPTER = LogRule(
-    "unsupported-adapter",
-    Signature(
+    LogRule(
+        "unsupported-adapter",
         "LoRA rank * is greater than max_lora_rank",
         "is greater than lora_extra_vocab_size",
         "does not support LoRA",
@@ -71,12 +68,10 @@ UNSUPPORTED_ADAPTER = LogRule(
         "Cannot merge LORA layers when the model is",
         "but LoRA is not enabled",
     ),
-)
-UNKNOWN_ADAPTER = LogRule(
-    "unknown-adapter",
-    Signature(
+    LogRule(
+        "unknown-adapter",
         "Adapter with name * not found",
         "Requested adapter * is not loaded",
         "No adapter loaded. Please load an adapter first",
     ),
-)
+]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from moorage.catalog.problem import Problem
 from moorage.catalog.problems.handler import RELATIVE_IMPORT
 from moorage.catalog.releases import release_range
-from moorage.checks.logs.rule import MAX_MATCHES, LogRule, Rank, Signature
+from moorage.checks.logs.rule import MAX_MATCHES, LogRule, Rank
 
 # The toolkit passes on only the exception's text, which for a KeyError is the quoted key.
 _BARE_KEY = re.compile(
@@ -15,9 +15,18 @@ _BARE_KEY = re.compile(
     rb"(?P<name>[a-z][\w-]{1,40})(?:['\"]|\xe2\x80[\x98-\x9d])"
 )
 
-MISSING_LIBRARY = LogRule(
-    "missing-library",
-    Signature(
+
+def _bare_model_types(text: bytes) -> Iterator[re.Match[bytes]]:
+    """Find a KeyError for a model type that older releases of transformers lack."""
+    for match in itertools.islice(_BARE_KEY.finditer(text), MAX_MATCHES):
+        span = release_range("model_types", match["name"].decode())
+        if span and span.added.major:
+            yield match
+
+
+RULES = [
+    LogRule(
+        "missing-library",
         "No module named {}",
         "No package metadata was found for {}",
         "packages that were not found in your environment: {}",
@@ -26,7 +35,8 @@ MISSING_LIBRARY = LogRule(
         "for MLflow. If it is your own module, pack it with the model; if it is part of a "
         "package, pin a version that has it.",
     ),
-    Signature(
+    LogRule(
+        "missing-library",
         "requires Accelerate",
         "requires the latest version of bitsandbytes",
         "quantization requires *",
@@ -47,54 +57,60 @@ MISSING_LIBRARY = LogRule(
         "name 'init_empty_weights' is not defined",
         "Failed to find C compiler",
     ),
-    Signature("ImportError: * install", rank=Rank.LIKELY),
-)
-VERSION_CONFLICT = LogRule(
-    Problem(
-        "version-conflict",
-        "dependencies",
-        "An installed library is not of the version that the model, the code or another library "
-        "expects.",
-        "Pin the versions with which the model worked, indirect ones included, or use a newer "
-        "container.",
-    ),
-    Signature(
+    LogRule("missing-library", "ImportError: * install", rank=Rank.LIKELY),
+    LogRule(
+        Problem(
+            "version-conflict",
+            "dependencies",
+            "An installed library is not of the version that the model, the code or another "
+            "library expects.",
+            "Pin the versions with which the model worked, indirect ones included, or use a newer "
+            "container.",
+        ),
         "numpy.dtype size changed, may indicate binary incompatibility",
         "A module that was compiled using NumPy 1.x cannot be run in",
         "numpy.core.multiarray failed to import",
         "RuntimeError: Numpy is not available",
         fix="Pin numpy<2, or take releases of the compiled packages that were built for NumPy 2.",
     ),
-    Signature(
+    LogRule(
+        "version-conflict",
         "operator torchvision::nms does not exist",
         fix="Pin the torchvision that belongs to this torch, or leave both to the container.",
     ),
-    Signature(
+    LogRule(
+        "version-conflict",
         "Your currently installed version of Keras is Keras 3",
         fix="Add tf-keras to the requirements. If the model is for PyTorch, set USE_TF=0 instead.",
     ),
-    Signature(
+    LogRule(
+        "version-conflict",
         "`rope_scaling` must be a dictionary with",
         fix="Take a newer transformers: Llama 3.1's position scaling needs transformers>=4.43.",
     ),
-    Signature(
+    LogRule(
+        "version-conflict",
         "Descriptors cannot * be created directly",
         fix="Pin protobuf<3.21, or upgrade the package in the traceback.",
     ),
-    Signature(
+    LogRule(
+        "version-conflict",
         "cannot import name 'cached_download' from 'huggingface_hub'",
         fix="Upgrade the package that imports it, or pin huggingface_hub<0.26.",
     ),
-    Signature(
+    LogRule(
+        "version-conflict",
         "No module named 'sagemaker.huggingface'",
         fix="Install 'sagemaker<3' where this script runs: the SDK's version 3 lacks that module.",
     ),
-    Signature(
+    LogRule(
+        "version-conflict",
         "cannot import name {} from",
         fix="The installed version has no `{}`. Pin the importing package and the imported one to "
         "the versions with which the model worked (pip freeze there).",
     ),
-    Signature(
+    LogRule(
+        "version-conflict",
         "module 'transformers*' has no attribute",
         "module 'torch*' has no attribute",
         "module 'huggingface_hub*' has no attribute",
@@ -127,7 +143,8 @@ VERSION_CONFLICT = LogRule(
         "requires a newer version of Ollama",
         "You tried to use a model that was created with version",
     ),
-    Signature(
+    LogRule(
+        "version-conflict",
         "AttributeError: module * has no attribute",
         "__init__() got an unexpected keyword argument",
         "got an unexpected keyword argument 'use_auth_token'",
@@ -143,25 +160,26 @@ VERSION_CONFLICT = LogRule(
         "got an unexpected keyword argument 'position_embeddings'",
         rank=Rank.LIKELY,
     ),
-    Signature(
+    LogRule(
+        "version-conflict",
         "mismatches between the model's dependencies and the current Python environment",
         "dependency resolver does not currently take into account",
         "Trying to unpickle estimator",
         rank=Rank.WARNING,
     ),
-    Signature(
+    LogRule(
+        "version-conflict",
         raised_in=("/transformers_modules/",),
         caveat="The exception was raised in the model's own code.",
         rank=Rank.LIKELY,
     ),
-)
-MISSING_SYSTEM_LIBRARY = LogRule(
-    "missing-system-library",
-    Signature(
+    LogRule(
+        "missing-system-library",
         "ImportError: libGL.so.1: cannot open shared object file",
         fix="Require opencv-python-headless in place of opencv-python, which needs a desktop.",
     ),
-    Signature(
+    LogRule(
+        "missing-system-library",
         "error while loading shared libraries",
         "cannot open shared object file",
         "ImportError: * cannot open shared object file",
@@ -169,46 +187,32 @@ MISSING_SYSTEM_LIBRARY = LogRule(
         "Shared library with base name * not found",
         "DLL load failed while importing",
     ),
-)
-SCRIPT_IMPORT = LogRule(
-    "script-import",
-    Signature(
+    LogRule(
+        "script-import",
         "attempted relative import with no known parent package",
         "ImportError: attempted relative import with no known parent package",
         fix=RELATIVE_IMPORT.general_fix,
     ),
-)
-LIBRARY_TOO_OLD = LogRule(
-    "library-too-old",
-    Signature(
+    LogRule(
+        "library-too-old",
         "LoraConfig.__init__() got an unexpected keyword argument",
         "__init__() got an unexpected keyword argument 'enable_lora'",
         "__init__() got an unexpected keyword argument 'loftq_config'",
         "__init__() got an unexpected keyword argument 'layer_replication'",
         "__init__() got an unexpected keyword argument 'eva_config'",
     ),
-    Signature(
+    LogRule(
+        "library-too-old",
         "did not match any variant of untagged enum *",
         "unknown pre-tokenizer type",
     ),
-)
-
-
-def _bare_model_types(text: bytes) -> Iterator[re.Match[bytes]]:
-    """Find a KeyError for a model type that older releases of transformers lack."""
-    for match in itertools.islice(_BARE_KEY.finditer(text), MAX_MATCHES):
-        span = release_range("model_types", match["name"].decode())
-        if span and span.added.major:
-            yield match
-
-
-UNKNOWN_ARCHITECTURE = LogRule(
-    "unknown-architecture",
-    Signature(
+    LogRule(
+        "unknown-architecture",
         "has model type {} but Transformers does not recognize this architecture",
         fix="Pin a transformers that knows `{}` in the requirements, or take a newer container.",
     ),
-    Signature(
+    LogRule(
+        "unknown-architecture",
         "Transformers does not recognize this architecture",
         "Unsupported model type *",
         "Model architectures * are not supported for now",
@@ -221,26 +225,27 @@ UNKNOWN_ARCHITECTURE = LogRule(
         fix="Take a newer release of the engine or its container: this one is older than the "
         "model.",
     ),
-    Signature(
+    LogRule(
+        "unknown-architecture",
         "unknown (magic, version) combination: 46554747",
         fix="Upgrade llama.cpp or llama-cpp-python, and check that the new build is the one run.",
         caveat="The message misleads: the file is GGUF, and this build is older than the format.",
     ),
-    Signature(
+    LogRule(
+        "unknown-architecture",
         search=_bare_model_types,
         fix="Pin a transformers that knows `{}` in the requirements, or take a newer container.",
         caveat="The message is only the model type, which this transformers looked up in vain.",
     ),
-)
-REQUIREMENTS_FAILED = LogRule(
-    "requirements-failed",
-    Signature(
+    LogRule(
+        "requirements-failed",
         "No matching distribution found for {}",
         "Could not find a version that satisfies the requirement {}",
         fix="No release matches `{}` for this Python and platform. Correct the name or the "
         "version, drop any +cu suffix, or remove the line.",
     ),
-    Signature(
+    LogRule(
+        "requirements-failed",
         "No solution found when resolving",
         "ResolvePackageNotFound",
         "PackagesNotFoundError",
@@ -254,7 +259,8 @@ REQUIREMENTS_FAILED = LogRule(
         fix="Correct the requirement that is named. `moorage check requirements.txt` finds most "
         "such faults.",
     ),
-    Signature(
+    LogRule(
+        "requirements-failed",
         "Failed building wheel for",
         "Could not build wheels for",
         "Failed to build installable wheels",
@@ -268,17 +274,13 @@ REQUIREMENTS_FAILED = LogRule(
         "compiled. pip's own error is earlier in the log.",
         rank=Rank.LIKELY,
     ),
-)
-CONFLICTING_REQUIREMENTS = LogRule(
-    "conflicting-requirements",
-    Signature(
+    LogRule(
+        "conflicting-requirements",
         "ResolutionImpossible",
         "have conflicting dependencies",
     ),
-)
-UNKNOWN_CONTAINER = LogRule(
-    "unknown-container",
-    Signature(
+    LogRule(
+        "unknown-container",
         "The image * does not exist",
         "Requested image * not found",
         "manifest for * not found",
@@ -290,4 +292,4 @@ UNKNOWN_CONTAINER = LogRule(
         'exec: "serve": executable file not found',
         "serve: command not found",
     ),
-)
+]

@@ -1,11 +1,11 @@
 """Faults in the model's own code, as Python, the toolkit and MLflow report them."""
 
 from moorage.catalog.problem import Problem
-from moorage.checks.logs.rule import LogRule, Rank, Signature
+from moorage.checks.logs.rule import LogRule, Rank
 
-HOOK_SIGNATURE = LogRule(
-    "hook-signature",
-    Signature(
+RULES = [
+    LogRule(
+        "hook-signature",
         "'SummarizationPipeline' object has no attribute 'pop'",
         "'TextGenerationPipeline' object has no attribute 'pop'",
         "'TextClassificationPipeline' object has no attribute 'pop'",
@@ -13,7 +13,8 @@ HOOK_SIGNATURE = LogRule(
         fix="Hooks are functions, not methods: write `def predict_fn(data, model)`. With `self` "
         "first, the body arrives as self and the model as data.",
     ),
-    Signature(
+    LogRule(
+        "hook-signature",
         "predict_fn() takes * positional",
         "predict_fn() missing * required",
         "input_fn() takes * positional",
@@ -25,7 +26,8 @@ HOOK_SIGNATURE = LogRule(
         "model_fn() missing",
         "definition takes ** arguments but",
     ),
-    Signature(
+    LogRule(
+        "hook-signature",
         "predict() takes * positional arguments but",
         "predict() missing * required positional argument",
         "predict() got an unexpected keyword argument",
@@ -33,52 +35,42 @@ HOOK_SIGNATURE = LogRule(
         fix="Write `def predict(self, context, model_input, params=None)` and `def "
         "load_context(self, context)`.",
     ),
-)
-LOAD_ERROR_HIDDEN = LogRule(
-    Problem(
-        "load-error-hidden",
-        "handler",
-        "Loading failed once, and the toolkit's second attempt passed an extra argument.",
-        "Look for the first exception in the log. Give model_fn a last parameter context=None to "
-        "see it on every attempt.",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "load-error-hidden",
+            "handler",
+            "Loading failed once, and the toolkit's second attempt passed an extra argument.",
+            "Look for the first exception in the log. Give model_fn a last parameter context=None "
+            "to see it on every attempt.",
+        ),
         "model_fn() takes 1 positional argument but 2 were given",
         "load() takes * positional * but * were given",
         caveat="This message misleads: the signature is right.",
         rank=Rank.LIKELY,
     ),
-)
-CONFLICTING_HOOKS = LogRule(
-    "conflicting-hooks", Signature("Cannot use transform_fn implementation in conjunction with")
-)
-UNDEFINED_NAME = LogRule(
-    "undefined-name",
-    Signature(
+    LogRule("conflicting-hooks", "Cannot use transform_fn implementation in conjunction with"),
+    LogRule(
+        "undefined-name",
         "NameError: name {} is not defined",
         "PredictionException: name {} is not defined",
         "message: name {} is not defined",
         fix="Import or define `{}` in the script. `moorage check inference.py` lists every such "
         "name.",
     ),
-)
-SCRIPT_SYNTAX = LogRule(
-    "script-syntax",
-    Signature(
+    LogRule(
+        "script-syntax",
         "SyntaxError: invalid syntax",
         "IndentationError: *",
         "TabError: inconsistent use of tabs",
         "invalid syntax (inference.py",
     ),
-)
-UNSERIALISABLE_ANSWER = LogRule(
-    Problem(
-        "unserialisable-answer",
-        "handler",
-        "The code returns a value that the server cannot encode.",
-        "Return plain lists, dicts, strings and numbers: call .tolist() on tensors and arrays.",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "unserialisable-answer",
+            "handler",
+            "The code returns a value that the server cannot encode.",
+            "Return plain lists, dicts, strings and numbers: call .tolist() on tensors and arrays.",
+        ),
         "is not JSON serializable",
         "Invalid model predict output",
         "Unsupported model output data type",
@@ -87,15 +79,13 @@ UNSERIALISABLE_ANSWER = LogRule(
         "number of batch response mismatched",
         "did not produce any values compatible with the requested type",
     ),
-)
-UNPICKLABLE_MODEL = LogRule(
-    Problem(
-        "unpicklable-model",
-        "handler",
-        "The model's object cannot be pickled, or its class cannot be found again.",
-        "Create clients and models in load_context, or log the model as a code file.",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "unpicklable-model",
+            "handler",
+            "The model's object cannot be pickled, or its class cannot be found again.",
+            "Create clients and models in load_context, or log the model as a code file.",
+        ),
         "cannot pickle * object",
         "Can't pickle *",
         "ctypes objects containing pointers cannot be pickled",
@@ -103,23 +93,19 @@ UNPICKLABLE_MODEL = LogRule(
         "attempting to reference SparkContext from a broadcast variable",
         "Can't get attribute * on * '__main__'",
     ),
-)
-DEVICE_MISMATCH = LogRule(
-    Problem(
-        "device-mismatch",
-        "handler",
-        "The code uses a device that its model or its inputs are not on.",
-        "Load the model in model_fn, and move the inputs with .to(model.device).",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "device-mismatch",
+            "handler",
+            "The code uses a device that its model or its inputs are not on.",
+            "Load the model in model_fn, and move the inputs with .to(model.device).",
+        ),
         "Expected all tensors to be on the same device",
         "Input type (torch.FloatTensor) and weight type (torch.cuda.FloatTensor)",
         "Cannot re-initialize CUDA in forked subprocess",
     ),
-)
-HOOK_FAILED = LogRule(
-    "hook-failed",
-    Signature(
+    LogRule(
+        "hook-failed",
         "ensure the model is set using mlflow.models.set_model",
         "name 'dbutils' is not defined",
         "name 'spark' is not defined",
@@ -132,10 +118,11 @@ HOOK_FAILED = LogRule(
         fix="Run the model's code outside the notebook, in a fresh process, as the endpoint does.",
         rank=Rank.LIKELY,
     ),
-    Signature(
+    LogRule(
+        "hook-failed",
         raised_in=("/code/inference.py", "/model/code/"),
         fix="Correct the line in the traceback. `moorage check` on the script finds many faults.",
         caveat="The exception was raised in the model's script.",
         rank=Rank.LIKELY,
     ),
-)
+]

@@ -1,11 +1,11 @@
 """Memory, processors and dtypes, as torch, CUDA, the engines and the kernel report them."""
 
 from moorage.catalog.problem import Problem
-from moorage.checks.logs.rule import LogRule, Rank, Signature
+from moorage.checks.logs.rule import LogRule, Rank
 
-OUT_OF_MEMORY = LogRule(
-    "out-of-memory",
-    Signature(
+RULES = [
+    LogRule(
+        "out-of-memory",
         "CUDA out of memory",
         "HIP out of memory",
         "MPS backend out of memory",
@@ -40,7 +40,8 @@ OUT_OF_MEMORY = LogRule(
         fix="Load the model in 16 bits or quantised, run one worker, or take an instance with "
         "more memory. `moorage check MODEL --instance TYPE` shows the sum.",
     ),
-    Signature(
+    LogRule(
+        "out-of-memory",
         "Not enough memory to handle * tokens",
         "No available memory for the cache blocks",
         "is larger than the maximum number of tokens that can be stored in KV cache",
@@ -50,7 +51,8 @@ OUT_OF_MEMORY = LogRule(
         fix="Lower the token limits (MAX_BATCH_PREFILL_TOKENS and MAX_TOTAL_TOKENS for TGI, "
         "--max-model-len for vLLM), or take a larger GPU.",
     ),
-    Signature(
+    LogRule(
+        "out-of-memory",
         "out of memory",
         "not enough memory",
         "insufficient memory",
@@ -62,10 +64,8 @@ OUT_OF_MEMORY = LogRule(
         fix="Load the model in 16 bits or quantised, or take a machine with more memory.",
         rank=Rank.LIKELY,
     ),
-)
-WORKER_KILLED = LogRule(
-    "worker-killed",
-    Signature(
+    LogRule(
+        "worker-killed",
         "was sent SIGKILL! Perhaps out of memory",
         "was sent SIGKILL",
         "was sent code 137",
@@ -80,23 +80,19 @@ WORKER_KILLED = LogRule(
         fix="Run one worker, load the model in 16 bits or quantised, or take a machine with more "
         "memory.",
     ),
-)
-SHARED_MEMORY_SMALL = LogRule(
-    Problem(
-        "shared-memory-small",
-        "capacity",
-        "The container's shared memory is too small.",
-        "Start it with --shm-size 1g or more.",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "shared-memory-small",
+            "capacity",
+            "The container's shared memory is too small.",
+            "Start it with --shm-size 1g or more.",
+        ),
         "insufficient shared memory",
         "Error while creating shared memory segment",
         "Bus error (core dumped)",
     ),
-)
-DISK_FULL = LogRule(
-    "disk-full",
-    Signature(
+    LogRule(
+        "disk-full",
         "No space left on device",
         "Disk quota exceeded",
         "Not enough * disk space",
@@ -106,20 +102,16 @@ DISK_FULL = LogRule(
         fix="Give the endpoint a larger volume or an instance with local NVMe, keep HF_HOME under "
         "/tmp, or pack only one format of the weights.",
     ),
-)
-OVERLOADED = LogRule(
-    "overloaded",
-    Signature(
+    LogRule(
+        "overloaded",
         "Model is overloaded",
         "Too many concurrent requests",
         "maximum pending requests exceeded",
         "No worker is available to serve request",
         fix="Send fewer requests at once, or add instances.",
     ),
-)
-ILLEGAL_INSTRUCTION = LogRule(
-    "illegal-instruction",
-    Signature(
+    LogRule(
+        "illegal-instruction",
         "Illegal instruction",
         "was sent code 132",
         "was sent SIGILL",
@@ -135,33 +127,27 @@ ILLEGAL_INSTRUCTION = LogRule(
         fix="Install a build that suits any CPU: for llama-cpp-python, "
         "CMAKE_ARGS=-DGGML_NATIVE=OFF. For a GGUF file, `moorage pack` compiles nothing.",
     ),
-)
-GLIBC_TOO_OLD = LogRule(
-    Problem(
-        "glibc-too-old",
-        "hardware",
-        "A binary was built for another C or C++ library than the system has.",
-        "Use a newer base image, or a wheel built for this one.",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "glibc-too-old",
+            "hardware",
+            "A binary was built for another C or C++ library than the system has.",
+            "Use a newer base image, or a wheel built for this one.",
+        ),
         "version `GLIBC_2.*' not found",
         "version `GLIBCXX_3.*' not found",
         "version `CXXABI_1.*' not found",
         "libc.musl-x86_64.so.1: cannot open shared object file",
     ),
-)
-WRONG_PROCESSOR = LogRule(
-    "wrong-processor",
-    Signature(
+    LogRule(
+        "wrong-processor",
         "exec format error",
         "but is an incompatible architecture",
         "wrong ELF class",
         "invalid ELF header",
     ),
-)
-GPU_TOO_OLD = LogRule(
-    "gpu-too-old",
-    Signature(
+    LogRule(
+        "gpu-too-old",
         "only supports Ampere GPUs or newer",
         "is not supported for the current GPU",
         "only supported on GPUs with compute capability",
@@ -181,13 +167,9 @@ GPU_TOO_OLD = LogRule(
         "out of resource: shared memory",
         "cublasLt ran into an error",
     ),
-)
-GPU_TOO_NEW = LogRule(
-    "gpu-too-new", Signature("is not compatible with the current PyTorch installation")
-)
-DRIVER_TOO_OLD = LogRule(
-    "driver-too-old",
-    Signature(
+    LogRule("gpu-too-new", "is not compatible with the current PyTorch installation"),
+    LogRule(
+        "driver-too-old",
         "The NVIDIA driver on your system is too old",
         "CUDA driver version is insufficient for CUDA runtime version",
         "unsupported display driver / cuda driver combination",
@@ -197,10 +179,8 @@ DRIVER_TOO_OLD = LogRule(
         "Driver/library version mismatch",
         "CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
     ),
-)
-NO_GPU = LogRule(
-    "no-gpu",
-    Signature(
+    LogRule(
+        "no-gpu",
         "Found no NVIDIA driver on your system",
         "No CUDA GPUs are available",
         "no CUDA-capable device is detected",
@@ -216,17 +196,15 @@ NO_GPU = LogRule(
         "quantization is not available on CPU",
         "Flash Attention 2 is not available on CPU",
     ),
-    Signature("bitsandbytes was compiled without GPU support", rank=Rank.WARNING),
-)
-GPU_COUNT = LogRule(
-    Problem(
-        "gpu-count",
-        "settings",
-        "The number of GPUs asked for suits neither the machine nor the model.",
-        "Set SM_NUM_GPUS or the tensor parallel size to a count that exists and divides the "
-        "attention heads; 1 if the model cannot be sharded.",
-    ),
-    Signature(
+    LogRule("no-gpu", "bitsandbytes was compiled without GPU support", rank=Rank.WARNING),
+    LogRule(
+        Problem(
+            "gpu-count",
+            "settings",
+            "The number of GPUs asked for suits neither the machine nor the model.",
+            "Set SM_NUM_GPUS or the tensor parallel size to a count that exists and divides the "
+            "attention heads; 1 if the model cannot be sharded.",
+        ),
         "CUDA error: invalid device ordinal",
         "The number of required GPUs exceeds the total number of available GPUs",
         "is larger than the number of available GPUs",
@@ -236,11 +214,9 @@ GPU_COUNT = LogRule(
         "`sharded` is true but ** CUDA devices",
         "GPU devices are not enough to run",
     ),
-)
-CUDA_FAULT = LogRule(
-    "cuda-fault",
-    Signature("CUDA error: an illegal instruction was encountered"),
-    Signature(
+    LogRule("cuda-fault", "CUDA error: an illegal instruction was encountered"),
+    LogRule(
+        "cuda-fault",
         "an illegal memory access was encountered",
         "uncorrectable ECC error",
         "CUDA error: unspecified launch failure",
@@ -253,10 +229,8 @@ CUDA_FAULT = LogRule(
         "peer access is not supported between these two devices",
         rank=Rank.LIKELY,
     ),
-)
-NON_FINITE_LOGITS = LogRule(
-    "non-finite-logits",
-    Signature(
+    LogRule(
+        "non-finite-logits",
         "probability tensor contains either `inf`, `nan` or element < 0",
         "invalid multinomial distribution",
         "Out of range float values are not JSON compliant",
@@ -267,15 +241,13 @@ NON_FINITE_LOGITS = LogRule(
         "temperature above 0. If it is spread over several GPUs, try one: copies between them may "
         "be corrupt.",
     ),
-)
-DTYPE_MISMATCH = LogRule(
-    Problem(
-        "dtype-mismatch",
-        "numerics",
-        "An operation met a dtype that it does not support, or two different ones.",
-        "Use float32 on a CPU, and cast the inputs and any adapter to the model's dtype.",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "dtype-mismatch",
+            "numerics",
+            "An operation met a dtype that it does not support, or two different ones.",
+            "Use float32 on a CPU, and cast the inputs and any adapter to the model's dtype.",
+        ),
         "not implemented for 'Half'",
         "not implemented for 'BFloat16'",
         "expected scalar type * but found",
@@ -289,4 +261,4 @@ DTYPE_MISMATCH = LogRule(
         "does not support float16",
         "must have the same dtype, but got",
     ),
-)
+]

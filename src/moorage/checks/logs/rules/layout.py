@@ -1,17 +1,17 @@
 """Files that are not where the toolkit, transformers, MLflow or SageMaker look for them."""
 
 from moorage.catalog.problem import Problem
-from moorage.checks.logs.rule import LogRule, Rank, Signature
+from moorage.checks.logs.rule import LogRule, Rank
 
-MISSING_CONFIG = LogRule(
-    Problem(
-        "missing-config",
-        "layout",
-        "There is no config.json where the model is loaded from. It may be in a subfolder, or the "
-        "folder holds only an adapter or a GGUF file.",
-        "Pack the folder's contents: tar -czhf model.tar.gz -C MODEL_FOLDER .",
-    ),
-    Signature(
+RULES = [
+    LogRule(
+        Problem(
+            "missing-config",
+            "layout",
+            "There is no config.json where the model is loaded from. It may be in a subfolder, or "
+            "the folder holds only an adapter or a GGUF file.",
+            "Pack the folder's contents: tar -czhf model.tar.gz -C MODEL_FOLDER .",
+        ),
         "config.json not found",
         "does not appear to have a file named config.json",
         "No such file or directory: *config.json",
@@ -25,33 +25,30 @@ MISSING_CONFIG = LogRule(
         "no file named model_index.json",
         "no file named config.json",
     ),
-)
-INVALID_CONFIG = LogRule(
-    "invalid-config",
-    Signature(
+    LogRule(
+        "invalid-config",
         "It looks like the config file at * is not a valid JSON file",
         "Should have a `model_type` key in its config.json",
         "Could not determine model type for",
         "Failed to parse `config.json`",
         "No model architectures are specified",
     ),
-)
-MODEL_PATH_WRONG = LogRule(
-    Problem(
-        "model-path-wrong",
-        "layout",
-        "A file or folder is not at the path that the code opens.",
-        "Build the path from model_dir or context.artifacts, and compare it with the package's "
-        "listing.",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "model-path-wrong",
+            "layout",
+            "A file or folder is not at the path that the code opens.",
+            "Build the path from model_dir or context.artifacts, and compare it with the package's "
+            "listing.",
+        ),
         "Repo id must be in the form 'repo_name' or 'namespace/repo_name'",
         "Repo id must use alphanumeric chars",
         "Incorrect path_or_model_id",
         caveat="The message speaks of a repository because a folder that does not exist is taken "
         "for a Hub id.",
     ),
-    Signature(
+    LogRule(
+        "model-path-wrong",
         "Model path does not exist",
         "failed to open GGUF file",
         "No such file or directory: *.gguf",
@@ -66,7 +63,8 @@ MODEL_PATH_WRONG = LogRule(
         "does not appear to have a file named *.py",
         "Could not locate the *.py inside",
     ),
-    Signature(
+    LogRule(
+        "model-path-wrong",
         "FileNotFoundError: [Errno 2] No such file or directory",
         "OSError: No such file or directory",
         "No such file or directory: '/opt/ml/model",
@@ -78,10 +76,8 @@ MODEL_PATH_WRONG = LogRule(
         "The following failures occurred while downloading one or more artifacts",
         rank=Rank.LIKELY,
     ),
-)
-PATH_OUTSIDE_MODEL = LogRule(
-    "path-outside-model",
-    Signature(
+    LogRule(
+        "path-outside-model",
         "No such file or directory: '/Volumes",
         "No such file or directory: '/dbfs",
         "No such file or directory: '/Workspace",
@@ -89,20 +85,16 @@ PATH_OUTSIDE_MODEL = LogRule(
         "Model path does not exist: /Volumes",
         "Model path does not exist: /dbfs",
     ),
-)
-INVALID_MLMODEL = LogRule(
-    "invalid-mlmodel",
-    Signature(
+    LogRule(
+        "invalid-mlmodel",
         'Could not find an "MLmodel" configuration file',
         "No such file or directory: *MLmodel",
         "Model does not have the * flavor",
         "Could not find a suitable flavor backend",
         "No suitable flavor backend was found",
     ),
-)
-BROKEN_ARCHIVE = LogRule(
-    "broken-archive",
-    Signature(
+    LogRule(
+        "broken-archive",
         "Failed to extract model data archive",
         "is not a valid tar.gz archive",
         "Failed to decompress and extract model contents",
@@ -113,20 +105,16 @@ BROKEN_ARCHIVE = LogRule(
         "Compressed file ended before the end-of-stream marker",
         "Model archive * symbolic links",
     ),
-)
-READ_ONLY_FOLDER = LogRule(
-    "read-only-folder",
-    Signature(
+    LogRule(
+        "read-only-folder",
         "Read-only file system",
         "ReadOnlyFilesystem",
     ),
-)
-MISPLACED_SCRIPT = LogRule(
-    "misplaced-script",
-    Signature(
+    LogRule(
+        "misplaced-script",
         "Please provide a model_fn implementation",
         "No module named 'inference'",
         "No such file or directory: *inference.py",
         fix="Put the script, with its model_fn, at code/inference.py at the top of the archive.",
     ),
-)
+]

@@ -1,11 +1,11 @@
 """Requests that are refused, as the toolkit, TGI, vLLM and MLflow report them."""
 
 from moorage.catalog.problem import Problem
-from moorage.checks.logs.rule import LogRule, Rank, Signature
+from moorage.checks.logs.rule import LogRule, Rank
 
-DROPPED_KEYS = LogRule(
-    "dropped-keys",
-    Signature(
+RULES = [
+    LogRule(
+        "dropped-keys",
         "KeyError: 'input_ids'",
         "PredictionException: 'input_ids'",
         "message: 'input_ids'",
@@ -13,10 +13,8 @@ DROPPED_KEYS = LogRule(
         "model with Moorage, which takes both forms.",
         caveat="No text reached the model: the toolkit drops a top-level `prompt`.",
     ),
-)
-INVALID_PAYLOAD = LogRule(
-    "invalid-payload",
-    Signature(
+    LogRule(
+        "invalid-payload",
         "text input must be of type `str`",
         "You need to specify either `text` or `text_target`",
         "TextEncodeInput must be Union",
@@ -46,7 +44,8 @@ INVALID_PAYLOAD = LogRule(
         fix='Send JSON of the shape that the task takes, such as {"inputs": "text", '
         '"parameters": {"max_new_tokens": 64}}, encoded once.',
     ),
-    Signature(
+    LogRule(
+        "invalid-payload",
         "The input must be a JSON dictionary with exactly one of the input fields",
         "MLflow Model scoring protocol has changed",
         "Failed to parse input from JSON",
@@ -58,7 +57,8 @@ INVALID_PAYLOAD = LogRule(
         fix="Send JSON with one of the keys dataframe_split, dataframe_records, instances and "
         "inputs.",
     ),
-    Signature(
+    LogRule(
+        "invalid-payload",
         "Input validation error",
         "Unable to evaluate payload provided",
         "Unable to parse payload",
@@ -76,10 +76,8 @@ INVALID_PAYLOAD = LogRule(
         "--payload FILE`.",
         rank=Rank.LIKELY,
     ),
-)
-SIGNATURE_MISMATCH = LogRule(
-    "signature-mismatch",
-    Signature(
+    LogRule(
+        "signature-mismatch",
         "Failed to enforce schema",
         "Model is missing inputs",
         "Incompatible input types for column",
@@ -95,23 +93,20 @@ SIGNATURE_MISMATCH = LogRule(
         fix="Send the names and types that the signature in MLmodel has, or log the model again "
         "with a signature that fits the body. For chat, declare `messages` as Array(AnyType).",
     ),
-)
-MISSING_SIGNATURE = LogRule(
-    "missing-signature",
-    Signature(
+    LogRule(
+        "missing-signature",
         "did not contain any signature metadata",
         "contained a signature that includes only inputs",
         "Unity Catalog must be logged with a model signature",
     ),
-)
-UNKNOWN_PARAMETER = LogRule(
-    "unknown-parameter",
-    Signature(
+    LogRule(
+        "unknown-parameter",
         "The following `model_kwargs` are not used by the model: ['token_type_ids']",
         fix="Call the tokenizer with return_token_type_ids=False.",
         caveat="It comes from the tokenizer, and not from the request.",
     ),
-    Signature(
+    LogRule(
+        "unknown-parameter",
         "The following `model_kwargs` are not used by the model",
         "_sanitize_parameters() got an unexpected keyword argument",
         "_batch_encode_plus() got an unexpected keyword argument",
@@ -120,16 +115,14 @@ UNKNOWN_PARAMETER = LogRule(
         "json: unknown field",
         fix="Remove or rename the parameter that is named.",
     ),
-)
-INVALID_PARAMETER = LogRule(
-    Problem(
-        "invalid-parameter",
-        "payload",
-        "A generation parameter is out of range.",
-        "Keep temperature above 0 and top_p below 1. For greedy output, leave both out and set "
-        "do_sample to false.",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "invalid-parameter",
+            "payload",
+            "A generation parameter is out of range.",
+            "Keep temperature above 0 and top_p below 1. For greedy output, leave both out and set "
+            "do_sample to false.",
+        ),
         "`temperature` * has to be a strictly positive float",
         "`temperature` must be strictly positive",
         "`top_p` must be > 0.0 and < 1.0",
@@ -139,10 +132,8 @@ INVALID_PARAMETER = LogRule(
         "`penalty` has to be a strictly positive float",
         "Greedy methods without beam search do not support `num_return_sequences`",
     ),
-)
-UNSUPPORTED_CONTENT_TYPE = LogRule(
-    "unsupported-content-type",
-    Signature(
+    LogRule(
+        "unsupported-content-type",
         "Content type * is not supported",
         "content type * not support with",
         "Accept type * is not supported",
@@ -155,21 +146,17 @@ UNSUPPORTED_CONTENT_TYPE = LogRule(
         fix="Send application/json, or decode the type in input_fn. If your input_fn does, the "
         "script was not loaded: it belongs at code/inference.py.",
     ),
-)
-INVALID_IMAGE = LogRule(
-    "invalid-image",
-    Signature(
+    LogRule(
+        "invalid-image",
         "cannot identify image file",
         "Incorrect image source",
         "Incorrect format used for image",
         "Invalid base64-encoded string",
         "Invalid image type. Expected either",
     ),
-)
-INVALID_AUDIO = LogRule(
-    "invalid-audio",
-    Signature(
+    LogRule(
+        "invalid-audio",
         "Malformed soundfile",
         "Soundfile is either not in the correct format or is malformed",
     ),
-)
+]

@@ -1,11 +1,11 @@
 """Tasks, options and limits, as transformers, TGI, vLLM and SageMaker report them."""
 
 from moorage.catalog.problem import Problem
-from moorage.checks.logs.rule import LogRule, Rank, Signature
+from moorage.checks.logs.rule import LogRule, Rank
 
-TASK_NOT_INFERRED = LogRule(
-    "task-not-inferred",
-    Signature(
+RULES = [
+    LogRule(
+        "task-not-inferred",
         "You need to define one of the following * as env",
         "You need to define one of the following ['",
         "Task couldn't be inferenced from",
@@ -18,10 +18,8 @@ TASK_NOT_INFERRED = LogRule(
         fix="Set HF_TASK. If the archive has a model_fn, or a config.json, the toolkit did not "
         "find it: both code/inference.py and config.json belong at the top.",
     ),
-)
-UNKNOWN_TASK = LogRule(
-    "unknown-task",
-    Signature(
+    LogRule(
+        "unknown-task",
         "Unknown task *, available tasks are",
         "The task * has been removed from transformers",
         "The task provided is invalid",
@@ -32,10 +30,8 @@ UNKNOWN_TASK = LogRule(
         fix="Set HF_TASK to one of the container's tasks, load the model in a model_fn, or serve "
         "it with Moorage, which keeps the tasks that transformers 5 dropped.",
     ),
-)
-TASK_MISMATCH = LogRule(
-    "task-mismatch",
-    Signature(
+    LogRule(
+        "task-mismatch",
         "Unrecognized configuration class * for this kind of AutoModel",
         "is not compatible with `.generate()`",
         "Pipeline cannot infer suitable model classes",
@@ -48,26 +44,25 @@ TASK_MISMATCH = LogRule(
         "cannot fullyfill *",
         "is not supported for task * and provider",
     ),
-    Signature(
+    LogRule(
+        "task-mismatch",
         "You have to specify either decoder_input_ids or decoder_inputs_embeds",
         "You have to specify pixel_values",
         "The model * is not supported for *. Supported models are",
         rank=Rank.LIKELY,
     ),
-)
-PIPELINE_UNSUPPORTED = LogRule(
-    Problem(
-        "pipeline-unsupported",
-        "task",
-        "The default loader gave the pipeline a path in place of its tokenizer, as the toolkit "
-        "does for image-text-to-text.",
-        "Load the model and its processor in a model_fn, or serve it with Moorage.",
+    LogRule(
+        Problem(
+            "pipeline-unsupported",
+            "task",
+            "The default loader gave the pipeline a path in place of its tokenizer, as the toolkit "
+            "does for image-text-to-text.",
+            "Load the model and its processor in a model_fn, or serve it with Moorage.",
+        ),
+        "'str' object has no attribute 'pad_token_id'",
     ),
-    Signature("'str' object has no attribute 'pad_token_id'"),
-)
-CONTEXT_EXCEEDED = LogRule(
-    "context-exceeded",
-    Signature(
+    LogRule(
+        "context-exceeded",
         "maximum context length is",
         "`inputs` tokens + `max_new_tokens` must be",
         "`inputs` must have less than * tokens",
@@ -93,7 +88,8 @@ CONTEXT_EXCEEDED = LogRule(
         fix="Shorten or truncate the input, ask for fewer new tokens, or raise the server's limit "
         "as far as the model's context.",
     ),
-    Signature(
+    LogRule(
+        "context-exceeded",
         "index out of range in self",
         "srcIndex < srcSelectDimSize",
         "Token indices sequence length is longer than the specified maximum",
@@ -101,10 +97,8 @@ CONTEXT_EXCEEDED = LogRule(
         "more tokens than the model's embeddings.",
         rank=Rank.LIKELY,
     ),
-)
-CONFLICTING_TOKEN_LIMITS = LogRule(
-    "conflicting-token-limits",
-    Signature(
+    LogRule(
+        "conflicting-token-limits",
         "is greater than the derived max_model_len",
         "max_num_batched_tokens * is smaller than max_model_len",
         "`max_batch_prefill_tokens` must be",
@@ -112,10 +106,8 @@ CONFLICTING_TOKEN_LIMITS = LogRule(
         "`max_input_tokens` * must be ** `max_total_tokens`",
         "`max_total_tokens` must be ** `max_batch_total_tokens`",
     ),
-)
-BODY_TOO_LARGE = LogRule(
-    "body-too-large",
-    Signature(
+    LogRule(
+        "body-too-large",
         "length limit exceeded",
         "Request Entity Too Large",
         "Payload Too Large",
@@ -135,10 +127,8 @@ BODY_TOO_LARGE = LogRule(
         fix="Send less at a time, or pass an S3 location to an asynchronous endpoint. SageMaker "
         "takes 6 MB, and a container may have a lower limit of its own.",
     ),
-)
-REQUEST_TIMEOUT = LogRule(
-    "request-timeout",
-    Signature(
+    LogRule(
+        "request-timeout",
         "Your invocation timed out while waiting for a response",
         "ModelInvocationTimeExceeded",
         "Read timeout on endpoint URL",
@@ -149,7 +139,8 @@ REQUEST_TIMEOUT = LogRule(
         "Endpoint request timed out",
         "Task timed out after",
     ),
-    Signature(
+    LogRule(
+        "request-timeout",
         "504 Gateway Time-out",
         "504 Gateway Timeout",
         "504 Server Error: Gateway Timeout",
@@ -157,34 +148,30 @@ REQUEST_TIMEOUT = LogRule(
         "upstream request timeout",
         rank=Rank.LIKELY,
     ),
-)
-START_TIMEOUT = LogRule(
-    Problem(
-        "start-timeout",
-        "limits",
-        "The model took longer to download or start than was allowed.",
-        "Raise model_data_download_timeout and container_startup_health_check_timeout, or the "
-        "waiter's timeout.",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "start-timeout",
+            "limits",
+            "The model took longer to download or start than was allowed.",
+            "Raise model_data_download_timeout and container_startup_health_check_timeout, or the "
+            "waiter's timeout.",
+        ),
         "Failed to download model data ** timeout",
         "did not finish within the * timeout",
         "TimeoutError: timed out after * current status",
         "Timed out waiting for engine * to start",
     ),
-)
-RESPONSE_HEADER_MISSING = LogRule(
-    Problem(
-        "response-header-missing",
-        "limits",
-        "The endpoint needs a Content-Length, and the container streamed its answer.",
-        "Turn streaming off, or use a container that supports asynchronous inference.",
+    LogRule(
+        Problem(
+            "response-header-missing",
+            "limits",
+            "The endpoint needs a Content-Length, and the container streamed its answer.",
+            "Turn streaming off, or use a container that supports asynchronous inference.",
+        ),
+        "did not specify the required Content-Length header",
     ),
-    Signature("did not specify the required Content-Length header"),
-)
-REMOTE_CODE_NEEDED = LogRule(
-    "remote-code-needed",
-    Signature(
+    LogRule(
+        "remote-code-needed",
         "set the option `trust_remote_code=True`",
         "pass the argument `trust_remote_code=True`",
         "requires you to execute the * file in that repo",
@@ -193,15 +180,13 @@ REMOTE_CODE_NEEDED = LogRule(
         fix="Read the model's code and, if you trust it, set HF_TRUST_REMOTE_CODE=true "
         "(TRUST_REMOTE_CODE for TGI) or pass trust_remote_code=True.",
     ),
-)
-PLACED_MODEL_MOVED = LogRule(
-    Problem(
-        "placed-model-moved",
-        "settings",
-        "A model that device_map or quantisation has already placed is moved or cast again.",
-        "Remove the `device` argument, and any .to(), .cuda() or .half().",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "placed-model-moved",
+            "settings",
+            "A model that device_map or quantisation has already placed is moved or cast again.",
+            "Remove the `device` argument, and any .to(), .cuda() or .half().",
+        ),
         "has been loaded with `accelerate` and therefore cannot be moved",
         "`.to` is not supported for `4-bit`",
         "`.to` is not supported for `8-bit`",
@@ -209,10 +194,8 @@ PLACED_MODEL_MOVED = LogRule(
         "You can't move a model that has some modules offloaded",
         "`.half()` is not supported for quantized model",
     ),
-)
-INVALID_OPTION = LogRule(
-    "invalid-option",
-    Signature(
+    LogRule(
+        "invalid-option",
         "error: unrecognized arguments",
         "error: invalid value * for",
         "error: unexpected argument * found",
@@ -233,5 +216,5 @@ INVALID_OPTION = LogRule(
         "is not a valid git identifier",
         fix="Correct or remove the option that is named, or the variable that sets it.",
     ),
-)
-ADDRESS_UNAVAILABLE = LogRule("address-unavailable", Signature("Address already in use"))
+    LogRule("address-unavailable", "Address already in use"),
+]

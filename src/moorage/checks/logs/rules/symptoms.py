@@ -1,33 +1,31 @@
 """Messages that say that something failed, and do not say why."""
 
 from moorage.catalog.problem import Problem
-from moorage.checks.logs.rule import LogRule, Rank, Signature
+from moorage.checks.logs.rule import LogRule, Rank
 
-HEALTH_CHECK_FAILED = LogRule(
-    Problem(
-        "health-check-failed",
-        "settings",
-        "The container never became healthy.",
-        "Run `moorage explain` on the endpoint's CloudWatch log, which has the cause.",
-        "note",
-    ),
-    Signature(
+RULES = [
+    LogRule(
+        Problem(
+            "health-check-failed",
+            "settings",
+            "The container never became healthy.",
+            "Run `moorage explain` on the endpoint's CloudWatch log, which has the cause.",
+            "note",
+        ),
         "did not pass the ping health check",
         caveat="This message misleads: it is the same for every failure to start, and seldom "
         "means that /ping or the timeout is at fault.",
         rank=Rank.SYMPTOM,
     ),
-)
-WORKER_DIED = LogRule(
-    Problem(
-        "worker-died",
-        "settings",
-        "The model's process ended, and this line does not say why.",
-        "Look at the lines before its first death. If they show no error, suspect too little "
-        "memory.",
-        "note",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "worker-died",
+            "settings",
+            "The model's process ended, and this line does not say why.",
+            "Look at the lines before its first death. If they show no error, suspect too little "
+            "memory.",
+            "note",
+        ),
         "Worker died",
         "Backend worker process died",
         "Worker failed to boot",
@@ -36,7 +34,8 @@ WORKER_DIED = LogRule(
         caveat="This message misleads: it is the consequence of an earlier error.",
         rank=Rank.SYMPTOM,
     ),
-    Signature(
+    LogRule(
+        "worker-died",
         "ShardCannotStart",
         "ShardFailed",
         "Shard * failed to start",
@@ -51,31 +50,27 @@ WORKER_DIED = LogRule(
         "Failed to initialize model",
         rank=Rank.SYMPTOM,
     ),
-)
-CUDA_ASSERT = LogRule(
-    Problem(
-        "cuda-assert",
-        "numerics",
-        "A GPU kernel met a bad value: an index out of range, or logits that are not finite.",
-        "Run the same input on a CPU, or set CUDA_LAUNCH_BLOCKING=1, to see which.",
-        "note",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "cuda-assert",
+            "numerics",
+            "A GPU kernel met a bad value: an index out of range, or logits that are not finite.",
+            "Run the same input on a CPU, or set CUDA_LAUNCH_BLOCKING=1, to see which.",
+            "note",
+        ),
         "device-side assert triggered",
         caveat="The traceback misleads: CUDA reports the error at some later call.",
         rank=Rank.SYMPTOM,
     ),
-)
-CAUSE_ELSEWHERE = LogRule(
-    Problem(
-        "cause-elsewhere",
-        "settings",
-        "The platform reports a failure, without its cause.",
-        "Run `moorage explain` on the endpoint's own log: CloudWatch, or the build and service "
-        "logs.",
-        "note",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "cause-elsewhere",
+            "settings",
+            "The platform reports a failure, without its cause.",
+            "Run `moorage explain` on the endpoint's own log: CloudWatch, or the build and service "
+            "logs.",
+            "note",
+        ),
         "Please check CloudWatch logs for this endpoint",
         "Request to service failed. If failure persists",
         "could not get a response from * endpoint",
@@ -87,4 +82,4 @@ CAUSE_ELSEWHERE = LogRule(
         "Error: DownloadError",
         rank=Rank.SYMPTOM,
     ),
-)
+]

@@ -1,11 +1,11 @@
 """Tokenizers, chat templates and padding, as transformers and the servers report them."""
 
 from moorage.catalog.problem import Problem
-from moorage.checks.logs.rule import LogRule, Rank, Signature
+from moorage.checks.logs.rule import LogRule, Rank
 
-MISSING_TOKENIZER = LogRule(
-    "missing-tokenizer",
-    Signature(
+RULES = [
+    LogRule(
+        "missing-tokenizer",
         "Can't load tokenizer for",
         "Unable to load vocabulary from file",
         "Couldn't instantiate the backend tokenizer",
@@ -32,7 +32,8 @@ MISSING_TOKENIZER = LogRule(
         "We were not able to get the tokenizer using `AutoTokenizer.from_pretrained`",
         "BPE pre-tokenizer was not recognized",
     ),
-    Signature(
+    LogRule(
+        "missing-tokenizer",
         "TypeError: not a string",
         "Failed to load the tokenizer",
         "Failed to load tokenizer",
@@ -42,37 +43,34 @@ MISSING_TOKENIZER = LogRule(
         "createTokenizerFromString",
         rank=Rank.LIKELY,
     ),
-    Signature(
+    LogRule(
+        "missing-tokenizer",
         raised_in=("/tiktoken/load.py", "/sentencepiece/", "/convert_slow_tokenizer.py"),
         caveat="The exception was raised in the reading of a vocabulary.",
         rank=Rank.LIKELY,
     ),
-)
-UNKNOWN_TOKENIZER_CLASS = LogRule(
-    Problem(
-        "unknown-tokenizer-class",
-        "tokenizer",
-        "The installed transformers has no tokenizer class of the name in tokenizer_config.json.",
-        "Correct tokenizer_class (LlamaTokenizer, not LLaMATokenizer), or upgrade transformers.",
-    ),
-    Signature(
+    LogRule(
+        Problem(
+            "unknown-tokenizer-class",
+            "tokenizer",
+            "The installed transformers has no tokenizer class of the name in "
+            "tokenizer_config.json.",
+            "Correct tokenizer_class (LlamaTokenizer, not LLaMATokenizer), or upgrade "
+            "transformers.",
+        ),
         "Tokenizer class * does not exist or is not currently imported",
         "Tokenizer class * is not currently imported",
         "Tokenizer class * specified in the tokenizer config was not found",
     ),
-)
-TOKENIZER_EXCEEDS_EMBEDDINGS = LogRule(
-    "tokenizer-exceeds-embeddings",
-    Signature(
+    LogRule(
+        "tokenizer-exceeds-embeddings",
         "piece id is out of range",
         "Vocab size mismatch (model has",
         "Token id * is out of vocabulary",
         "Padding_idx must be within num_embeddings",
     ),
-)
-MISSING_CHAT_TEMPLATE = LogRule(
-    "missing-chat-template",
-    Signature(
+    LogRule(
+        "missing-chat-template",
         "chat_template is not set",
         "template not found",
         "Template error: template not found",
@@ -81,82 +79,75 @@ MISSING_CHAT_TEMPLATE = LogRule(
         "No chat template is set for this processor",
         "Cannot use apply_chat_template because",
     ),
-    Signature("No chat template is defined for this tokenizer", rank=Rank.WARNING),
-)
-CHAT_REFUSED = LogRule(
-    "chat-refused",
-    Signature(
+    LogRule(
+        "missing-chat-template", "No chat template is defined for this tokenizer", rank=Rank.WARNING
+    ),
+    LogRule(
+        "chat-refused",
         "Conversation roles must alternate",
         "System role not supported",
         "Only user and assistant roles are supported",
         "Expected last role User or Tool",
         "System message must be at the beginning",
     ),
-    Signature("jinja2.exceptions.TemplateError", rank=Rank.LIKELY),
-)
-INVALID_CHAT_TEMPLATE = LogRule(
-    "invalid-chat-template",
-    Signature(
+    LogRule("chat-refused", "jinja2.exceptions.TemplateError", rank=Rank.LIKELY),
+    LogRule(
+        "invalid-chat-template",
         "Template error: *",
         "TemplateSyntaxError: *",
         "jinja2.exceptions.UndefinedError",
         "failed to parse chat template",
         "this custom template is not supported",
     ),
-    Signature(
+    LogRule(
+        "invalid-chat-template",
         raised_in=("<template>", "/jinja2/"),
         caveat="The exception was raised in the chat template.",
         rank=Rank.LIKELY,
     ),
-)
-MISSING_PAD_TOKEN = LogRule(
-    "missing-pad-token",
-    Signature(
+    LogRule(
+        "missing-pad-token",
         "Asking to pad but the tokenizer does not have a padding token",
         "tokenizer without pad_token cannot do batching",
         "Cannot handle batch sizes > 1 if no padding token is defined",
         "make sure that `pad_token_id` is defined",
     ),
-)
-RIGHT_PADDING = LogRule(
-    Problem(
-        "right-padding",
-        "prompt",
-        "Prompts are padded on the right, so a decoder continues from the padding.",
-        "Set tokenizer.padding_side = 'left'.",
-        "warning",
+    LogRule(
+        Problem(
+            "right-padding",
+            "prompt",
+            "Prompts are padded on the right, so a decoder continues from the padding.",
+            "Set tokenizer.padding_side = 'left'.",
+            "warning",
+        ),
+        "You are attempting to perform batched generation with padding_side='right'",
     ),
-    Signature("You are attempting to perform batched generation with padding_side='right'"),
-    Signature("right-padding was detected", rank=Rank.WARNING),
-)
-MISSING_ATTENTION_MASK = LogRule(
-    Problem(
-        "missing-attention-mask",
-        "prompt",
-        "generate() was called without an attention mask.",
-        "Tokenize with return_dict=True, and call model.generate(**inputs).",
-        "warning",
-    ),
-    Signature(
+    LogRule("right-padding", "right-padding was detected", rank=Rank.WARNING),
+    LogRule(
+        Problem(
+            "missing-attention-mask",
+            "prompt",
+            "generate() was called without an attention mask.",
+            "Tokenize with return_dict=True, and call model.generate(**inputs).",
+            "warning",
+        ),
         "The attention mask ** not set",
         "We strongly recommend passing in an `attention_mask`",
         caveat="This warning misleads: one unpadded prompt gets a correct mask, so it is not the "
         "cause of a crash. It matters once prompts are batched.",
         rank=Rank.WARNING,
     ),
-)
-UNPADDED_BATCH = LogRule(
-    Problem(
-        "unpadded-batch",
-        "prompt",
-        "Inputs of different lengths were batched without padding.",
-        "Call the tokenizer with padding=True and truncation=True.",
+    LogRule(
+        Problem(
+            "unpadded-batch",
+            "prompt",
+            "Inputs of different lengths were batched without padding.",
+            "Call the tokenizer with padding=True and truncation=True.",
+        ),
+        "Unable to create tensor, you should probably activate truncation and/or padding",
     ),
-    Signature("Unable to create tensor, you should probably activate truncation and/or padding"),
-)
-MISSING_IMAGE_TOKEN = LogRule(
-    "missing-image-token",
-    Signature(
+    LogRule(
+        "missing-image-token",
         "Image features and image tokens do not match",
         "Video features and video tokens do not match",
         "The number of image tokens is * while the number of image",
@@ -175,4 +166,4 @@ MISSING_IMAGE_TOKEN = LogRule(
         "Mismatch in `image` token count",
         "number of * placeholders * does not match",
     ),
-)
+]

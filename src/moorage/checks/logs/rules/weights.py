@@ -1,17 +1,18 @@
 """Damaged or absent weights, as transformers, safetensors, torch and llama.cpp report them."""
 
-from moorage.checks.logs.rule import LogRule, Rank, Signature
+from moorage.checks.logs.rule import LogRule, Rank
 
-LFS_POINTER = LogRule(
-    "lfs-pointer",
-    Signature(
+RULES = [
+    LogRule(
+        "lfs-pointer",
         "You seem to have cloned a repository without having git-lfs installed",
         "invalid load key, 'v'",
         "Unsupported operand 118",
         "invalid magic characters 'vers'",
         "version https://git-lfs.github.com/spec/v1",
     ),
-    Signature(
+    LogRule(
+        "lfs-pointer",
         "deserializing header: HeaderTooLarge",
         "deserializing header: header too large",
         "Error while deserializing: header too large",
@@ -19,10 +20,8 @@ LFS_POINTER = LogRule(
         caveat="No header is really too large: the file is not safetensors at all. A saved error "
         "page reads the same.",
     ),
-)
-TRUNCATED_WEIGHTS = LogRule(
-    "truncated-weights",
-    Signature(
+    LogRule(
+        "truncated-weights",
         "MetadataIncompleteBuffer",
         "incomplete metadata, file not fully covered",
         "Error while deserializing header: *",
@@ -42,15 +41,14 @@ TRUNCATED_WEIGHTS = LogRule(
         "INVALID_PROTOBUF",
         "Unable to open file (* file",
     ),
-    Signature(
+    LogRule(
+        "truncated-weights",
         "EOFError: Ran out of input",
         "BadZipFile: File is not a zip file",
         rank=Rank.LIKELY,
     ),
-)
-MISSING_SHARD = LogRule(
-    "missing-shard",
-    Signature(
+    LogRule(
+        "missing-shard",
         "No such file or directory: *00001-of-*",
         "No such file or directory: *-of-*.safetensors",
         "No such file or directory: *-of-*.bin",
@@ -58,10 +56,8 @@ MISSING_SHARD = LogRule(
         "does not appear to have files named *-of-*",
         "Can't find a checkpoint index",
     ),
-)
-MISSING_WEIGHTS = LogRule(
-    "missing-weights",
-    Signature(
+    LogRule(
+        "missing-weights",
         "no file named * found in directory",
         "no file named pytorch_model.bin",
         "no file named model.safetensors",
@@ -77,10 +73,8 @@ MISSING_WEIGHTS = LogRule(
         "Could not start backend: * does not exist",
         "there is a file for * weights",
     ),
-)
-WRONG_WEIGHT_FORMAT = LogRule(
-    "wrong-weight-format",
-    Signature(
+    LogRule(
+        "wrong-weight-format",
         "The safetensors archive passed at * does not contain the valid metadata",
         "Incompatible safetensors file. File metadata is not",
         "Unknown quantization type, got",
@@ -92,10 +86,8 @@ WRONG_WEIGHT_FORMAT = LogRule(
         "Unsupported model IR version",
         "GGUF model with architecture * is not supported yet",
     ),
-)
-UNINITIALISED_WEIGHTS = LogRule(
-    "uninitialised-weights",
-    Signature(
+    LogRule(
+        "uninitialised-weights",
         "Missing key(s) in state_dict",
         "Error(s) in loading state_dict for * Missing key(s) in state_dict",
         "weight * does not exist",
@@ -106,15 +98,14 @@ UNINITIALISED_WEIGHTS = LogRule(
         "cannot find tensor *",
         "check_tensor_dims: tensor * not found",
     ),
-    Signature(
+    LogRule(
+        "uninitialised-weights",
         "were not initialized from the model checkpoint",
         "newly initialized because missing from the checkpoint",
         rank=Rank.WARNING,
     ),
-)
-WEIGHT_SHAPE_MISMATCH = LogRule(
-    "weight-shape-mismatch",
-    Signature(
+    LogRule(
+        "weight-shape-mismatch",
         "size mismatch for *: copying a param",
         "Trying to set a tensor of shape ** in",
         "Unexpected key(s) in state_dict",
@@ -126,28 +117,25 @@ WEIGHT_SHAPE_MISMATCH = LogRule(
         "wrong number of tensors; expected",
         "doesn't match with shape of tensor",
     ),
-    Signature(
+    LogRule(
+        "weight-shape-mismatch",
         "KeyError: *layers.*.weight",
         "KeyError: *layers.*.qweight",
         "KeyError: 'lm_head",
         "Error(s) in loading state_dict for",
         rank=Rank.LIKELY,
     ),
-)
-EMPTY_TENSORS = LogRule(
-    "empty-tensors",
-    Signature("size mismatch for *: copying a param with shape torch.Size([0]) from checkpoint"),
-)
-UNSAFE_PICKLE = LogRule(
-    "unsafe-pickle",
-    Signature(
+    LogRule(
+        "empty-tensors",
+        "size mismatch for *: copying a param with shape torch.Size([0]) from checkpoint",
+    ),
+    LogRule(
+        "unsafe-pickle",
         "Weights only load failed",
         "Unsupported global: GLOBAL",
     ),
-)
-OLD_GGML_FORMAT = LogRule(
-    "old-ggml-format",
-    Signature(
+    LogRule(
+        "old-ggml-format",
         "invalid magic characters 'tjgg'",
         "invalid magic characters 'lmgg'",
         "invalid magic number 67676a74",
@@ -157,38 +145,28 @@ OLD_GGML_FORMAT = LogRule(
         "this format is no longer supported",
         "REMOVED, use Q4_0 with runtime repacking",
     ),
-)
-NOT_GGUF = LogRule(
-    "not-gguf",
-    Signature(
+    LogRule(
+        "not-gguf",
         "invalid magic characters",
         "invalid magic number",
         "invalid model file * (bad magic)",
         "failed to read magic",
         "GGUF magic invalid",
     ),
-)
-MISSING_GGUF_PART = LogRule(
-    "missing-gguf-part",
-    Signature(
+    LogRule(
+        "missing-gguf-part",
         "failed to load GGUF split from",
         "illegal split file",
         "invalid split count",
     ),
-)
-PROJECTOR_MISMATCH = LogRule(
-    "projector-mismatch", Signature("mismatch between text model ** and mmproj")
-)
-WRONG_GGUF_ROLE = LogRule(
-    "wrong-gguf-role",
-    Signature(
+    LogRule("projector-mismatch", "mismatch between text model ** and mmproj"),
+    LogRule(
+        "wrong-gguf-role",
         "CLIP cannot be used as main model",
         "unknown model architecture: 'clip'",
     ),
-)
-LOAD_FAILED = LogRule(
-    "load-failed",
-    Signature(
+    LogRule(
+        "load-failed",
         "Could not load model * with any of the following classes",
         fix="Run `moorage check` on the archive, or call the model class's from_pretrained on the "
         "folder to see the real exception.",
@@ -197,7 +175,8 @@ LOAD_FAILED = LogRule(
         "pipeline(), your script was not in effect.",
         rank=Rank.LIKELY,
     ),
-    Signature(
+    LogRule(
+        "load-failed",
         "error loading model: *",
         "Failed to load model from file",
         "llama_model_load_from_file_impl: failed to load model",
@@ -208,4 +187,4 @@ LOAD_FAILED = LogRule(
         "the reason.",
         rank=Rank.LIKELY,
     ),
-)
+]

@@ -39,7 +39,7 @@ from moorage.planning.plan import GgufPlan, Plan
 from moorage.tables import endpoint as remote
 from moorage.tables.files import write_table
 from moorage.tables.job import BatchJob, InputRow, RowResult
-from moorage.tables.journal import job_settings, model_settings, open_journal
+from moorage.tables.journal import model_settings, open_journal
 from moorage.tables.runner import BatchRunner, Progress, RowProcessor
 from moorage.tables.scheduler import process_rows
 from moorage.tables.table import DataFrameTable, Row, with_unique_names
@@ -151,7 +151,7 @@ def batch(
     with ExitStack() as stack:
         journal = journal or Path(stack.enter_context(tempfile.TemporaryDirectory()), "journal")
         results = stack.enter_context(open_journal(journal))
-        if changes := results.begin(job_settings(job) | backend.settings, restart=restart):
+        if changes := results.begin(job, backend.settings, restart=restart):
             log.info("Every row is asked again, as this has changed: %s.", ", ".join(changes))
         runner = BatchRunner(table, job, backend.task, results, limit)
         runner.run(backend.processor, on_progress)

@@ -3,9 +3,10 @@
 import json
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -54,7 +55,7 @@ def batch(
     """Ask a model about every row of a file. Run it again to go on after an interruption."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with RowProgress() as show:
+        with _progress_display() as show:
             result = moorage.batch(
                 model,
                 table,
@@ -97,38 +98,35 @@ def _parameter(given: str) -> tuple[str, Any]:
     return name.strip(), value
 
 
-class RowProgress:
-    """Shows a progress bar on a terminal, and writes a line now and then to a log."""
+@contextmanager
+def _progress_display() -> Iterator[Callable[["Progress"], None]]:
+    """Show a progress bar on a terminal, or write a line now and then to a log."""
+    # Imported here, so that the other commands start quickly.
+    from rich import progress
+    from rich.console import Console
 
-    def __init__(self) -> None:
-        # Imported here, so that the other commands start quickly.
-        from rich import progress
-        from rich.console import Console
+    console = Console(stderr=True)
+    columns = progress.BarColumn(), progress.TextColumn("{task.description}")
+    bar = progress.Progress(*columns, console=console, transient=True)
+    task, due = bar.add_task(""), 0.0
 
-        self._console = Console(stderr=True)
-        columns = progress.BarColumn(), progress.TextColumn("{task.description}")
-        self._bar = progress.Progress(*columns, console=self._console, transient=True)
-        self._task = self._bar.add_task("")
-        self._next = 0.0
-
-    def __call__(self, state: "Progress") -> None:
-        if time.monotonic() < self._next and state.done < state.total:
+    def show(state: "Progress") -> None:
+        nonlocal due
+        if time.monotonic() < due and state.done < state.total:
             return
         left = timedelta(seconds=round((state.total - state.done) / state.rows_per_second))
         speed = f"{state.rows_per_second:,.1f} rows/s"
         if state.tokens_per_second:
             speed += f", {state.tokens_per_second:,.0f} tokens/s"
         text = f"{state.done:,} of {state.total:,} rows, {speed}, {left} left"
-        terminal = self._console.is_terminal
-        self._next = time.monotonic() + (_BAR_SECONDS if terminal else _LINE_SECONDS)
-        if terminal:
-            self._bar.start()
-            self._bar.update(self._task, completed=state.done, total=state.total, description=text)
+        due = time.monotonic() + (_BAR_SECONDS if console.is_terminal else _LINE_SECONDS)
+        if console.is_terminal:
+            bar.start()
+            bar.update(task, completed=state.done, total=state.total, description=text)
         else:
-            self._console.out(f"moorage: {text}", highlight=False)
+            console.out(f"moorage: {text}", highlight=False)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._bar.live.stop()
+    try:
+        yield show
+    finally:
+        bar.live.stop()

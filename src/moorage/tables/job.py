@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -11,8 +11,7 @@ from typing import Any, Literal
 from moorage.catalog.tasks import Task
 from moorage.core.findings import Finding
 from moorage.tables.formats.cells import ErrorValue
-from moorage.tables.formats.delimited import row_fault
-from moorage.tables.table import AddedColumn, Row, find_column
+from moorage.tables.table import AddedColumn, find_column
 
 _KINDS: dict[str, Any] = {"string": "text", **{k: k for k in ("integer", "number", "boolean")}}
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -76,12 +75,6 @@ class BatchJob:
 
     def column_indices(self, columns: Sequence[str]) -> dict[str, int]:
         return {name: find_column(name, columns) for name in self.input_columns}
-
-    def input_rows(self, columns: Sequence[str], records: Iterator[Row]) -> Iterator[InputRow]:
-        indices = self.column_indices(columns).items()
-        for number, cells in enumerate(records, 1):
-            used = {name: cells[index] for name, index in indices}
-            yield InputRow(number, used, row_fault(cells))
 
     def row_seed(self, row: InputRow) -> int:
         """This depends only on the row, so a resumed or distributed run samples alike."""

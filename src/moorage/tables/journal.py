@@ -57,13 +57,17 @@ class Journal:
         self._database = database
         self._disposable = False
 
-    def begin(self, settings: Mapping[str, Any], *, restart: bool) -> list[str]:
+    def begin(self, job: BatchJob, model: Mapping[str, Any], *, restart: bool) -> list[str]:
         """Start or resume. If a finished run's results are dropped, return the changed settings."""
+        settings = {**asdict(job), **model}
+        del settings["folder"]
         execute, now = self._database.execute, json.loads(json.dumps(settings))
         stored, written = execute("SELECT settings, written FROM run").fetchone() or ("{}", True)
         before = json.loads(stored)
         changes = [name for name in before | now if before.get(name) != now.get(name)]
-        raised_limits = bool(changes) and _only_raises_limits(before, now)
+        # Adding --truncate or raising --max-new-tokens leaves every uncut result valid.
+        old, new = (each.get("max_new_tokens") or DEFAULT_NEW_TOKENS for each in (before, now))
+        raised_limits = changes and set(changes) <= {"truncate", "max_new_tokens"} and new >= old
         changes = [] if raised_limits else changes
         (rows,) = execute("SELECT count(*) FROM rows WHERE NOT failed").fetchone()
         if changes and rows and not (written or restart):
@@ -152,17 +156,6 @@ def row_digest(job: BatchJob, task: Task, row: InputRow) -> bytes:
 
 def _digest(value: object) -> bytes:
     return hashlib.blake2b(ascii(value).encode(), digest_size=12).digest()
-
-
-def job_settings(job: BatchJob) -> dict[str, Any]:
-    return {name: value for name, value in asdict(job).items() if name != "folder"}
-
-
-def _only_raises_limits(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Adding --truncate or raising --max-new-tokens leaves every uncut result valid."""
-    changes = {name for name in (*before, *now) if before.get(name) != now.get(name)}
-    old, new = (each.get("max_new_tokens") or DEFAULT_NEW_TOKENS for each in (before, now))
-    return changes <= {"truncate", "max_new_tokens"} and bool(new >= old)
 
 
 def model_settings(model: Model | GgufModel, options: ModelOptions) -> dict[str, Any]:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, tee
+from itertools import islice
 
 from moorage.catalog.problems.batching import INPUT_CHANGED
 from moorage.catalog.tasks import Task
+from moorage.tables.formats.delimited import row_fault
 from moorage.tables.job import BatchJob, InputRow, RowResult
 from moorage.tables.journal import Journal, row_digest
 from moorage.tables.table import AddedColumn, Row, Table
@@ -68,8 +69,7 @@ class BatchRunner:
 
     def output_rows(self, added: Sequence[AddedColumn]) -> Iterator[Row]:
         """Yield each row with its result appended, and count the results."""
-        records, again = tee(self._records())
-        for cells, row in zip(records, self._input_rows(again), strict=True):
+        for cells, row in self._rows():
             result = self._journal.result(row.number, self._digest(row))
             if result is None:
                 raise INPUT_CHANGED.error(row=row.number)
@@ -86,7 +86,7 @@ class BatchRunner:
     def _count_rows(self) -> None:
         """This reads the whole input, so a damaged file is reported before the model loads."""
         journalled = 0
-        for row in self._input_rows(self._records()):
+        for _, row in self._rows():
             self.total += 1
             if (stored := self._journal.digest(row.number)) is not None:
                 journalled += 1
@@ -99,13 +99,14 @@ class BatchRunner:
     def _pending_rows(self) -> Iterator[InputRow]:
         # The first row is taken once the model has loaded, so loading is not in the speeds.
         self._started = time.monotonic()
-        for row in self._input_rows(self._records()):
+        for _, row in self._rows():
             stored = self._journal.digest(row.number)
             if stored is None or not self._digest(row).startswith(stored):
                 yield row
 
-    def _records(self) -> Iterator[Row]:
-        return islice(self._table.rows(), self._limit)
-
-    def _input_rows(self, records: Iterator[Row]) -> Iterator[InputRow]:
-        return self._job.input_rows(self._table.columns, records)
+    def _rows(self) -> Iterator[tuple[Row, InputRow]]:
+        """Yield all cells of each row, and the part of them that the job uses."""
+        indices = self._job.column_indices(self._table.columns)
+        for number, cells in enumerate(islice(self._table.rows(), self._limit), 1):
+            used = {name: cells[index] for name, index in indices.items()}
+            yield cells, InputRow(number, used, row_fault(cells))

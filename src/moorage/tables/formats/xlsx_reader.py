@@ -31,6 +31,7 @@ from openpyxl.styles.numbers import (
 from openpyxl.styles.stylesheet import apply_stylesheet
 from openpyxl.utils.cell import column_index_from_string
 from openpyxl.utils.datetime import from_excel, from_ISO8601
+from openpyxl.utils.escape import unescape
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from moorage.catalog.problems.table_files import (
@@ -58,7 +59,6 @@ from moorage.tables.formats.header import (
 from moorage.tables.table import Row, column_key
 
 _NAMESPACE = f"{{{SHEET_MAIN_NS}}}"
-_ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
 _PARSE_ERRORS = (BadZipFile, zlib.error, EOFError, ParseError, LookupError, ValueError, TypeError)
 # In formats such as 000, 00000-0000 or \(000\)\ 000\-0000, leading zeros are part of the value.
 _DIGITS_AND_LITERALS = re.compile(r'(?:0|[-() ]|\\.|"[^"]*")+')
@@ -185,8 +185,8 @@ def _text(item: Element) -> str:
 def _unescaped(text: str) -> str:
     if "_x" not in text:
         return text
-    units = _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text)
-    return units.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    # An emoji is escaped as two surrogates, which this joins.
+    return unescape(text).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def _with_format(number: int | float, number_format: str) -> Any:

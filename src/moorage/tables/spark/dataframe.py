@@ -19,19 +19,16 @@ def with_results(
     frame: Any, config: ExecutorConfig, added: Sequence[AddedColumn], id_index: int | None
 ) -> Any:
     from pyspark.sql import types
+    from pyspark.sql.pandas.types import from_arrow_type
 
-    kinds = {
-        "integer": types.LongType(),
-        "number": types.DoubleType(),
-        "boolean": types.BooleanType(),
-        "vector": types.ArrayType(types.DoubleType()),
-    }
+    from moorage.tables.formats.parquet import ARROW_TYPES
+
     columns = list(frame.columns)
     indices = config.job.column_indices(columns)
     # `mapInArrow` looks columns up by name, and fails on one that repeats or has a dot.
     plain = frame.toDF(*(f"given_{index}" for index in range(len(columns))))
     added_fields = [
-        types.StructField(f"added_{index}", kinds.get(column.kind, types.StringType()))
+        types.StructField(f"added_{index}", from_arrow_type(ARROW_TYPES[column.kind]))
         for index, column in enumerate(added)
     ]
     answered = plain.mapInArrow(

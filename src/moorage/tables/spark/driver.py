@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import uuid
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
@@ -64,13 +64,13 @@ def _process_on_spark(
     master: str, config: ExecutorConfig, rows: Iterator[InputRow], count: int
 ) -> Generator[tuple[InputRow, RowResult]]:
     """Each partition is a Spark job of its own, so its results do not wait for the others."""
-    in_flight: dict[Future[list[RowResult] | Finding], list[InputRow]] = {}
+    in_flight: dict[Future[list[RowResult]], list[InputRow]] = {}
     with _spark_context(master) as context, ThreadPoolExecutor(_MAX_PARTITIONS + 1) as threads:
         log.info("Sending the rows to Spark on %s, as %s.", master, context.applicationId)
         try:
             while True:
                 # On the main thread, Ctrl-C during a py4j call gives a traceback or a lost JVM.
-                cores = threads.submit(_cores, context).result()
+                cores = threads.submit(_call_spark, lambda: context.defaultParallelism).result()
                 max_partitions = min(_PARTITIONS_PER_CORE * cores, _MAX_PARTITIONS)
                 row_count = min(
                     math.ceil(count / max_partitions), _BATCHES_PER_PARTITION * config.concurrency
@@ -83,19 +83,12 @@ def _process_on_spark(
                     return
                 done = wait(in_flight, _POLL_SECONDS, FIRST_COMPLETED).done
                 # Failures come last, so that the finished rows reach the journal.
-                for future in sorted(done, key=_has_failed):
-                    yield from zip(in_flight.pop(future), _results_of(future), strict=True)
+                for future in sorted(done, key=lambda future: future.exception() is not None):
+                    yield from zip(in_flight.pop(future), future.result(), strict=True)
         finally:
             # This is repeated, because a thread may not have submitted its job yet.
             while wait(in_flight, 0.2).not_done:
                 context.cancelJobGroup(config.model_id)
-
-
-def _cores(context: Any) -> int:
-    try:
-        return int(context.defaultParallelism)
-    except Exception as error:
-        raise _job_failure(error) from error
 
 
 def _next_partition(rows: Iterator[InputRow], row_count: int) -> list[InputRow]:
@@ -108,10 +101,14 @@ def _next_partition(rows: Iterator[InputRow], row_count: int) -> list[InputRow]:
     return partition
 
 
-def _run_job(context: Any, config: ExecutorConfig, partition: list[InputRow]) -> Any:
+def _run_job(context: Any, config: ExecutorConfig, partition: list[InputRow]) -> list[RowResult]:
     description = f"Rows {partition[0].number} to {partition[-1].number}"
-    context.setJobGroup(config.model_id, description, interruptOnCancel=True)
-    return context.parallelize([partition], 1).map(partial(_task, config)).collect()[0]
+    _call_spark(lambda: context.setJobGroup(config.model_id, description, interruptOnCancel=True))
+    task = partial(_task, config)
+    (results,) = _call_spark(lambda: context.parallelize([partition], 1).map(task).collect())
+    if isinstance(results, Finding):
+        raise MoorageError(results)
+    return list(results)
 
 
 def _task(config: ExecutorConfig, partition: list[InputRow]) -> list[RowResult] | Finding:
@@ -120,18 +117,6 @@ def _task(config: ExecutorConfig, partition: list[InputRow]) -> list[RowResult] 
         return list(remote_results(config, partition))
     except MoorageError as error:
         return error.finding
-
-
-def _has_failed(future: Future[list[RowResult] | Finding]) -> bool:
-    return future.exception() is not None or isinstance(future.result(), Finding)
-
-
-def _results_of(future: Future[list[RowResult] | Finding]) -> list[RowResult]:
-    if error := future.exception():
-        raise _job_failure(error) from error
-    if isinstance(returned := future.result(), Finding):
-        raise MoorageError(returned)
-    return returned
 
 
 def _require_spark(master: str) -> None:
@@ -185,10 +170,13 @@ def _start_context(master: str) -> Any:
     return context
 
 
-def _job_failure(error: BaseException) -> MoorageError:
-    hint = "Check that the master is running, and read the executors' logs."
-    hint = _PYTHON_HINT if _WRONG_PYTHON.search(str(error)) else hint
-    return SPARK_JOB_FAILED.error(cause=_root_cause(error), hint=hint)
+def _call_spark(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except Exception as error:
+        hint = "Check that the master is running, and read the executors' logs."
+        hint = _PYTHON_HINT if _WRONG_PYTHON.search(str(error)) else hint
+        raise SPARK_JOB_FAILED.error(cause=_root_cause(error), hint=hint) from error
 
 
 def _root_cause(error: BaseException) -> str:

@@ -108,16 +108,11 @@ def _connect() -> Connection:
         with suppress(FileNotFoundError, ConnectionRefusedError):
             return Client(str(socket))
         command = "moorage.tables.spark.engine_server", socket, executor.pid, daemon.pid
-        started = started or start_if_vacant(
-            folder, command, subprocess.DEVNULL, _environment_of(executor, gpus)
-        )
+        # The variables of another user's process cannot be read, and are then an empty string.
+        facts = executor.as_dict(["cmdline", "environ"], ad_value="")
+        environment = engine_environment(facts["cmdline"], dict(facts["environ"]), gpus)
+        started = started or start_if_vacant(folder, command, subprocess.DEVNULL, environment)
         if started and (status := started.poll()) is not None:
             # Spark retries the task after this, whereas a `MoorageError` would end the run.
             raise ChildProcessError(explain_exit(status).message)
         time.sleep(_POLL_SECONDS)
-
-
-def _environment_of(executor: psutil.Process, gpus: Sequence[str]) -> dict[str, str]:
-    # The variables of another user's process cannot be read, and are then an empty string.
-    facts = executor.as_dict(["cmdline", "environ"], ad_value="")
-    return engine_environment(facts["cmdline"], dict(facts["environ"]), gpus)

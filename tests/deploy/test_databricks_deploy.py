@@ -48,7 +48,7 @@ def workspace(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("DATABRICKS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.setattr(endpoint, "POLL_SECONDS", 0)
-    monkeypatch.setattr("moorage.targets.databricks.invoke.PAUSES", (0, 0))
+    monkeypatch.setattr(endpoint, "PAUSES", (0, 0))
     monkeypatch.chdir(tmp_path)
     with fake_workspace(tmp_path / "workspace", canned) as fake:
         profiles = {"test": TOKEN, "expired": "old"}.items()

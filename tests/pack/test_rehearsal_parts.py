@@ -14,9 +14,8 @@ from moorage.catalog.instances import find_instance
 from moorage.catalog.tasks import get_task
 from moorage.checks.context import CheckContext, Deployment
 from moorage.core.options import ModelOptions
-from moorage.targets.answers import answer_faults
 from moorage.targets.base import get_target
-from moorage.targets.payloads import RequestBody
+from moorage.targets.payloads import RequestBody, answer_faults
 from moorage.targets.rehearsal.diagnosis import failure_causes, too_large, too_slow
 from moorage.targets.rehearsal.environment import OWN_PYTHON, RequirementSet, build
 from moorage.targets.rehearsal.launch import (

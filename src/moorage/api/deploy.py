@@ -29,7 +29,6 @@ from moorage.checks.hosting import hooks_of, task_of
 from moorage.checks.run import run_rules
 from moorage.core.findings import MoorageError, StatusError
 from moorage.core.options import ModelOptions
-from moorage.targets.answers import answer_faults
 from moorage.targets.base import get_target
 from moorage.targets.deployment import (
     DeploymentClient,
@@ -39,7 +38,7 @@ from moorage.targets.deployment import (
     redact_variables,
 )
 from moorage.targets.packing.model_files import PackConfig
-from moorage.targets.payloads import RequestBody, SampleBodies, given_body, json_body
+from moorage.targets.payloads import RequestBody, SampleBodies, answer_faults, given_body, json_body
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,9 @@ from moorage.api.options import PathLike, flag, invalid_option
 from moorage.api.run import Answer, file_or_url
 from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.catalog.tasks import find_task
-from moorage.targets.answers import parsed, read_answer
 from moorage.targets.base import get_target
 from moorage.targets.deployment import DeploymentClient, Status
-from moorage.targets.payloads import given_body, json_body, prompt_body
+from moorage.targets.payloads import given_body, json_body, parsed, prompt_body, read_answer
 
 
 def invoke(

@@ -27,9 +27,8 @@ from moorage.checks.run import run_rules
 from moorage.core.findings import MoorageError, Severity
 from moorage.core.options import ModelOptions
 from moorage.core.wording import choices
-from moorage.targets.answers import answer_faults, parsed
 from moorage.targets.base import Target, get_target
-from moorage.targets.payloads import RequestBody, given_body
+from moorage.targets.payloads import RequestBody, answer_faults, given_body, parsed
 from moorage.targets.rehearsal import diagnosis
 from moorage.targets.rehearsal.launch import LaunchSpec, RehearsalConfig, port_for, run_server
 from moorage.targets.rehearsal.sandbox import NOT_ISOLATED, Sandbox

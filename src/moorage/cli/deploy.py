@@ -1,14 +1,23 @@
-"""`moorage deploy`."""
+"""`moorage deploy`, `invoke`, `status`, `logs` and `delete`."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import moorage
-from moorage.cli import endpoints, reports
+from moorage.cli import reports
 from moorage.cli.model_options import with_model_options
+
+if TYPE_CHECKING:
+    from moorage.targets.deployment import Status
+
+Name = Annotated[str, typer.Argument(help="The endpoint's name.")]
+Target = Annotated[str, typer.Option(help=reports.TARGET_HELP)]
+Region = Annotated[str | None, typer.Option(help="AWS's region, if not the profile's.")]
+Profile = Annotated[str | None, typer.Option(help="A profile of AWS's or Databricks' config.")]
 
 
 def _sagemaker(text: str, *names: str) -> Any:
@@ -22,7 +31,7 @@ def _databricks(text: str, *names: str) -> Any:
 @with_model_options
 def deploy(
     model: Annotated[str, typer.Argument(help="A model, or a package that `pack` made.")],
-    target: endpoints.Target,
+    target: Target,
     name: Annotated[str, typer.Option(help="The endpoint's name.")],
     instance: reports.Instance = None,
     env: reports.Env = None,
@@ -31,8 +40,8 @@ def deploy(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and call nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before spending.")] = False,
     as_json: reports.AsJson = False,
-    profile: endpoints.Profile = None,
-    region: endpoints.Region = None,
+    profile: Profile = None,
+    region: Region = None,
     role: Annotated[str | None, _sagemaker("The ARN of the execution role.")] = None,
     bucket: Annotated[str | None, _sagemaker("Else sagemaker-REGION-ACCOUNT.")] = None,
     mode: Annotated[str | None, _sagemaker("realtime, serverless or async.")] = None,
@@ -56,10 +65,78 @@ def deploy(
     if as_json:
         typer.echo(json.dumps(asdict(deployed), indent=2))
     elif deployed.status:
-        endpoints.print_status(deployed.status)
+        _print_status(deployed.status)
         typer.echo(
             f"{'Ask it' if deployed.changed else 'Nothing changed. Ask it'}: {deployed.request}"
         )
     else:
         calls = (f"Would call {call['service']} {call['operation']}" for call in deployed.calls)
         typer.echo("\n".join([*deployed.plan, *dict.fromkeys(calls)]))
+
+
+def invoke(
+    name: Name,
+    target: Target,
+    prompt: Annotated[str, typer.Argument(help="The question or the text.")] = "",
+    image: Annotated[str | None, typer.Option(metavar="FILE|URL", help="A picture.")] = None,
+    payload: reports.Payload = None,
+    region: Region = None,
+    profile: Profile = None,
+) -> None:
+    """Print an endpoint's answer to one request."""
+    written = []
+
+    def show(text: str) -> None:
+        written.append(text)
+        print(text, end="", flush=True)
+
+    asked = {"image": image, "payload": payload, "region": region, "profile": profile}
+    answer = moorage.invoke(name, prompt, target=target, on_text=show, **asked)
+    print("" if written else answer.text)
+
+
+def status(
+    name: Name,
+    target: Target,
+    region: Region = None,
+    profile: Profile = None,
+    as_json: reports.AsJson = False,
+) -> None:
+    """Show an endpoint's state, version and cost."""
+    found = moorage.status(name, target=target, region=region, profile=profile)
+    if as_json:
+        typer.echo(json.dumps(asdict(found), indent=2))
+    else:
+        _print_status(found)
+
+
+def logs(
+    name: Name,
+    target: Target,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
+    region: Region = None,
+    profile: Profile = None,
+) -> None:
+    """Print an endpoint's recent log."""
+    with suppress(KeyboardInterrupt):
+        for line in moorage.logs(
+            name, target=target, follow=follow, region=region, profile=profile
+        ):
+            typer.echo(line)
+
+
+def delete(name: Name, target: Target, region: Region = None, profile: Profile = None) -> None:
+    """Remove an endpoint, and all else that `deploy` created for it."""
+    removed = moorage.delete(name, target=target, region=region, profile=profile)
+    typer.echo("\n".join(f"Deleted {what}" for what in removed) or f"Nothing of {name} is left.")
+
+
+def _print_status(found: "Status") -> None:
+    facts = {
+        found.name: found.state,
+        "Version": found.version,
+        "Instance": found.instance and f"{found.count or 1} x {found.instance}",
+        "Cost": f"about ${found.hourly_cost:.2f} an hour" if found.hourly_cost else "not known",
+        "Last failure": found.reason,
+    }
+    typer.echo("\n".join(f"{label}: {value}" for label, value in facts.items() if value))

@@ -10,8 +10,7 @@ import typer
 from moorage.catalog.problems.running import INTERNAL_ERROR
 from moorage.cli.batch import batch
 from moorage.cli.check import check
-from moorage.cli.deploy import deploy
-from moorage.cli.endpoints import delete, invoke, logs, status
+from moorage.cli.deploy import delete, deploy, invoke, logs, status
 from moorage.cli.explain import explain
 from moorage.cli.pack import pack
 from moorage.cli.rehearse import rehearse

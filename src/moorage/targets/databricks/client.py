@@ -15,8 +15,12 @@ from moorage.core.findings import Finding, MoorageError, StatusError
 from moorage.engines.vllm.spec import SPEC as VLLM
 from moorage.targets.base import asks_for
 from moorage.targets.databricks import resources
-from moorage.targets.databricks.endpoint import ENDPOINTS, EndpointState, ServingEndpoint, as_input
-from moorage.targets.databricks.invoke import send
+from moorage.targets.databricks.endpoint import (
+    ENDPOINTS,
+    EndpointState,
+    ServingEndpoint,
+    send,
+)
 from moorage.targets.databricks.registry import ModelRegistry
 from moorage.targets.databricks.workspace import Json, Workspace
 from moorage.targets.deployment import (
@@ -32,6 +36,8 @@ from moorage.targets.deployment import (
     propose_instance,
     rollback_on_failure,
 )
+
+_OUTPUT_ONLY = ("state", "creator", "creation_timestamp", "foundation_model")
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +78,6 @@ class DatabricksClient(DeploymentClient):
     def deploy(
         self, spec: DeploymentSpec, artifact: ModelArtifact, smoke_test: Callable[[], None]
     ) -> bool:
-        resources.require_valid(spec)
         endpoint = ServingEndpoint(self._workspace, spec.name)
         registry = ModelRegistry(self._workspace, spec.name)
         awaited = []
@@ -168,7 +173,7 @@ def _last_verified(state: EndpointState, entity: Json, registry: ModelRegistry) 
     """The entity to roll back to. It is not the live one if a run ended before its smoke test."""
     if not state.live:
         return None
-    live = as_input(state.live[0])
+    live = {key: value for key, value in state.live[0].items() if key not in _OUTPUT_ONLY}
     if VERIFIED_TAG not in state.tags:
         # It may be in use all the same, unless this run only finishes its first deployment.
         return live if state.ready and not state.has(entity) else None

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import httpx
 
@@ -62,7 +62,8 @@ class SharedEngine:
         for _ in range(_ATTEMPTS - 1):
             with suppress(httpx.TransportError):
                 response = client.send(request, stream=True)
-                if response.status_code != 503 or _problem(response) != NOT_READY.code:
+                error = json.loads(response.read()) if response.status_code == 503 else {}
+                if error.get("problem") != NOT_READY.code:
                     return response
             self.wait_until_ready()
         return client.send(request, stream=True)
@@ -86,7 +87,3 @@ class SharedEngine:
             # A notebook that drops the model gets its memory back.
             weakref.finalize(self, process.terminate)
         return process
-
-
-def _problem(response: httpx.Response) -> Any:
-    return json.loads(response.read()).get("problem")

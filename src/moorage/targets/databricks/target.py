@@ -12,7 +12,7 @@ from moorage.catalog.tasks import Task, find_task
 from moorage.core.options import ModelOptions
 from moorage.engines.vllm.spec import SPEC as VLLM
 from moorage.targets.base import Target, asks_for
-from moorage.targets.packing.contents import Files, PackageContents, is_archive, own_code, under
+from moorage.targets.packing.contents import PackageContents, is_archive, own_code, under
 from moorage.targets.packing.requirements import (
     PYTHON,
     as_file,
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from moorage.targets.deployment import DeploymentClient
     from moorage.targets.rehearsal.launch import LaunchSpec, RehearsalConfig
 
-# Databricks publishes this limit on a request, and none on start-up.
-REQUEST_SECONDS = 597
 OLDEST_MLFLOW = "2.20.1"
 
 # MLflow 2.20 cannot check strings under pandas 3.
@@ -37,7 +35,8 @@ _LEFT_TO_MLFLOW = ("opentelemetry-api", "packaging", "protobuf")
 
 class DatabricksTarget(Target):
     name = DATABRICKS.name
-    request_timeout = REQUEST_SECONDS
+    # Databricks publishes no limit on start-up.
+    request_timeout: int = 597
     default_instance = "CPU"
     deploy_options = ("profile", "uc_model", "workload_size", "scale_to_zero")
 
@@ -57,9 +56,14 @@ class DatabricksTarget(Target):
         if model.manifest.has_script or not model.manifest.task:
             raise SCRIPT_NOT_PORTABLE.error()
         files = under("data", model.files) | under("code", own_code())
-        requirements = _requirements(model.manifest)
+        lines = package_requirements(model.manifest, with_torch=True)
+        pinned = (line for line in lines if line.partition("==")[0] not in _LEFT_TO_MLFLOW)
+        # What is compiled where the image is built may not run where it is served.
+        requirements = ["--only-binary=:all:", *_FOR_MLFLOW, *pinned]
         if bundle_wheels:
-            wheels = _wheels(requirements, scratch)
+            # The lock adds all that MLflow needs.
+            (listed := scratch / "wheels.txt").write_bytes(as_file(requirements))
+            wheels = download_wheels(lock(listed, (), (), scratch), scratch, scratch)
             files, requirements = files | wheels, list(wheels)
         conda = [f"python={PYTHON}", "pip", {"pip": requirements}]
         descriptions = {
@@ -109,28 +113,12 @@ def _description(task: Task) -> dict[str, Any]:
     }
 
 
-def _requirements(manifest: Manifest) -> list[str]:
-    lines = package_requirements(manifest, with_torch=True)
-    pinned = (line for line in lines if line.partition("==")[0] not in _LEFT_TO_MLFLOW)
-    # What is compiled where the image is built may not run where it is served.
-    return ["--only-binary=:all:", *_FOR_MLFLOW, *pinned]
-
-
-def _wheels(requirements: list[str], scratch: Path) -> Files:
-    """They include all that MLflow needs, and lie in the folder that its own bundles use."""
-    (listed := scratch / "wheels.txt").write_text("\n".join(requirements), "utf-8")
-    return download_wheels(lock(listed, (), (), scratch), scratch, scratch)
-
-
 def _moved_into_data(manifest: Manifest) -> Manifest:
-    def moved(path: str) -> str:
-        return str(PurePosixPath("data", path))
-
     return replace(
         manifest,
-        model=moved(manifest.model),
-        adapters={name: moved(path) for name, path in manifest.adapters.items()},
-        mmproj=manifest.mmproj and moved(manifest.mmproj),
+        model=str(PurePosixPath("data", manifest.model)),
+        adapters={name: f"data/{path}" for name, path in manifest.adapters.items()},
+        mmproj=manifest.mmproj and f"data/{manifest.mmproj}",
     )
 
 

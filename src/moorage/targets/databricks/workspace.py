@@ -74,16 +74,12 @@ class Workspace:
         mlflow = _imported("mlflow", "mlflow-skinny")
         # MLflow reads a signature with it, and the skinny one does not bring it.
         _imported("pandas", "pandas")
-        logging.getLogger(_STORE_LOGGER).addFilter(_is_not_about_a_run)
+        # A package comes from no run, which MLflow warns of.
+        logging.getLogger(_STORE_LOGGER).addFilter(lambda r: "No run link" not in r.getMessage())
         # Without a tracking URI it would make a store in the working directory.
         return mlflow.MlflowClient(
             tracking_uri=f"databricks{profile}", registry_uri=f"databricks-uc{profile}"
         )
-
-
-def _is_not_about_a_run(record: logging.LogRecord) -> bool:
-    """A package comes from no run, which MLflow warns of."""
-    return "No run link" not in record.getMessage()
 
 
 def _imported(module: str, package: str) -> Any:

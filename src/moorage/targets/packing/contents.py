@@ -53,20 +53,17 @@ def is_archive(output: Path) -> bool:
     return output.name.endswith((".tar.gz", ".tgz"))
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every file but the hidden ones, through links, except those that form a cycle."""
-    above = (*above, folder.resolve())
+def files_in(folder: Path, above: tuple[Path, ...] = ()) -> dict[str, Path]:
+    """Every file but the hidden ones. Links are followed, unless they lead to a folder `above`."""
+    above, files = (*above, folder.resolve()), {}
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name in ("__pycache__", "__MACOSX"):
             continue
         if path.is_dir() and path.resolve() not in above:
-            yield from _walk(path, above)
+            files |= {f"{path.name}/{name}": file for name, file in files_in(path, above).items()}
         elif path.is_file():
-            yield path
-
-
-def files_in(folder: Path) -> dict[str, Path]:
-    return {path.relative_to(folder).as_posix(): path for path in _walk(folder)}
+            files[path.name] = path
+    return files
 
 
 def under(folder: str, files: Mapping[str, Path | bytes]) -> Files:

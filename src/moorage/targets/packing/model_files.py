@@ -155,16 +155,11 @@ def _gguf(plan: GgufPlan, manifest: Manifest) -> PackageContents:
     files: Files = {**parts, **{adapters[name]: path for name, path in model.adapters.items()}}
     if model.projector:
         files["mmproj.gguf"] = model.projector
-    return PackageContents(
-        files,
-        replace(
-            manifest,
-            model=next(iter(parts)),
-            adapters=adapters,
-            default_adapter=model.default_adapter,
-            mmproj="mmproj.gguf" if model.projector else None,
-        ),
+        manifest = replace(manifest, mmproj="mmproj.gguf")
+    manifest = replace(
+        manifest, model=next(iter(parts)), adapters=adapters, default_adapter=model.default_adapter
     )
+    return PackageContents(files, manifest)
 
 
 def _checkpoint(
@@ -195,34 +190,23 @@ def _checkpoint(
     to_merge = None if reason else model.adapters[0]
     derived = convert_weights(files, to_merge, scratch, config.output)
     files, repairs = derived.files, [*repairs, *derived.repairs]
+    if derived.merged:
+        files = _with_tokenizer_of(model.adapters[0], model, files)
+    elif adapters := {a.name: f"adapters/{_folder_name(a.name)}" for a in model.adapters}:
+        for adapter in model.adapters:
+            files |= under(adapters[adapter.name], _adapter_files(adapter, model))
+        reason = reason or derived.refusal
+        repairs.append(f"Kept {some(adapters)} apart from the weights: {reason}.")
+        manifest = replace(manifest, adapters=adapters, default_adapter=model.default_adapter)
     manifest = replace(
         manifest,
         derived_from=derived.origin,
         derived=derived.names,
         merged=derived.merged,
         prequantised="bitsandbytes" in str(model.config.get("quantization_config")),
+        repairs=tuple(repairs),
     )
-    if derived.merged:
-        return PackageContents(
-            _with_tokenizer_of(model.adapters[0], model, files),
-            replace(manifest, repairs=tuple(repairs)),
-        )
-    adapters = {a.name: f"adapters/{_folder_name(a.name)}" for a in model.adapters}
-    for adapter in model.adapters:
-        files |= under(adapters[adapter.name], _adapter_files(adapter, model))
-    if adapters:
-        repairs.append(
-            f"Kept {some(adapters)} apart from the weights: {reason or derived.refusal}."
-        )
-    return PackageContents(
-        files,
-        replace(
-            manifest,
-            adapters=adapters,
-            default_adapter=model.default_adapter,
-            repairs=tuple(repairs),
-        ),
-    )
+    return PackageContents(files, manifest)
 
 
 def _adapter_files(adapter: Adapter, model: Model) -> Files:

@@ -13,8 +13,8 @@ from moorage.checks.pages import by_code
 from moorage.checks.rules.memory import MAY_NOT_FIT
 from moorage.core.findings import Finding
 from moorage.core.wording import shorten, size
-from moorage.targets.answers import is_same_answer, parsed
 from moorage.targets.base import Target
+from moorage.targets.payloads import is_same_answer, parsed
 from moorage.targets.rehearsal.launch import ServerReply, ServerRun
 
 # The platform refuses these before any server starts, or the answer looks well in spite of them.

@@ -65,7 +65,8 @@ class Sandbox:
         if not self.tool:
             _mirror(self.model, Path(), placed)
             return list(command)
-        mounts = self._system() | {path: path for path in visible if not _is_system(path)}
+        own = (path for path in visible if path.parts[1:] and path.parts[1] not in _SYSTEM)
+        mounts = self._system() | {path: path for path in own}
         mounts |= {MOUNT / name: source for name, source in placed.items()}
         isolate = self._bubblewrap if self.tool == "bwrap" else self._unshare
         return [*isolate(dict(sorted(mounts.items()))), *command]
@@ -103,10 +104,6 @@ class Sandbox:
         if not is_folder:
             point.touch()
         return str(point)
-
-
-def _is_system(path: Path) -> bool:
-    return len(path.parts) == 1 or path.parts[1] in _SYSTEM
 
 
 def _mirror(link: Path, name: Path, placed: Mounts) -> None:

@@ -124,20 +124,14 @@ def _drop_in(config: RehearsalConfig, image: Container) -> LaunchSpec:
 
 
 def _supply_requirements(config: RehearsalConfig, launch: LaunchSpec) -> None:
-    """Moorage's own pip installs code/requirements.txt, so it needs wheels within its reach."""
-    file, bundled = config.package / _REQUIREMENTS, Path(RUNTIME, "wheels")
-    has_bundle = (config.package / bundled).is_dir()
-    if not file.is_file() or (has_bundle and launch.environment.version == PYTHON):
+    if not (file := config.package / _REQUIREMENTS).is_file():
         return
-    wheels = wheels_for(launch.environment, RequirementSet.read(file, config.package))
-    # The file is replaced with pins, since a URL cannot be reached and torch cannot change.
-    pins = ("{}=={}\n".format(*wheel.name.split("-")) for wheel in sorted(wheels.glob("*.whl")))
-    (pinned := config.sandbox.scratch / "requirements.txt").write_text("".join(pins), "utf-8")
-    launch.replaced |= {_REQUIREMENTS: pinned} | ({bundled: wheels} if has_bundle else {})
-    launch.visible.append(wheels)
-    links = [*launch.variables.get("PIP_FIND_LINKS", "").split(), wheels.as_uri()]
-    launch.variables["PIP_FIND_LINKS"] = " ".join(links)
-    launch.differences.append(f"{_REQUIREMENTS} was resolved and downloaded before the start.")
+    if wheels := _supply_wheels(config, launch, RequirementSet.read(file, config.package)):
+        # The file is replaced with pins, since a URL cannot be reached and torch cannot change.
+        pins = ("{}=={}\n".format(*wheel.name.split("-")) for wheel in sorted(wheels.glob("*.whl")))
+        (pinned := config.sandbox.scratch / "requirements.txt").write_text("".join(pins), "utf-8")
+        launch.replaced[_REQUIREMENTS] = pinned
+        launch.differences.append(f"{_REQUIREMENTS} was resolved and downloaded before the start.")
 
 
 def stock_server_obstacle(config: RehearsalConfig, image: Container | None) -> str | None:
@@ -228,13 +222,21 @@ def _package_pins(config: RehearsalConfig) -> RequirementSet:
 
 
 def _supply_pins(config: RehearsalConfig, launch: LaunchSpec) -> None:
-    """The package's own pip installs them, so it needs wheels within its reach."""
+    if _supply_wheels(config, launch, _package_pins(config)):
+        launch.differences.append("The package's pins were downloaded before the start.")
+
+
+def _supply_wheels(
+    config: RehearsalConfig, launch: LaunchSpec, requirements: RequirementSet
+) -> Path | None:
+    """Download wheels for the package's own pip, unless those that it bundles will do."""
     bundled = Path(RUNTIME, "wheels")
     has_bundle = (config.package / bundled).is_dir()
     if has_bundle and launch.environment.version == PYTHON:
-        return
-    wheels = wheels_for(launch.environment, _package_pins(config))
+        return None
+    wheels = wheels_for(launch.environment, requirements)
     launch.replaced |= {bundled: wheels} if has_bundle else {}
     launch.visible.append(wheels)
-    launch.variables["PIP_FIND_LINKS"] = wheels.as_uri()
-    launch.differences.append("The package's pins were downloaded before the start.")
+    links = [*launch.variables.get("PIP_FIND_LINKS", "").split(), wheels.as_uri()]
+    launch.variables["PIP_FIND_LINKS"] = " ".join(links)
+    return wheels

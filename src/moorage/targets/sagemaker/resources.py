@@ -67,10 +67,6 @@ def validate(spec: DeploymentSpec) -> None:
         raise refuse("instances", f"{least} is not valid.", "Give 1 up to --max-instances.")
 
 
-def is_serverless(spec: DeploymentSpec) -> bool:
-    return spec.instance is None
-
-
 def tags(name: str) -> list[Json]:
     return [{"Key": OWNER_TAG, "Value": name}]
 
@@ -136,7 +132,7 @@ def _model(spec: DeploymentSpec, region: str, model_uri: str) -> Json:
         "Image": image_uri(spec, region),
         "Environment": ({} if spec.image_engine else ENVIRONMENT | body) | spec.environment,
     }
-    if is_serverless(spec):  # It takes only an archive.
+    if spec.instance is None:  # A serverless endpoint takes only an archive.
         container["ModelDataUrl"] = model_uri
     else:
         source = {"S3Uri": model_uri, "S3DataType": "S3Prefix", "CompressionType": "None"}

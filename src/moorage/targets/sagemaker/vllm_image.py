@@ -2,10 +2,9 @@
 
 import json
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from moorage.artifact.configs import read_json
 from moorage.artifact.package import MANIFEST, RUNTIME, StoredFile, sha256_of
@@ -16,11 +15,10 @@ from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of
 from moorage.checks.hosting import hooks_of, task_of
 from moorage.core.findings import MoorageError
-from moorage.core.options import ModelOptions
 from moorage.engines.registry import default_engine
 from moorage.engines.vllm.spec import SPEC as VLLM
 from moorage.engines.vllm.spec import divides, lora_rank
-from moorage.planning.fit import Footprint, LoadConfig, dtype_on, memory_needed
+from moorage.planning.fit import LoadConfig, dtype_on, memory_needed
 from moorage.targets.deployment import DeploymentSpec, ModelArtifact, propose_instance
 from moorage.targets.sagemaker.resources import on_gpu
 
@@ -59,11 +57,8 @@ log = logging.getLogger(__name__)
 def resolve(spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
     """Refuse what the image cannot serve, and choose its instance and its variables."""
     _require_deployable(context)
-    options, config, sized = context.options, _config(context), footprint_of(context)
-    model = sized[0] if sized else None
-    instance = spec.instance or propose_instance(
-        context, lambda each: bool(model and _suits(model, options, config, each))
-    )
+    options = context.options
+    instance = spec.instance or propose_instance(context, partial(_suits, context))
     gpu, hint = instance.gpu, "Leave it out, and one is proposed."
     too_old = gpu and gpu.capability < _MIN_CAPABILITY
     if "image_uri" not in spec.settings and (too_old or not on_gpu(instance)):
@@ -72,7 +67,7 @@ def resolve(spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
     if gpu and (options.tensor_parallel or 1) > instance.gpus:
         reason = f"--tensor-parallel is {options.tensor_parallel}, and it has {instance.gpus} GPU."
         raise INVALID_OPTION.error(option="--instance", reason=reason, hint=hint)
-    own = _variables(spec.name, options, config, model, instance)
+    own = _variables(spec.name, context, instance)
     if any(not named_adapter(option, "", (), None)[2] for option in options.adapter):
         own |= _ADAPTER_VARIABLES
     return replace(
@@ -83,15 +78,6 @@ def resolve(spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
         smoke_body=_SMOKE_BODY,
         notes=(_BODIES_NOTE,),
     )
-
-
-def prepare(spec: DeploymentSpec, artifact: ModelArtifact) -> tuple[DeploymentSpec, ModelArtifact]:
-    """Adapt a package to the image. Only the package says for certain which adapters are kept."""
-    artifact = _for_image(artifact)
-    if adapters := artifact.manifest.adapters:
-        log.info('A request chooses an adapter with "model": %s', ", ".join(adapters))
-        spec = replace(spec, environment=_ADAPTER_VARIABLES | spec.environment)
-    return spec, artifact
 
 
 def _require_deployable(context: CheckContext) -> None:
@@ -127,37 +113,31 @@ def _invalid(option: str, reason: str) -> MoorageError:
     return INVALID_OPTION.error(option=option, reason=reason, hint="Leave it out.")
 
 
-def _devices(options: ModelOptions, config: Mapping[str, Any], instance: Instance) -> int:
+def _devices(context: CheckContext, instance: Instance) -> int:
     """The default is as many of the instance's GPUs as the attention heads divide among."""
-    usable = (count for count in range(1, instance.gpus + 1) if divides(config, count))
-    return options.tensor_parallel or max(usable, default=1)
+    usable = (count for count in range(1, instance.gpus + 1) if divides(_config(context), count))
+    return context.options.tensor_parallel or max(usable, default=1)
 
 
-def _suits(
-    model: Footprint, options: ModelOptions, config: Mapping[str, Any], instance: Instance
-) -> bool:
-    count, gpu = _devices(options, config, instance), instance.gpu
-    if not gpu or gpu.capability < _MIN_CAPABILITY or count > instance.gpus:
+def _suits(context: CheckContext, instance: Instance) -> bool:
+    options, sized = context.options, footprint_of(context)
+    count, gpu = _devices(context, instance), instance.gpu
+    if not sized or not gpu or gpu.capability < _MIN_CAPABILITY or count > instance.gpus:
         return False
-    dtype = model.saved_dtype if options.dtype == "auto" else options.dtype
-    need = memory_needed(model, LoadConfig(dtype, gpus=count, tokens=options.max_context), instance)
-    return (
-        dtype != "bfloat16" or gpu.has_bfloat16
-    ) and need.per_copy <= _GPU_MEMORY_UTILIZATION * need.available
+    dtype = sized[0].saved_dtype if options.dtype == "auto" else options.dtype
+    load = LoadConfig(dtype, gpus=count, tokens=options.max_context)
+    need = memory_needed(sized[0], load, instance)
+    fits = need.per_copy <= _GPU_MEMORY_UTILIZATION * need.available
+    return fits and (dtype != "bfloat16" or gpu.has_bfloat16)
 
 
-def _variables(
-    name: str,
-    options: ModelOptions,
-    config: Mapping[str, Any],
-    model: Footprint | None,
-    instance: Instance,
-) -> dict[str, str]:
-    count, dtype = _devices(options, config, instance), str(options.dtype)
-    if model and instance.gpu:
-        dtype = dtype_on(model, LoadConfig(options.dtype), instance)
-    elif model and dtype == "auto":
-        dtype = model.saved_dtype
+def _variables(name: str, context: CheckContext, instance: Instance) -> dict[str, str]:
+    options, sized = context.options, footprint_of(context)
+    count, dtype = _devices(context, instance), str(options.dtype)
+    if sized and instance.gpu:
+        dtype = dtype_on(sized[0], LoadConfig(options.dtype), instance)
+    elif sized and dtype == "auto":
+        dtype = sized[0].saved_dtype
     flags = {
         "MODEL": _MODEL_DIR,
         "SERVED_MODEL_NAME": name,
@@ -177,7 +157,7 @@ def _variables(
     }
 
 
-def _for_image(artifact: ModelArtifact) -> ModelArtifact:
+def prepare(spec: DeploymentSpec, artifact: ModelArtifact) -> tuple[DeploymentSpec, ModelArtifact]:
     """Link the files that vLLM reads into a new folder, with a manifest of their own."""
     manifest, top = artifact.manifest, artifact.scratch / "for-vllm"
     if name := manifest.default_adapter:
@@ -197,7 +177,11 @@ def _for_image(artifact: ModelArtifact) -> ModelArtifact:
         files[name] = StoredFile(path.stat().st_size, sha256_of(path))
     manifest = replace(manifest, files=files)
     (top / MANIFEST).write_bytes(manifest.to_bytes())
-    return ModelArtifact(top, manifest, sha256_of(top / MANIFEST), artifact.scratch)
+    # Only the package says for certain which adapters were not merged.
+    if manifest.adapters:
+        log.info('A request chooses an adapter with "model": %s', ", ".join(manifest.adapters))
+        spec = replace(spec, environment=_ADAPTER_VARIABLES | spec.environment)
+    return spec, ModelArtifact(top, manifest, sha256_of(top / MANIFEST), artifact.scratch)
 
 
 def _additions(artifact: ModelArtifact) -> dict[str, str]:

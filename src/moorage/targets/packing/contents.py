@@ -55,7 +55,8 @@ def is_archive(output: Path) -> bool:
 
 def files_in(folder: Path, above: tuple[Path, ...] = ()) -> dict[str, Path]:
     """Every file but the hidden ones. Links are followed, unless they lead to a folder `above`."""
-    above, files = (*above, folder.resolve()), {}
+    above = (*above, folder.resolve())
+    files: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name in ("__pycache__", "__MACOSX"):
             continue

@@ -13,6 +13,7 @@ SOURCE = ROOT / "src/moorage"
 # A page names a source file from the top of the repository, or from the top of the package.
 TOP_FOLDERS = {"src", "tests", "scripts", "benchmarks", "examples", "docs", ".ci", ".github"}
 PATH = re.compile(r"(?<![\w./-])(?:[\w.-]+/)+[\w.-]*")
+NAME = re.compile(r"\w+(\.(?!py$|toml$)\w+)*")
 # These folders belong to a user's model or to a tutorial.
 NOT_SOURCE = ("code/", "model/")
 
@@ -68,6 +69,19 @@ def test_every_link_leads_somewhere(page):
 @each_page
 def test_every_source_file_that_is_named_exists(page):
     assert list(missing_sources(page)) == []
+
+
+def test_every_name_on_a_development_page_is_in_the_code():
+    files = [*SOURCE.rglob("*.py"), *ROOT.glob("tests/support/*.py")]
+    words = {word for file in files for word in re.findall(r"\w+", file.read_text("utf-8"))}
+    unknown = [
+        f"{page.name}: {token.content}"
+        for page in ROOT.glob("docs/development/*.md")
+        for token in inline_tokens(page)
+        if token.type == "code_inline" and NAME.fullmatch(token.content)
+        if not words.issuperset(token.content.split("."))
+    ]
+    assert unknown == []
 
 
 @each_page

@@ -27,6 +27,11 @@ class Container:
     # The version is empty for a package that the image installs without a pin.
     packages: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def py_version(self) -> str:
+        """As the SageMaker SDK and the image's tag spell it."""
+        return "py" + self.python.replace(".", "")
+
     def __str__(self) -> str:
         name = "" if self.kind == "toolkit" else self.kind
         return " ".join(filter(None, ("the", name, self.version, "container")))
@@ -106,10 +111,9 @@ _SERVERS: dict[Kind, tuple[str, str]] = {
 def image_tag(image: Container, processor: Processor) -> str:
     """A toolkit image's tag, with full versions: the short tags do not always exist."""
     start = f"{image.packages['torch']}-transformers{image.version}-{processor}"
-    python = "py" + image.python.replace(".", "")
     if processor == "cpu":
-        return f"{start}-{python}-ubuntu{_CPU_UBUNTU.get(image.version, image.ubuntu)}"
-    return f"{start}-{python}-cu{image.cuda.replace('.', '')}-ubuntu{image.ubuntu}"
+        return f"{start}-{image.py_version}-ubuntu{_CPU_UBUNTU.get(image.version, image.ubuntu)}"
+    return f"{start}-{image.py_version}-cu{image.cuda.replace('.', '')}-ubuntu{image.ubuntu}"
 
 
 def is_spelling(text: str, version: str) -> bool:
@@ -144,7 +148,6 @@ def _tagged(server: Container, name: str) -> Container:
         server,
         python=python and f"3.{python[1:]}",
         cuda=cuda and f"{cuda[:2]}.{cuda[2]}",
-        ubuntu=_search("ubuntu" + _NUMBER, name),
         packages={package: version for package, version in packages.items() if version},
     )
 

@@ -9,6 +9,8 @@ Compute capabilities and bandwidths are general knowledge.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
+
 _MIB, _GIB = 2**20, 2**30
 
 
@@ -35,13 +37,16 @@ class Instance:
     gpus: int = 0
     price: float | None = None
 
+    def __str__(self) -> str:
+        return self.name
+
     @property
     def family(self) -> str:
         return self.name.removeprefix("ml.").partition(".")[0]
 
     @property
     def is_arm(self) -> bool:
-        return self.family[2:3] == "g" and self.platform == "sagemaker"
+        return self.name.startswith("ml.") and self.family[2:3] == "g"
 
     @property
     def cpu_has_bfloat16(self) -> bool:
@@ -113,23 +118,15 @@ _PRICES: dict[str, dict[float, float]] = {
     "r5": {2: 0.605},
 }
 # Smallest first. The RAM beside a GPU is not published, so it is taken to be as much as the GPUs'.
-_WORKLOADS = (
-    *(
-        Instance(name, "databricks", None, gib * _GIB)
-        for name, gib in (("CPU", 4), ("CPU_MEDIUM", 8), ("CPU_LARGE", 16))
-    ),
-    *(
-        Instance(name, "databricks", None, count * gpu.memory, gpu, count)
-        for name, gpu, count in (
-            ("GPU_SMALL", _T4, 1),
-            ("GPU_MEDIUM", _A10G, 1),
-            ("GPU_LARGE", Accelerator("L40", _L40S.memory, 8.9), 1),
-            ("MULTIGPU_MEDIUM", _A10G, 4),
-            ("GPU_XLARGE", _H100, 1),
-            ("GPU_MEDIUM_8", _A10G, 8),
-        )
-    ),
-)
+_CPU_WORKLOADS = {"CPU": 4, "CPU_MEDIUM": 8, "CPU_LARGE": 16}
+_GPU_WORKLOADS = {
+    "GPU_SMALL": (_T4, 1),
+    "GPU_MEDIUM": (_A10G, 1),
+    "GPU_LARGE": (Accelerator("L40", _L40S.memory, 8.9), 1),
+    "MULTIGPU_MEDIUM": (_A10G, 4),
+    "GPU_XLARGE": (_H100, 1),
+    "GPU_MEDIUM_8": (_A10G, 8),
+}
 # Not documented: this many were seen in one replica's log.
 DATABRICKS_WORKERS = 4
 
@@ -150,7 +147,7 @@ def _sagemaker(
     vcpus = int(4 * size)
     ram = int(_RAM.get(name, gib_each * vcpus) * _GIB)
     price = _PRICES.get(family, {}).get(size)
-    return Instance(f"ml.{name}", "sagemaker", vcpus, ram, gpu, gpus, price)
+    return Instance(f"ml.{name}", SAGEMAKER.name, vcpus, ram, gpu, gpus, price)
 
 
 def _instances() -> Iterator[Instance]:
@@ -158,7 +155,10 @@ def _instances() -> Iterator[Instance]:
         yield from (_sagemaker(family, size, gib_each, gpu, n) for size, n in counts.items())
     for family, (gib_each, sizes) in _CPU_FAMILIES.items():
         yield from (_sagemaker(family, size, gib_each) for size in sizes)
-    yield from _WORKLOADS
+    for name, gib in _CPU_WORKLOADS.items():
+        yield Instance(name, DATABRICKS.name, None, gib * _GIB)
+    for name, (gpu, count) in _GPU_WORKLOADS.items():
+        yield Instance(name, DATABRICKS.name, None, count * gpu.memory, gpu, count)
 
 
 INSTANCES = {instance.name: instance for instance in _instances()}
@@ -169,7 +169,8 @@ def find_instance(name: str) -> Instance | None:
 
 
 def serverless(megabytes: int) -> Instance:
-    return Instance(f"a serverless endpoint of {megabytes} MB", "sagemaker", None, megabytes * _MIB)
+    name = f"a serverless endpoint of {megabytes} MB"
+    return Instance(name, SAGEMAKER.name, None, megabytes * _MIB)
 
 
 def ami_for(cuda: float) -> str:

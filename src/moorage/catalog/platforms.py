@@ -11,6 +11,10 @@ class Platform:
     # As `--target` and `Instance.platform` spell it.
     name: str
     title: str
+    # Whether the endpoint is built from an MLflow model, and has no container of the user's choice.
+    serves_mlflow: bool
+    # Whether the endpoint calls the hooks of code/inference.py.
+    calls_hooks: bool
     max_variables: int
     # The rest complete a finding's sentences.
     instance_noun: str
@@ -21,6 +25,8 @@ class Platform:
 SAGEMAKER = Platform(
     "sagemaker",
     "SageMaker",
+    serves_mlflow=False,
+    calls_hooks=True,
     max_variables=100,
     instance_noun="a SageMaker instance type",
     smallest_gpu="ml.g5.xlarge",
@@ -29,6 +35,8 @@ SAGEMAKER = Platform(
 DATABRICKS = Platform(
     "databricks",
     "Databricks",
+    serves_mlflow=True,
+    calls_hooks=False,
     max_variables=30,
     instance_noun="a Databricks workload type",
     smallest_gpu="GPU_SMALL",
@@ -47,13 +55,12 @@ DATABRICKS_BODY = 16 * 2**20
 TOOLKIT_BODY = 6_553_500
 TGI_BODY = 2_000_000
 
-SERVERLESS_MEGABYTES = range(1024, 6145, 1024)
 SERVERLESS_DISK = 5 * 2**30
 # Where an instance has no disk of its own, and no volume_size is given.
 DEFAULT_VOLUME_GB = 30
 # By the SageMaker SDK's names.
 SETTING_RANGES = {
-    "memory_size_in_mb": SERVERLESS_MEGABYTES,
+    "memory_size_in_mb": range(1024, 6145, 1024),
     "max_concurrency": range(1, 201),
     "volume_size": range(1, 513),
     "container_startup_health_check_timeout": range(60, 3601),

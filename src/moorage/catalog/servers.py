@@ -132,9 +132,7 @@ BOOLEANS = dict.fromkeys(("y", "yes", "t", "true", "on", "1"), True) | dict.from
     ("n", "no", "f", "false", "off", "0"), False
 )
 QUANTIZE = {"bitsandbytes": "int8", "bitsandbytes-nf4": "nf4", "int8": "int8", "nf4": "nf4"}
-TGI_ONLY_QUANTIZE = (
-    *("awq", "compressed-tensors", "eetq", "exl2", "gptq", "marlin", "bitsandbytes-fp4", "fp8"),
-)
+TGI_ONLY_QUANTIZE = TGI_QUANTIZE.keys() - QUANTIZE.keys()
 DTYPES = {name: name for name in ("auto", "float32", "bfloat16", "float16")}
 
 # Why Moorage has no use for each of these.

@@ -25,6 +25,7 @@ from moorage.checks.context import (
     Requirements,
     Upgrades,
 )
+from moorage.checks.programs.mlflow import subclasses_of
 from moorage.checks.requirements import implied_requirement
 
 ENGINE_LIBRARIES = (
@@ -103,17 +104,12 @@ def version_of(context: CheckContext, package: str) -> Version | None:
 
 def environment_of(context: CheckContext, *, local: bool = False) -> Environment:
     """The endpoint's environment, or the notebook's with `local` or when nothing is deployed."""
-    local = local or context.deployment.target is None
-    found = (
-        Environment("this machine", file="the requirements", is_local=True)
-        if local
-        else _base(context)
-    )
-    if not local:
-        files = installed_files(context)
+    undeployed = context.deployment.target is None
+    if local or undeployed:
+        found = Environment("this machine", file="the requirements", is_local=True)
+        files = [file for file in context.requirements if undeployed or file.scope == "notebook"]
     else:
-        alone = context.deployment.target is None
-        files = [file for file in context.requirements if alone or file.scope == "notebook"]
+        found, files = _base(context), installed_files(context)
     found.requirements = list(applicable_requirements(files, found.python))
     found.installed, found.upgrades = dict(found.base), context.upgrades
     # Without a script, Moorage keeps its own engine.
@@ -285,23 +281,17 @@ def endpoint_imports(context: CheckContext) -> Iterator[tuple[Program, Import]]:
         yield from ((program, each) for each in program.imports)
     if context.deployment.target == DATABRICKS.name:
         for program in (program for program in context.programs if program.role == "script"):
-            used = _modules_of_wrappers(program.tree)
+            used = _modules_of_wrappers(program)
             yield from ((program, each) for each in program.imports if each.module in used)
 
 
-def _modules_of_wrappers(tree: ast.Module) -> set[str]:
+def _modules_of_wrappers(program: Program) -> set[str]:
     """Find the modules that a notebook's model class uses, since only it goes to the endpoint."""
-    nodes = list(ast.walk(tree))
-    wrappers = [
-        node
-        for node in nodes
-        if isinstance(node, ast.ClassDef)
-        and any(ast.unparse(base).endswith(("PythonModel", "ChatModel")) for base in node.bases)
-    ]
+    wrappers = subclasses_of(program, "PythonModel", "ChatModel")
     names = {n.id for wrapper in wrappers for n in ast.walk(wrapper) if isinstance(n, ast.Name)}
     return {
         getattr(node, "module", None) or alias.name
-        for node in nodes
+        for node in ast.walk(program.tree)
         if isinstance(node, ast.Import | ast.ImportFrom)
         for alias in node.names
         if (alias.asname or alias.name.partition(".")[0]) in names

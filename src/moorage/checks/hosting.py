@@ -60,6 +60,10 @@ def env_count(context: CheckContext, *names: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 16 else None
 
 
+def env_flag(context: CheckContext, name: str) -> bool:
+    return BOOLEANS.get((env_text(context, name) or "").lower(), False)
+
+
 def hooks_of(context: CheckContext) -> set[str]:
     """The hooks that will run. If there may be a script that was not read, that is all of them."""
     server = server_of(context)
@@ -138,13 +142,13 @@ def intact_models(context: CheckContext) -> list[ModelFiles]:
 
 
 def served_models(context: CheckContext) -> list[ModelFiles]:
-    return [m for m in intact_models(context) if any(m is each for each in context.models)]
+    return [model for model in intact_models(context) if model in context.models]
 
 
 def loaded_models(context: CheckContext) -> list[ModelFiles]:
     """The models whose own weights are loaded. For an adapter, that is its base."""
     wholes = [model.full_model for model in served_models(context)]
-    return [model for model in intact_models(context) if any(model is each for each in wholes)]
+    return [model for model in intact_models(context) if model in wholes]
 
 
 def loader_of(context: CheckContext) -> str:
@@ -185,11 +189,8 @@ def loads_as_saved(context: CheckContext, loader: str = "Model|Config|pipeline")
         return any(re.search(f"^transformers\\..*({loader})", call.name) for call in loads)
     # If the model comes from the Hub, the archive needs only code.
     from_hub = context.deployment.env.get("HF_MODEL_ID")
-    return not from_hub or str(from_hub).startswith("/") or _is_source(context, from_hub)
-
-
-def _is_source(context: CheckContext, name: object) -> bool:
-    return any(model.snapshot.source == name for model in context.models)
+    sources = [model.snapshot.source for model in context.models]
+    return not from_hub or str(from_hub).startswith("/") or from_hub in sources
 
 
 def _is_given(call: ast.Call, names: set[str]) -> bool:

@@ -6,11 +6,11 @@ from typing import Any
 from packaging.version import Version
 
 from moorage.catalog.instances import DATABRICKS_WORKERS
-from moorage.catalog.servers import BOOLEANS, DTYPES, QUANTIZE, TGI_QUANTIZE, WORKER_VARIABLES
+from moorage.catalog.servers import DTYPES, QUANTIZE, TGI_QUANTIZE, WORKER_VARIABLES
 from moorage.checks.context import Call, CheckContext, Symbol
 from moorage.checks.environment import container_of, version_of
 from moorage.checks.footprint import footprint_of
-from moorage.checks.hosting import all_calls, env_count, env_text, hooks_of, server_of
+from moorage.checks.hosting import all_calls, env_count, env_flag, env_text, hooks_of, server_of
 from moorage.checks.programs.mlflow import served_calls
 from moorage.engines.registry import named_engine
 from moorage.planning.fit import LoadConfig
@@ -62,8 +62,7 @@ def running_calls(context: CheckContext) -> list[Call]:
 
 def toolkit_loading(context: CheckContext) -> LoadSite:
     load = LoadConfig(_default_dtype(context, "pipeline"), gpus=1, workers=_workers(context))
-    trusts = BOOLEANS.get((env_text(context, "HF_TRUST_REMOTE_CODE") or "").lower())
-    if trusts and env_text(context, "HF_MODEL_ID"):
+    if env_flag(context, "HF_TRUST_REMOTE_CODE") and env_text(context, "HF_MODEL_ID"):
         return LoadSite(replace(load, dtype="saved", gpus=None))
     remark = f" The toolkit loads in {load.dtype}, on one device." if load.dtype != "saved" else ""
     return LoadSite(load, remark=remark)

@@ -8,6 +8,7 @@ from packaging.version import Version
 from moorage.catalog.containers import TOOLKIT_IMAGES
 from moorage.catalog.features import ALTERNATIVES
 from moorage.catalog.problem import Problem
+from moorage.catalog.problems.loading import MISSING_LIBRARY
 from moorage.checks.context import Upgrades
 from moorage.checks.environment import Environment
 from moorage.checks.rules import as_warning
@@ -24,11 +25,9 @@ LIBRARY_TOO_OLD = Problem(
     about="The model or the code uses something that the installed library does not have yet.",
     remedy="Raise the version in requirements.txt, or use a newer container.",
 )
-LIBRARY_ABSENT = Problem(
-    "missing-library",
-    "dependencies",
-    "{what} needs {package}, which neither {base} nor the requirements supply.",
-    "Add {line} to {file}.",
+LIBRARY_ABSENT = MISSING_LIBRARY.variant(
+    message="{what} needs {package}, which neither {base} nor the requirements supply.",
+    fix="Add {line} to {file}.",
 )
 
 
@@ -58,7 +57,7 @@ def missing_support(
 LIBRARY_TOO_NEW = Problem(
     "library-too-new",
     "dependencies",
-    "{what} needs {package} below {removed}, and {origin} {version}.",
+    "{what} needs transformers below {removed}, and {origin} {version}.",
     "{hint}",
     about="The code uses something that the installed library has removed.",
     remedy="Change the code to the replacement, or pin a version that still has it.",
@@ -72,14 +71,9 @@ def removed_support(
     version = environment.version("transformers")
     if version and version >= removed:
         pin = requirement_edit(environment, "transformers", f"transformers<{removed}")
+        origin, hint = environment.origin("transformers"), instead or f"{pin}."
         yield LIBRARY_TOO_NEW.finding(
-            at,
-            what=what,
-            package="transformers",
-            removed=removed,
-            origin=environment.origin("transformers"),
-            version=version,
-            hint=instead or f"{pin}.",
+            at, what=what, removed=removed, origin=origin, version=version, hint=hint
         )
 
 

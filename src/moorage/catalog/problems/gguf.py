@@ -1,6 +1,8 @@
 """Problems with GGUF files, and with running llama.cpp."""
 
 from moorage.catalog.problem import Problem
+from moorage.catalog.problems.loading import LOAD_FAILED, UNKNOWN_ARCHITECTURE
+from moorage.catalog.problems.running import ILLEGAL_INSTRUCTION
 
 OLD_GGML = Problem(
     "old-ggml-format",
@@ -46,11 +48,10 @@ PROJECTOR_MISMATCH = Problem(
     "Use the mmproj file that was published with this model.",
     about="The projector was made for another model.",
 )
-CPU_LACKS_INSTRUCTIONS = Problem(
-    "illegal-instruction",
-    "hardware",
-    "The bundled llama.cpp needs {names}, which this CPU lacks. It would die of SIGILL (code 132).",
-    "Name a build for this CPU with --llama-server PATH; llama.cpp's own releases suit any.",
+CPU_LACKS_INSTRUCTIONS = ILLEGAL_INSTRUCTION.variant(
+    message="The bundled llama.cpp needs {names}, which this CPU lacks. It would die of "
+    "SIGILL (code 132).",
+    fix="Name a build for this CPU with --llama-server PATH; llama.cpp's own releases suit any.",
 )
 MISSING_SYSTEM_LIBRARY = Problem(
     "missing-system-library",
@@ -61,14 +62,12 @@ MISSING_SYSTEM_LIBRARY = Problem(
     remedy="Install it in the image, or use a build of the package for this image's CUDA and "
     "system.",
 )
-ENGINE_REFUSED_MODEL = Problem(
-    "load-failed", "weights", "{engine} could not load the model: {cause}", "{hint}"
+ENGINE_REFUSED_MODEL = LOAD_FAILED.variant(
+    message="{engine} could not load the model: {cause}", fix="{hint}"
 )
-UNKNOWN_GGUF_ARCHITECTURE = Problem(
-    "unknown-architecture",
-    "dependencies",
-    "This build of llama.cpp does not know the model: {cause}",
-    "Name a newer build with --llama-server PATH.",
+UNKNOWN_GGUF_ARCHITECTURE = UNKNOWN_ARCHITECTURE.variant(
+    message="This build of llama.cpp does not know the model: {cause}",
+    fix="Name a newer build with --llama-server PATH.",
 )
 ENGINE_LACKS = Problem(
     "unsupported-parameter",

@@ -1,6 +1,8 @@
 """Problems with making a package, and with opening one."""
 
 from moorage.catalog.problem import Problem
+from moorage.catalog.problems.files import DISK_FULL
+from moorage.catalog.problems.handler import REQUIREMENTS_FAILED
 
 NEWER_PACKAGE = Problem(
     "newer-package",
@@ -23,11 +25,10 @@ OUTPUT_TAKEN = Problem(
     "Name another output.",
     about="Writing the package there would destroy the model or something that is no package.",
 )
-OUTPUT_FULL = Problem(
-    "disk-full",
-    "capacity",
-    "The disk of {output} is full. Nothing was written, and any earlier package is as it was.",
-    "Free some space, or name an output on another disk.",
+OUTPUT_FULL = DISK_FULL.variant(
+    message="The disk of {output} is full. Nothing was written, and any earlier package "
+    "is as it was.",
+    fix="Free some space, or name an output on another disk.",
 )
 SOURCE_CHANGED = Problem(
     "source-changed",
@@ -36,11 +37,9 @@ SOURCE_CHANGED = Problem(
     "Wait until it is written whole, and pack again.",
     about="A file of the model was still being written while it was packed.",
 )
-LOCK_FAILED = Problem(
-    "requirements-failed",
-    "dependencies",
-    "The requirements could not be {action} for Python {python} on Linux: {cause}",
-    "Correct code/requirements.txt, or check that the package index can be reached.",
+LOCK_FAILED = REQUIREMENTS_FAILED.variant(
+    message="The requirements could not be {action} for Python {python} on Linux: {cause}",
+    fix="Correct code/requirements.txt, or check that the package index can be reached.",
 )
 
 SCRIPT_NOT_PORTABLE = Problem(

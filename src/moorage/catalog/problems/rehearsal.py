@@ -1,12 +1,11 @@
 """What only running a package shows."""
 
 from moorage.catalog.problem import Problem
+from moorage.catalog.problems.handler import REQUIREMENTS_FAILED
 
-INSTALL_FAILED = Problem(
-    "requirements-failed",
-    "dependencies",
-    "The requirements could not be installed for Python {python}: {cause}",
-    "Correct the package's requirements, or check that the package index can be reached.",
+INSTALL_FAILED = REQUIREMENTS_FAILED.variant(
+    message="The requirements could not be installed for Python {python}: {cause}",
+    fix="Correct the package's requirements, or check that the package index can be reached.",
 )
 HIDDEN_PATH = Problem(
     "path-outside-model",

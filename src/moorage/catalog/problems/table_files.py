@@ -1,6 +1,7 @@
 """Problems with the files that `batch` reads and writes."""
 
 from moorage.catalog.problem import Problem
+from moorage.catalog.problems.files import DISK_FULL
 
 TABLE_FORMAT = Problem(
     "table-format",
@@ -86,9 +87,7 @@ TABLE_NOT_WRITTEN = Problem(
     about="The output of `batch` cannot be written.",
     remedy="Name a file in a folder that exists and may be written to.",
 )
-TABLE_DISK_FULL = Problem(
-    "disk-full",
-    "capacity",
-    "The disk of {output} is full. Any earlier file of that name is as it was.",
-    "Free some space, and run the same command again.",
+TABLE_DISK_FULL = DISK_FULL.variant(
+    message="The disk of {output} is full. Any earlier file of that name is as it was.",
+    fix="Free some space, and run the same command again.",
 )

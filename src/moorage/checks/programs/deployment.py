@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
 from moorage.checks.context import Call, Deployment, Payload, Program
 from moorage.checks.programs.constants import as_json
 from moorage.checks.programs.mlflow import logged_models
@@ -33,6 +34,11 @@ _BOTO_SETTINGS = {
     "MaxPayloadInMB": "max_payload",
     "EndpointName": "endpoint_name",
     "EnableNetworkIsolation": "enable_network_isolation",
+}
+_BOTO_MODES = {
+    "ServerlessConfig": "serverless",
+    "AsyncInferenceConfig": "async",
+    "TransformResources": "batch",
 }
 _BUILDER_SERVERS = {"TGI": "tgi", "TEI": "tei", "DJL_SERVING": "lmi", "VLLM": "vllm"}
 _PARTIAL = {"allow_patterns", "ignore_patterns", "repo_type", "revision"}
@@ -81,15 +87,14 @@ class _DeploymentReader:
         models = [call for call in calls if _is_model(call)]
         launches = [call for call in calls if _is_launch(call)]
         # If the script deploys several times, the last attempt is the one that counts.
-        launch = launches[-1] if launches else None
-        if launch:
-            models = [each for each in sources(launch.receiver) if _is_model(each)][:1]
+        if launches:
+            models = [each for each in sources(launches[-1].receiver) if _is_model(each)][:1]
         for model in models[-1:]:
             self._model(model)
-        if launch:
+        for launch in launches[-1:]:
             self._launch(launch)
         for call in logged_models(program)[-1:]:
-            self.found.target = self.found.target or "databricks"
+            self.found.target = self.found.target or DATABRICKS.name
             self._settings({"task": call.keywords.get("task")}, call)
             self._downloaded(named(call.keywords.get("artifacts")))
         serializers: dict[int, Any] = {}
@@ -142,7 +147,7 @@ class _DeploymentReader:
             self._data(call.keywords.get("s3_model_data_url"))
 
     def _model(self, call: Call) -> None:
-        self.found.target = "sagemaker"
+        self.found.target = SAGEMAKER.name
         keywords = dict(call.keywords)
         self._variables(keywords.pop("env", None) or keywords.pop("env_vars", None), call)
         generic = call.last_name == "Model"
@@ -159,7 +164,7 @@ class _DeploymentReader:
             self._builder(call)
 
     def _launch(self, call: Call) -> None:
-        self.found.target = "sagemaker"
+        self.found.target = SAGEMAKER.name
         keywords = dict(call.keywords)
         self._variables(keywords.pop("env", None), call)
         self._set("instance", argument(call, 1, "instance_type"), call)
@@ -175,7 +180,7 @@ class _DeploymentReader:
         actions = ("create_model", "create_endpoint_config", "create_transform_job")
         if call.last_name not in actions or not any(k[0].isupper() for k in call.keywords):
             return
-        self.found.target = "sagemaker"
+        self.found.target = SAGEMAKER.name
         for part in (named(each) for each in _mappings(call.keywords)):
             if "Image" in part:
                 self._image(part["Image"], call)
@@ -183,17 +188,13 @@ class _DeploymentReader:
             self._data(part.get("ModelDataUrl") or part.get("ModelDataSource"))
             self._set("instance", part.get("InstanceType"), call)
             self._settings({new: part.get(old) for old, new in _BOTO_SETTINGS.items()}, call)
-            for key, mode in (
-                ("ServerlessConfig", "serverless"),
-                ("AsyncInferenceConfig", "async"),
-                ("TransformResources", "batch"),
-            ):
+            for key, mode in _BOTO_MODES.items():
                 self._settings({"mode": mode if key in part else None}, call)
 
     def _databricks(self, call: Call) -> None:
         for part in _mappings(call.keywords, *call.arguments):
             if {"workload_size", "workload_type"} & part.keys():
-                self.found.target = "databricks"
+                self.found.target = DATABRICKS.name
                 kind = _enumerated(part.get("workload_type", "CPU"))
                 self._set("instance", kind, call)
                 self._variables(part.get("environment_vars"), call)

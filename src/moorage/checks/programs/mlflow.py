@@ -55,15 +55,14 @@ def logged_models(program: Program) -> list[Call]:
     ]
 
 
+def subclasses_of(program: Program, *bases: str) -> list[ast.ClassDef]:
+    classes = (node for node in ast.walk(program.tree) if isinstance(node, ast.ClassDef))
+    return [each for each in classes if any(ast.unparse(b).endswith(bases) for b in each.bases)]
+
+
 def methods_of(program: Program, *bases: str) -> list[ast.FunctionDef]:
-    return [
-        method
-        for owner in ast.walk(program.tree)
-        if isinstance(owner, ast.ClassDef)
-        if any(ast.unparse(base).endswith(bases) for base in owner.bases)
-        for method in owner.body
-        if isinstance(method, ast.FunctionDef)
-    ]
+    members = (node for owner in subclasses_of(program, *bases) for node in owner.body)
+    return [node for node in members if isinstance(node, ast.FunctionDef)]
 
 
 def served_calls(program: Program) -> list[Call]:

@@ -4,6 +4,7 @@ import ast
 import textwrap
 import warnings
 from bisect import bisect_right
+from itertools import accumulate
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -103,9 +104,7 @@ def _add_written(notebook: Program, cell: Cell) -> None:
 
 
 def _program(where: str, role: str | None, cells: list[Cell], body: list[ast.stmt]) -> Program:
-    starts = [1]
-    for cell in cells[:-1]:
-        starts.append(starts[-1] + len(cell.lines))
+    starts = list(accumulate((len(cell.lines) for cell in cells[:-1]), initial=1))
 
     def locate(line: int) -> str:
         index = max(bisect_right(starts, line) - 1, 0)

@@ -4,6 +4,7 @@ A rule is a function marked `@rule` that reads a `CheckContext` and yields findi
 that words a finding stands directly above it. Every module here is imported, so nothing lists them.
 """
 
+import difflib
 import functools
 import importlib
 import pkgutil
@@ -22,6 +23,7 @@ __all__ = [
     "Finding",
     "Problem",
     "as_warning",
+    "closest",
     "platform_rule",
     "rule",
 ]
@@ -70,3 +72,8 @@ NOT_CHECKED = Problem(
 def as_warning(finding: Finding, *, when: object = True) -> Finding:
     """Lower a finding to a warning, for a failure that is likely but not certain."""
     return replace(finding, severity="warning") if when else finding
+
+
+def closest(name: object, known: Iterable[str], cutoff: float = 0.85) -> str | None:
+    """The known name that `name` is probably a misspelling of."""
+    return next(iter(difflib.get_close_matches(str(name)[:100], known, 1, cutoff)), None)

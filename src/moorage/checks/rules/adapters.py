@@ -43,7 +43,7 @@ _IN_LAYER = re.compile(r".*?\.(\d+\..+)\.q?weight")
 def _adapters(context: CheckContext) -> Iterator[tuple[ModelFiles, ModelFiles | None]]:
     """Yield each adapter with its base model, if that could be read."""
     for model in intact_models(context):
-        if any(model is adapter for adapter in context.adapters):
+        if model in context.adapters:
             if not model.gguf:
                 yield model, context.model.full_model if context.model else None
         elif model.adapter_config is not None or model.adapter_weights_name:
@@ -63,6 +63,7 @@ EMPTY_ADAPTER = Problem(
 
 @rule
 def adapter_is_whole(context: CheckContext) -> Iterator[Finding]:
+    by_moorage = loader_of(context) == "moorage" and not model_fn(context)
     for adapter, _ in _adapters(context):
         name = adapter.adapter_weights_name
         entry = adapter.file(name) if name else None
@@ -77,11 +78,7 @@ def adapter_is_whole(context: CheckContext) -> Iterator[Finding]:
             yield EMPTY_ADAPTER.finding(adapter.where(name), name=name, size=size(entry.size))
         elif empty := [n for n, tensor in (entry.tensors or {}).items() if tensor.shape == (0,)]:
             yield EMPTY_TENSORS.finding(adapter.where(name), count=len(empty), names=some(empty))
-        elif (
-            loader_of(context) == "moorage"
-            and not model_fn(context)
-            and (adapter.adapter_config.get("peft_type") in _PROMPT_LEARNING)
-        ):
+        elif by_moorage and adapter.adapter_config.get("peft_type") in _PROMPT_LEARNING:
             yield PROMPT_ADAPTER.finding(adapter.where(), name=_name(adapter))
 
 
@@ -189,13 +186,10 @@ ADAPTER_NOT_GGUF = UNSUPPORTED_ADAPTER.variant(
 @rule
 def adapter_fits_its_base(context: CheckContext) -> Iterator[Finding]:
     for adapter, base in _adapters(context):
-        config = adapter.adapter_config or {}
-        detail = _rank_mismatch(adapter)
         if base and base.gguf:
             yield ADAPTER_NOT_GGUF.finding(adapter.where(), name=_name(adapter))
-        elif (
-            detail := detail or (base and base.has_all_tensors and _mismatch(adapter, base)) or None
-        ):
+        elif detail := _rank_mismatch(adapter) or (base and _mismatch(adapter, base)):
+            config = adapter.adapter_config or {}
             recorded = config.get("base_model_name_or_path") or "it does not say which"
             yield ADAPTER_MISMATCH.finding(
                 adapter.where(), name=_name(adapter), detail=detail, base=recorded
@@ -220,6 +214,8 @@ def _rank_mismatch(adapter: ModelFiles) -> str | None:
 
 
 def _mismatch(adapter: ModelFiles, base: ModelFiles) -> str | None:
+    if not base.has_all_tensors:
+        return None
     config = adapter.adapter_config or {}
     widths: dict[str, set[int]] = {}
     for name, tensor in base.tensors.items():

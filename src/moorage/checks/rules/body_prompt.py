@@ -21,6 +21,7 @@ from moorage.checks.hosting import (
     task_of,
 )
 from moorage.checks.loads import loading_of
+from moorage.checks.programs.values import named
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.planning.fit import memory_needed
 
@@ -120,7 +121,7 @@ ANSWER_TOO_SLOW = Problem(
     "request-timeout",
     "limits",
     "{tokens:,} new tokens take at least {seconds:,.0f} s on {instance}, and SageMaker ends a "
-    "request after {limit} s.",
+    f"request after {REQUEST_SECONDS} s.",
     "Ask for at most {most} tokens, stream the answer, or use an asynchronous endpoint.",
     "warning",
     about="The answer takes longer than the platform waits for it.",
@@ -134,10 +135,8 @@ def answer_comes_in_time(context: CheckContext) -> Iterator[Finding]:
     asked = [
         (_new_tokens(body), at) for body, at in json_objects(context) if not body.get("stream")
     ]
-    if not (asked and instance and instance.platform == SAGEMAKER.name) or mode in (
-        "async",
-        "batch",
-    ):
+    is_timed = instance and instance.platform == SAGEMAKER.name and mode not in ("async", "batch")
+    if not (asked and instance and is_timed):
         return
     sized, loading = footprint_of(context), loading_of(context)
     bandwidth = _BANDWIDTH.get(instance.gpu.name if instance.gpu else "CPU")
@@ -147,24 +146,18 @@ def answer_comes_in_time(context: CheckContext) -> Iterator[Finding]:
     each = need.weights / (bandwidth * max(1, instance.gpus))
     for tokens, at in asked:
         if need.fits and tokens * each > REQUEST_SECONDS:
+            seconds, most = tokens * each, int(REQUEST_SECONDS / each)
             yield ANSWER_TOO_SLOW.finding(
-                at,
-                tokens=tokens,
-                seconds=tokens * each,
-                instance=instance.name,
-                limit=REQUEST_SECONDS,
-                most=int(REQUEST_SECONDS / each),
+                at, tokens=tokens, seconds=seconds, instance=instance, most=most
             )
 
 
 def _mask_token(model: ModelFiles) -> object:
     """The first BERT checkpoints name no mask token, and rely on their tokenizer's default."""
+    is_bert = model.config.get("model_type") in ("bert", "distilbert")
     files = {name.removeprefix(model.root) for name in model.snapshot.files}
-    plain = "vocab.txt" in files and "special_tokens_map.json" not in files
-    default = (
-        "[MASK]" if plain and model.config.get("model_type") in ("bert", "distilbert") else None
-    )
-    return model.tokenizer_config.get("mask_token", default)
+    is_plain = "vocab.txt" in files and "special_tokens_map.json" not in files
+    return model.tokenizer_config.get("mask_token", "[MASK]" if is_bert and is_plain else None)
 
 
 def _has_experts(context: CheckContext) -> bool:
@@ -179,9 +172,8 @@ def _texts(value: Any) -> list[str]:
 
 
 def _questions(body: dict[str, Any]) -> list[str]:
-    places = (body, parameters_of(body), body.get("inputs"))
-    mappings = [place for place in places if isinstance(place, dict)]
-    return _texts([place.get(key) for place in mappings for key in QUESTION_KEYS])
+    places = (body, parameters_of(body), named(body.get("inputs")))
+    return _texts([place.get(key) for place in places for key in QUESTION_KEYS])
 
 
 def _new_tokens(body: dict[str, Any]) -> int:

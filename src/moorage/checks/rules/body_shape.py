@@ -1,7 +1,6 @@
 """A body's keys and parameters, against the task and the server."""
 
-import difflib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from moorage.catalog import servers
@@ -17,7 +16,7 @@ from moorage.checks.hosting import (
     server_of,
     task_of,
 )
-from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, closest, rule
 from moorage.core.wording import some
 
 _OPENAI_KEYS = {"messages", "prompt", "input"}
@@ -97,7 +96,7 @@ def parameters_are_known(context: CheckContext) -> Iterator[Finding]:
     for body, at in json_objects(context):
         if not (unknown := [name for name in parameters_of(body) if _is_unknown(name, server)]):
             continue
-        meant = _INSTEAD.get(unknown[0]) or _close(unknown[0], known)
+        meant = _INSTEAD.get(unknown[0]) or closest(unknown[0], known)
         finding = (MISSPELT_PARAMETER if meant else REFUSED_PARAMETER).finding(
             at,
             who=servers.SERVER_NAMES[str(server)],
@@ -142,10 +141,6 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, str | int | float | list | dict)
 
 
-def _close(name: str, known: Collection[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(str(name)[:100], known, n=1, cutoff=0.85)), None)
-
-
 def _is_unknown(name: str, server: str | None) -> bool:
     if server == "tgi":
         return name not in servers.TGI_PARAMETERS
@@ -154,7 +149,7 @@ def _is_unknown(name: str, server: str | None) -> bool:
     if server == "moorage":
         return name not in servers.FOREIGN_PARAMETERS
     # `generate` takes more than is listed, so only what is surely not its own is named.
-    misspelt = name not in _ALSO_IN_TRANSFORMERS and _close(name, servers.GENERATE_PARAMETERS)
+    misspelt = name not in _ALSO_IN_TRANSFORMERS and closest(name, servers.GENERATE_PARAMETERS)
     return server == "toolkit" and bool(name in servers.FOREIGN_PARAMETERS or misspelt)
 
 

@@ -59,20 +59,13 @@ def _size_limits(context: CheckContext) -> Iterator[tuple[Problem, str, int]]:
         yield OVER_ENDPOINT_LIMIT, "a real-time endpoint", platforms.REALTIME_BODY
     if server == "toolkit":
         megabytes = env_count(context, "SAGEMAKER_MAX_PAYLOAD_IN_MB") or 0
-        own = (
-            env_count(context, "MMS_MAX_REQUEST_SIZE")
-            or megabytes * 2**20
-            or platforms.TOOLKIT_BODY
-        )
-        yield OVER_TOOLKIT_LIMIT, "the stock toolkit", own
+        raised = env_count(context, "MMS_MAX_REQUEST_SIZE") or megabytes * 2**20
+        yield OVER_TOOLKIT_LIMIT, "the stock toolkit", raised or platforms.TOOLKIT_BODY
     if server == "tgi":
         yield OVER_TGI_LIMIT, "TGI", env_count(context, "PAYLOAD_LIMIT") or platforms.TGI_BODY
     if mode != "async":
-        yield (
-            OVER_DECLARED_LIMIT,
-            "SageMaker's API, as botocore declares it,",
-            platforms.DECLARED_BODY,
-        )
+        who = "SageMaker's API, as botocore declares it,"
+        yield OVER_DECLARED_LIMIT, who, platforms.DECLARED_BODY
 
 
 TOOLKIT_REFUSES_TYPE = UNSUPPORTED_CONTENT_TYPE.variant(

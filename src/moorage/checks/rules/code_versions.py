@@ -3,7 +3,6 @@
 import ast
 import re
 from collections.abc import Iterator
-from difflib import get_close_matches
 
 from moorage.catalog import features
 from moorage.catalog.platforms import DATABRICKS
@@ -18,7 +17,7 @@ from moorage.checks.environment import (
 )
 from moorage.checks.loads import load_keywords
 from moorage.checks.programs.mlflow import served_calls
-from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
+from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, closest, rule
 from moorage.checks.versions import (
     TRANSFORMERS_5,
     missing_support,
@@ -50,7 +49,7 @@ def transformers_has_the_names(context: CheckContext) -> Iterator[Finding]:
         for name, at in _names_used(program).items():
             if (span := release_range("names", name)) is None:
                 # A name that is close to none may be newer than the table.
-                for close in get_close_matches(name, members("names"), 1, 0.9):
+                if close := closest(name, members("names"), 0.9):
                     yield UNKNOWN_NAME.finding(at, newest=releases()[-1], name=name, close=close)
                 continue
             yield from missing_support(environment, name, {"transformers": str(span.added)}, at)
@@ -83,13 +82,11 @@ def libraries_take_the_calls(context: CheckContext) -> Iterator[Finding]:
         served = served_calls(program) if context.deployment.target == DATABRICKS.name else []
         for call in program.calls:
             environment = endpoint if call in served else home
-            least = features.METHODS.get(call.name) or features.METHODS.get(call.last_name, {})
-            yield from missing_support(environment, call.last_name, least, call.location)
-            restored = environment.is_moorage
-            if not restored and (instead := features.METHODS_REMOVED_IN_5.get(call.last_name)):
-                found = removed_support(
-                    environment, call.last_name, TRANSFORMERS_5, call.location, instead
-                )
+            name, at = call.last_name, call.location
+            least = features.METHODS.get(call.name) or features.METHODS.get(name, {})
+            yield from missing_support(environment, name, least, at)
+            if not environment.is_moorage and (instead := features.METHODS_REMOVED_IN_5.get(name)):
+                found = removed_support(environment, name, TRANSFORMERS_5, at, instead)
                 yield from map(as_warning, found)
             if call.name.startswith(("transformers.", "peft.")) and not _is_preprocessor(call):
                 found = _loading(call, environment)

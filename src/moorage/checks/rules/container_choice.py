@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from packaging.version import Version
 
 from moorage.catalog import containers
-from moorage.catalog.containers import TOOLKIT_IMAGES, Container, is_spelling
+from moorage.catalog.containers import TOOLKIT_IMAGES, is_spelling
 from moorage.checks.context import Deployment
 from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, rule
 
@@ -46,7 +46,8 @@ def container_exists(context: CheckContext) -> Iterator[Finding]:
 
 
 UNKNOWN_COMBINATION = UNKNOWN_CONTAINER.variant(
-    fix='Write transformers_version="{version}", pytorch_version="{torch}", py_version="{python}".'
+    fix='Write transformers_version="{image.version}", pytorch_version="{image.packages[torch]}", '
+    'py_version="{image.py_version}".'
 )
 
 
@@ -59,21 +60,10 @@ def _combination(deployment: Deployment, version: str, at: str | None) -> Iterat
         image
         for image in images
         if is_spelling(torch, image.packages["torch"])
-        and (not isinstance(python, str) or python == _python(image))
+        and (not isinstance(python, str) or python == image.py_version)
         and (version == image.version or image.version not in containers.WITHOUT_ALIAS)
     ]
     if not suitable:
-        image = images[-1]
         what = f"transformers {version} and torch {torch}"
         what += f" for {python}" if isinstance(python, str) else ""
-        yield UNKNOWN_COMBINATION.finding(
-            at,
-            what=what,
-            version=image.version,
-            torch=image.packages["torch"],
-            python=_python(image),
-        )
-
-
-def _python(image: Container) -> str:
-    return "py" + image.python.replace(".", "")
+        yield UNKNOWN_COMBINATION.finding(at, what=what, image=images[-1])

@@ -69,7 +69,7 @@ GGUF_FILE_NOT_NAMED = GGUF_ON_STOCK_SERVER.variant(
 
 @rule
 def server_reads_gguf(context: CheckContext) -> Iterator[Finding]:
-    kind = loader_of(context)
+    kind, script = loader_of(context), context.handler.where if context.handler else None
     for model in _gguf_models(context):
         source = model.snapshot.source
         loads = calls_named(context, "from_pretrained", "pipeline")
@@ -79,10 +79,5 @@ def server_reads_gguf(context: CheckContext) -> Iterator[Finding]:
         elif loads_as_saved(context, "Model|pipeline") and (kind == "script" or model_fn(context)):
             if not named:
                 yield GGUF_FILE_NOT_NAMED.finding(source, source=source, server="from_pretrained")
-        elif (
-            kind == "moorage"
-            and context.handler
-            and not model_fn(context)
-            and (context.handler.where.startswith(source))
-        ):
-            yield GGUF_WITHOUT_MODEL_FN.finding(context.handler.where)
+        elif kind == "moorage" and script and script.startswith(source) and not model_fn(context):
+            yield GGUF_WITHOUT_MODEL_FN.finding(script)

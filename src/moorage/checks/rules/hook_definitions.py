@@ -4,7 +4,6 @@
 """
 
 import ast
-import difflib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from moorage.checks.context import Program
 from moorage.checks.programs.cells import SCRIPT_SYNTAX
 from moorage.checks.programs.interpreter import Function
 from moorage.checks.programs.reading import parse
-from moorage.checks.rules import CheckContext, Finding, Problem, rule
+from moorage.checks.rules import CheckContext, Finding, Problem, closest, rule
 
 _OTHER_NAMES = {"load_model": "model_fn", "load_fn": "model_fn", "inference_fn": "predict_fn"}
 
@@ -121,9 +120,8 @@ def _missed_hooks(
     for name, node in functions.items():
         if name in HOOKS or name in mentioned or name.startswith("_") or node.decorator_list:
             continue
-        close = difflib.get_close_matches(name.lower(), HOOKS, n=1, cutoff=0.75)
-        if (hook := _OTHER_NAMES.get(name) or next(iter(close), None)) in absent:
-            assert hook
+        hook = _OTHER_NAMES.get(name) or closest(name.lower(), HOOKS, 0.75)
+        if hook and hook in absent:
             where = locate(node.lineno)
             yield MISSPELT_HOOK.finding(where, name=name, hook=hook, right=signature(hook))
     called = {node.attr for node in nodes if isinstance(node, ast.Attribute)}

@@ -102,11 +102,11 @@ def _written_path(call: Call) -> Any:
 def _is_model_folder(value: Any) -> bool:
     if isinstance(value, str):
         return f"{value}/".startswith("/opt/ml/model/")
-    return (
-        is_call(value, values.PARAMETER)
-        and value.function == "model_fn"
-        and value.arguments[0] == 0
-    )
+    return _is_first_parameter(value, "model_fn")
+
+
+def _is_first_parameter(value: Any, hook: str) -> bool:
+    return is_call(value, values.PARAMETER) and (value.function, value.arguments[0]) == (hook, 0)
 
 
 BODY_TOKENIZED = Problem(
@@ -136,8 +136,8 @@ def tokenized_body(context: CheckContext) -> Iterator[Finding]:
 
 
 def _is_body(value: Any, is_decoded: bool, is_object: bool) -> bool:
-    if is_call(value, values.PARAMETER):
-        return not is_decoded and (value.function, value.arguments[0]) == ("predict_fn", 0)
+    if _is_first_parameter(value, "predict_fn"):
+        return not is_decoded
     if not is_call(value, "loads", "decode") or value.function != "input_fn":
         return False
     # With an input_fn of its own, a script may be sent a bare list of texts.

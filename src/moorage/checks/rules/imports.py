@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moorage.catalog import packages
-from moorage.catalog.problems.handler import RELATIVE_IMPORT
+from moorage.catalog.problems.handler import RELATIVE_IMPORT, SCRIPT_IMPORT
 from moorage.checks.context import Program
 from moorage.checks.environment import (
     Environment,
@@ -15,16 +15,16 @@ from moorage.checks.environment import (
     known_files,
     supplies,
 )
-from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
+from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, as_warning, rule
 
-IMPORT_UNSUPPLIED = Problem(
-    "script-import",
-    "dependencies",
-    "The code imports {module}, which neither {base} nor the requirements supply.",
-    "Add {package} to {file}.",
+IMPORT_UNSUPPLIED = SCRIPT_IMPORT.variant(
+    message="The code imports {module}, which neither {environment.name} nor the requirements "
+    "supply.",
+    fix="Add {package} to {environment.file}.",
 )
 UNKNOWN_MODULE = IMPORT_UNSUPPLIED.variant(
-    fix="Add its package to {file}, or ship {module}.py with the script.", severity="warning"
+    fix="Add its package to {environment.file}, or ship {module}.py with the script.",
+    severity="warning",
 )
 REQUIREMENTS_NOT_NAMED = NOT_CHECKED.variant(
     message="The import of {module} could not be checked: the requirements.txt beside the script "
@@ -34,7 +34,7 @@ REQUIREMENTS_NOT_NAMED = NOT_CHECKED.variant(
 IMPORT_PERHAPS_INDIRECT = NOT_CHECKED.variant(
     message="The import of {module} could not be checked: no requirement has its name, but one of "
     "them may bring it.",
-    fix="Name its package in {file}.",
+    fix="Name its package in {environment.file}.",
 )
 
 
@@ -61,16 +61,9 @@ def _unsupplied(
     context: CheckContext, environment: Environment, program: Program, module: str, at: str
 ) -> Finding:
     package = packages.providers(module)[0]
-    known = (
-        package in (*packages.DEPENDENCIES, *packages.RARE_DEPENDENCIES)
-        or module in packages.PROVIDERS
-    )
-    facts = {
-        "module": module,
-        "package": package,
-        "base": environment.name,
-        "file": environment.file,
-    }
+    listed = (*packages.DEPENDENCIES, *packages.RARE_DEPENDENCIES)
+    known = package in listed or module in packages.PROVIDERS
+    facts = {"module": module, "package": package, "environment": environment}
     if not installed_files(context) and _lies_beside(program, "requirements.txt"):
         return REQUIREMENTS_NOT_NAMED.finding(at, **facts)
     if environment.open_ended and (not known or package in packages.COMMON_DEPENDENCIES):
@@ -93,9 +86,9 @@ def handler_imports_are_absolute(context: CheckContext) -> Iterator[Finding]:
 
 
 NO_FRAMEWORK = IMPORT_UNSUPPLIED.variant(
-    message="The code uses transformers' {name}, but neither {base} nor the requirements supply "
-    "torch.",
-    fix="Add torch to {file}: transformers does not bring it.",
+    message="The code uses transformers' {name}, but neither {environment.name} nor the "
+    "requirements supply torch.",
+    fix="Add torch to {environment.file}: transformers does not bring it.",
 )
 
 
@@ -107,8 +100,7 @@ def transformers_has_a_framework(context: CheckContext) -> Iterator[Finding]:
     for _, imported in endpoint_imports(context):
         name = imported.name or ""
         if imported.module == "transformers" and name.startswith(("pipeline", "AutoModel")):
-            facts = {"name": name, "base": environment.name, "file": environment.file}
-            yield NO_FRAMEWORK.finding(imported.location, **facts)
+            yield NO_FRAMEWORK.finding(imported.location, name=name, environment=environment)
             return
 
 

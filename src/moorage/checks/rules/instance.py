@@ -1,6 +1,5 @@
 """The instance's name, and its processors against the image and the code."""
 
-import difflib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +18,15 @@ from moorage.checks.loads import (
     running_calls,
     stays_on_cpu,
 )
-from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
+from moorage.checks.rules import (
+    NOT_CHECKED,
+    CheckContext,
+    Finding,
+    Problem,
+    as_warning,
+    closest,
+    rule,
+)
 from moorage.core.findings import Severity
 from moorage.planning.fit import cheapest_that_fits
 
@@ -38,7 +45,7 @@ _GpuRequirement = tuple[str, float, Severity, str | None]
 UNKNOWN_INSTANCE = Problem(
     "unknown-instance",
     "settings",
-    "'{name}' is not {kind}.",
+    "'{name}' is not {platform.instance_noun}.",
     "Did you mean {nearest}?",
     about="The platform has no instance type or workload type of that name.",
     remedy="Write it as the platform does: ml.g5.xlarge on SageMaker, GPU_SMALL on Databricks.",
@@ -60,16 +67,14 @@ def instance_exists(context: CheckContext) -> Iterator[Finding]:
         yield UNLISTED_INSTANCE.finding(at, name=name)
         return
     names = [each.name for each in INSTANCES.values() if each.platform == target]
-    nearest = difflib.get_close_matches(name[:100], names, n=1, cutoff=0)[0]
-    yield UNKNOWN_INSTANCE.finding(
-        at, name=name, kind=PLATFORMS[target].instance_noun, nearest=nearest
-    )
+    nearest = closest(name, names, cutoff=0)
+    yield UNKNOWN_INSTANCE.finding(at, name=name, platform=PLATFORMS[target], nearest=nearest)
 
 
 GPU_UNUSED = Problem(
     "gpu-unused",
     "hardware",
-    "{what} is built for CPUs, so the {gpu} of {instance} is paid for and never used.",
+    "{what} is built for CPUs, so the {gpu.name} of {instance} is paid for and never used.",
     "Use the image's gpu tag, or a CPU instance.",
     "warning",
     about="An image or engine for CPUs runs on an instance with a GPU, and leaves it idle.",
@@ -102,7 +107,7 @@ def image_suits_processor(context: CheckContext) -> Iterator[Finding]:
         # The user may yet name an image of their own.
         yield as_warning(found, when=by_default)
     if instance and instance.gpu and "-cpu" in image:
-        yield GPU_UNUSED.finding(at, what="The image", gpu=instance.gpu.name, instance=name)
+        yield GPU_UNUSED.finding(at, what="The image", gpu=instance.gpu, instance=instance)
 
 
 CPU_ENGINE_ON_GPU = GPU_UNUSED.variant(
@@ -114,12 +119,8 @@ CPU_ENGINE_ON_GPU = GPU_UNUSED.variant(
 def engine_uses_the_gpu(context: CheckContext) -> Iterator[Finding]:
     instance = instance_of(context)
     if instance and instance.gpu and stays_on_cpu(context):
-        yield CPU_ENGINE_ON_GPU.finding(
-            location_of(context, "instance"),
-            what="The engine that a package has for this model",
-            gpu=instance.gpu.name,
-            instance=instance.name,
-        )
+        at, what = location_of(context, "instance"), "The engine that a package has for this model"
+        yield CPU_ENGINE_ON_GPU.finding(at, what=what, gpu=instance.gpu, instance=instance)
 
 
 NO_GPU = Problem(
@@ -156,8 +157,8 @@ def gpu_is_present(context: CheckContext) -> Iterator[Finding]:
 GPU_TOO_OLD = Problem(
     "gpu-too-old",
     "hardware",
-    "{what} needs a GPU of compute capability {needed} or later, and the {gpu} of {instance} has "
-    "{found}.{detail}",
+    "{what} needs a GPU of compute capability {needed} or later, and the {gpu.name} of {instance} "
+    "has {gpu.capability}.{detail}",
     "Use {newer}.",
     about="The GPU is of an older generation than the CUDA build, the dtype, the quantisation or "
     "the attention kernel needs.",
@@ -172,24 +173,19 @@ def gpu_is_recent_enough(context: CheckContext) -> Iterator[Finding]:
         return
     for what, needed, severity, at in _gpu_requirements(context):
         if gpu.capability < needed:
-            finding = GPU_TOO_OLD.finding(
-                at or location_of(context, "instance"),
-                what=what,
-                needed=needed,
-                gpu=gpu.name,
-                instance=instance.name,
-                found=gpu.capability,
-                detail="" if severity == "error" else " It may fail, or be slow.",
-                newer=_newer(context, PLATFORMS[instance.platform]),
+            at = at or location_of(context, "instance")
+            detail = "" if severity == "error" else " It may fail, or be slow."
+            newer = _newer(context, PLATFORMS[instance.platform])
+            yield GPU_TOO_OLD.variant(severity=severity).finding(
+                at, what=what, needed=needed, gpu=gpu, instance=instance, detail=detail, newer=newer
             )
-            yield replace(finding, severity=severity)
             return
 
 
 GPU_TOO_NEW = Problem(
     "gpu-too-new",
     "hardware",
-    "The {gpu} of {instance} needs CUDA {needed} or later, and the container has {found}.",
+    "The {gpu.name} of {instance} needs CUDA {needed} or later, and the container has {cuda}.",
     "Use a container with a later CUDA, or an ml.g5 or ml.g6e instance.",
     about="The container's CUDA is older than the GPU, and has no kernels for it.",
 )
@@ -213,13 +209,13 @@ def cuda_suits_host(context: CheckContext) -> Iterator[Finding]:
     at = location_of(context, "inference_ami_version", "instance")
     if instance.gpu.capability >= _BLACKWELL and cuda < _BLACKWELL_CUDA:
         yield GPU_TOO_NEW.finding(
-            at, gpu=instance.gpu.name, instance=instance.name, needed=_BLACKWELL_CUDA, found=cuda
+            at, gpu=instance.gpu, instance=instance, needed=_BLACKWELL_CUDA, cuda=cuda
         )
     ami = context.deployment.settings.get("inference_ami_version")
     found = AMI_CUDA.get(str(ami)) if ami else DEFAULT_CUDA.get(instance.family)
     # AWS's CUDA 12 images are in wide use on the default hosts.
     if found and cuda >= 13 > found:
-        host = ami or f"the default host image of {instance.name}"
+        host = ami or f"the default host image of {instance}"
         yield DRIVER_TOO_OLD.finding(at, cuda=cuda, host=host, found=found, ami=ami_for(cuda))
 
 
@@ -276,10 +272,7 @@ def _newer(context: CheckContext, platform: Platform) -> str:
     if sized and loading:
         whole, half = (
             cheapest_that_fits(
-                sized[0],
-                load,
-                platform.name,
-                lambda each: bool(each.gpu and each.gpu.has_bfloat16),
+                sized[0], load, platform.name, lambda each: bool(each.gpu and each.gpu.has_bfloat16)
             )
             for load in (loading.load, replace(loading.load, dtype="bfloat16"))
         )

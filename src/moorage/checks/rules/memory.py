@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from moorage.catalog import platforms
 from moorage.catalog.instances import INSTANCES, Instance
-from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
+from moorage.catalog.platforms import PLATFORMS, SAGEMAKER
+from moorage.catalog.problems.files import DISK_FULL
+from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.checks.footprint import footprint_of
 from moorage.checks.hosting import hooks_of, instance_of, is_serverless, location_of, server_of
 from moorage.checks.loads import LoadSite, loading_of, names_cpu_engine, toolkit_loading
@@ -28,8 +30,8 @@ _MOST_WORKLOAD_CORES = 8
 _HOW_TO_QUANTIZE = {"moorage": "--quantize nf4", "tgi": "HF_MODEL_QUANTIZE=bitsandbytes-nf4"}
 
 
-DOES_NOT_FIT = Problem(
-    "out-of-memory", "capacity", "The model does not fit {instance}: {account}", "{hint}"
+DOES_NOT_FIT = OUT_OF_MEMORY.variant(
+    message="The model does not fit {instance}: {account}", fix="{hint}"
 )
 MAY_NOT_FIT = DOES_NOT_FIT.variant(
     message="The model may not fit {instance}: {account}", severity="warning"
@@ -58,7 +60,7 @@ FITS = Problem(
 )
 FITS_CHEAPER = FITS.variant(fix="{offer} would hold it too.")
 FIT_UNKNOWN = NOT_CHECKED.variant(
-    message="Whether the model fits {instance} could not be checked: {reason}",
+    message="Whether the model fits {instance} could not be checked: {reason}.",
     fix="Name the model and the script that loads it, or try `moorage rehearse`.",
 )
 
@@ -71,10 +73,8 @@ def model_fits(context: CheckContext) -> Iterator[Finding]:
     if instance and sized and loading:
         yield _fit_finding(context, instance, *sized, loading)
     elif instance:
-        reason = (
-            "the code that loads it could not be followed." if sized else "its size is unknown."
-        )
-        yield FIT_UNKNOWN.finding(instance=instance.name, reason=reason)
+        reason = "the code that loads it could not be followed" if sized else "its size is unknown"
+        yield FIT_UNKNOWN.finding(instance=instance, reason=reason)
 
 
 def _fit_finding(
@@ -96,8 +96,8 @@ def _fit_finding(
         facts["account"] += " The toolkit starts a worker for each core."
         return TOO_MANY_WORKERS.finding(at, **facts)
     if not need.fits:
-        on_databricks = instance.platform == DATABRICKS.name
-        return (TOO_MANY_MLFLOW_WORKERS if on_databricks else TOO_MANY_WORKERS).finding(at, **facts)
+        by_mlflow = PLATFORMS[instance.platform].serves_mlflow
+        return (TOO_MANY_MLFLOW_WORKERS if by_mlflow else TOO_MANY_WORKERS).finding(at, **facts)
     cheapest = _cheapest(model, load, instance)
     if cheapest and instance.price and (cheapest.price or 0) < instance.price:
         return FITS_CHEAPER.finding(at, **facts, offer=cheapest.offer)
@@ -118,7 +118,7 @@ def _cheapest(model: Footprint, load: LoadConfig, like: Instance) -> Instance | 
         wants_bfloat16 = "bfloat16" in (load.dtype, model.saved_dtype) and not model.is_gguf
         return load.gpus != 0 and other.gpu.capability >= (8 if wants_bfloat16 else 7.5)
 
-    alone = replace(load, workers=1) if like.platform == SAGEMAKER.name else load
+    alone = load if PLATFORMS[like.platform].serves_mlflow else replace(load, workers=1)
     return cheapest_that_fits(model, alone, like.platform, suits)
 
 
@@ -130,16 +130,14 @@ def _alternatives(
         crowded = not memory_needed(model, load, cheapest).fits
         ways.append(f"use {cheapest.offer}{' with one worker' if crowded else ''}")
     if model.fixed_bytes is None and not load.quantize and not names_cpu_engine(context):
-        in_code = "{} in the code that loads it"
         half = "bfloat16" if model.saved_dtype == "bfloat16" else "float16"
-        how = _HOW_TO_QUANTIZE.get("" if loading.call else server or "")
-        smaller = {
-            in_code.format(f"torch_dtype=torch.{half}"): replace(load, dtype=half),
-            how or in_code.format("BitsAndBytesConfig(load_in_4bit=True)"): replace(
-                load, quantize="nf4", dtype=half
-            ),
-        }
-        changes = list(smaller.items())[1 if how else 0 :]
+        halved, quantized = replace(load, dtype=half), replace(load, dtype=half, quantize="nf4")
+        changes = [
+            (f"torch_dtype=torch.{half} in the code that loads it", halved),
+            ("BitsAndBytesConfig(load_in_4bit=True) in the code that loads it", quantized),
+        ]
+        if not loading.call and server in _HOW_TO_QUANTIZE:
+            changes = [(_HOW_TO_QUANTIZE[server], quantized)]
         for change, other in changes:
             stays = instance.gpu and instance.gpu.capability >= 7.5
             if stays and memory_needed(model, other, instance).fits:
@@ -175,11 +173,8 @@ def default_load_fits(context: CheckContext) -> Iterator[Finding]:
     if instance and sized and server_of(context) == "toolkit" and "model_fn" in hooks_of(context):
         need = memory_needed(sized[0], toolkit_loading(context).load, instance)
         if need.weights > need.available and not sized[0].is_gguf:
-            yield DEFAULT_LOAD_TOO_LARGE.finding(
-                location_of(context, "instance"),
-                instance=instance.name,
-                account=_account(need, sized[1]),
-            )
+            at, account = location_of(context, "instance"), _account(need, sized[1])
+            yield DEFAULT_LOAD_TOO_LARGE.finding(at, instance=instance, account=account)
 
 
 TOO_MANY_THREADS = Problem(
@@ -213,11 +208,9 @@ def threads_fit(context: CheckContext) -> Iterator[Finding]:
         )
 
 
-DISK_TOO_SMALL = Problem(
-    "disk-full",
-    "capacity",
-    "The weights take {needed}, and {disk} holds {free}.",
-    "Deploy with volume_size={enough}.",
+DISK_TOO_SMALL = DISK_FULL.variant(
+    message="The weights take {needed}, and the disk of {instance} holds {free}.",
+    fix="Deploy with volume_size={enough}.",
 )
 SERVERLESS_DISK_TOO_SMALL = DISK_TOO_SMALL.variant(
     fix="Use a real-time endpoint, or a smaller model."
@@ -237,12 +230,10 @@ def weights_fit_disk(context: CheckContext) -> Iterator[Finding]:
     else:
         return
     if stored > free:
+        at = location_of(context, "volume_size", "instance")
+        enough = min(512, 2 * stored // 10**9 + 1)
         finding = problem.finding(
-            location_of(context, "volume_size", "instance"),
-            needed=size(stored),
-            disk=f"the disk of {instance.name}",
-            free=size(free),
-            enough=min(512, 2 * stored // 10**9 + 1),
+            at, needed=size(stored), instance=instance, free=size(free), enough=enough
         )
         certain = is_serverless(context) or "volume_size" in context.deployment.settings
         yield as_warning(finding, when=not certain)

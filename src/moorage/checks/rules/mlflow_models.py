@@ -12,6 +12,7 @@ from moorage.checks.programs import values
 from moorage.checks.programs.mlflow import CHAT_BASES, logged_models, methods_of, served_calls
 from moorage.checks.programs.values import argument, is_call, label, named, sources
 from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
+from moorage.checks.rules.hook_definitions import HOOK_SIGNATURE
 from moorage.checks.rules.hook_logic import UNDEFINED_NAME
 
 _WORKSPACE = ("/Volumes/", "/dbfs/", "dbfs:/", "/Workspace/", "/local_disk0/")
@@ -142,11 +143,8 @@ MESSAGES_SPLIT = HINT_REPLACES_SIGNATURE.variant(
     message="`messages` is declared as AnyType, so a conversation is split into a row per message.",
     fix="Declare it as Array(AnyType()).",
 )
-PYFUNC_SIGNATURE = Problem(
-    "hook-signature",
-    "handler",
-    "{written} cannot be called as MLflow calls it.",
-    "Write it as `{right}`.",
+PYFUNC_SIGNATURE = HOOK_SIGNATURE.variant(
+    message="{written} cannot be called as MLflow calls it.", fix="Write it as `{right}`."
 )
 
 

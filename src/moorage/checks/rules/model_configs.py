@@ -106,10 +106,8 @@ def own_code_is_present_and_allowed(context: CheckContext) -> Iterator[Finding]:
         if absent := sorted(n for n in local if "--" not in n and not model.file(n)):
             yield MISSING_MODEL_CODE.finding(at, names=", ".join(absent))
         kind = loader_of(context)
-        if kind == "moorage" and not model_fn(context) and not trusts_code(context):
-            yield REMOTE_CODE_NEEDED.finding(at)
-        elif kind == "toolkit" and not model_fn(context) and not trusts_code(context):
-            yield UNTRUSTED_BY_TOOLKIT.finding(at)
+        if kind in ("moorage", "toolkit") and not model_fn(context) and not trusts_code(context):
+            yield (REMOTE_CODE_NEEDED if kind == "moorage" else UNTRUSTED_BY_TOOLKIT).finding(at)
         elif (kind == "script" or model_fn(context)) and loads_as_saved(context, "Auto|pipeline"):
             calls = all_calls(context)
             if not any(c.open_ended or c.keywords.get("trust_remote_code") for c in calls):

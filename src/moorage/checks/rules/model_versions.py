@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from difflib import get_close_matches
 from typing import Any
 
 from packaging.version import Version
@@ -12,7 +11,8 @@ from moorage.catalog import features
 from moorage.catalog.problems.loading import UNKNOWN_ARCHITECTURE
 from moorage.catalog.releases import members, release_range, releases
 from moorage.checks.environment import Environment, environment_of, has_loader, running_programs
-from moorage.checks.rules import CheckContext, Finding, as_warning, rule
+from moorage.checks.programs.values import named
+from moorage.checks.rules import CheckContext, Finding, as_warning, closest, rule
 from moorage.checks.versions import LIBRARY_TOO_OLD, missing_support, removed_support
 from moorage.core.wording import some
 
@@ -29,10 +29,6 @@ def _loaded(context: CheckContext) -> Iterator[tuple[ModelFiles, Environment]]:
 
 def _has(model: ModelFiles, *names: str) -> bool:
     return any(map(model.file, names))
-
-
-def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
-    return section if isinstance(section := config.get(key), dict) else {}
 
 
 ARCHITECTURE_TOO_NEW = UNKNOWN_ARCHITECTURE.variant(
@@ -59,8 +55,8 @@ def model_type_is_known(context: CheckContext) -> Iterator[Finding]:
             if span.removed:
                 yield from removed_support(environment, what, span.removed, at)
         elif not has_loader(context) and _is_covered(environment):
-            close = get_close_matches(kind[:100], members("model_types"), 1, 0.8)
-            hint = f"Did you mean '{close[0]}'?" if close else "A newer release may have it."
+            close = closest(kind, members("model_types"), 0.8)
+            hint = f"Did you mean '{close}'?" if close else "A newer release may have it."
             yield ARCHITECTURE_NEVER_RELEASED.finding(
                 at, newest=releases()[-1], model_type=kind, hint=hint
             )
@@ -88,19 +84,16 @@ def config_is_understood(context: CheckContext) -> Iterator[Finding]:
     for model, environment in _loaded(context):
         if model.config.get("auto_map"):
             continue
-        config, at = (
-            model.text_config or model.config,
-            model.where("config.json"),
-        )
+        config, at = model.text_config or model.config, model.where("config.json")
         heads, shared = config.get("num_attention_heads"), config.get("num_key_value_heads")
         if config.get("model_type") == "llama" and heads and shared not in (None, heads):
             what = f"Llama with {shared} key-value heads for {heads} heads"
             yield from missing_support(environment, what, features.GROUPED_QUERY, at)
-        scaling = _section(config, "rope_scaling")
+        scaling = named(config.get("rope_scaling"))
         kind = str(scaling.get("rope_type") or scaling.get("type"))
         least = features.ROPE_TYPES.get(kind, {})
         yield from missing_support(environment, f"rope_scaling of type '{kind}'", least, at)
-        rope = _section(config, "rope_parameters")
+        rope = named(config.get("rope_parameters"))
         if rope.get("rope_theta", 10_000) != 10_000 and "rope_theta" not in config:
             what = "Reading rope_parameters, without which the answers are wrong,"
             yield from map(
@@ -112,7 +105,7 @@ def config_is_understood(context: CheckContext) -> Iterator[Finding]:
 def model_has_its_libraries(context: CheckContext) -> Iterator[Finding]:
     for model, environment in _loaded(context):
         at, config = model.where("config.json"), model.config
-        quantization = _section(config, "quantization_config")
+        quantization = named(config.get("quantization_config"))
         method = str(quantization.get("quant_method", "")).lower()
         least = features.QUANTIZATIONS.get(method, {})
         if quantization.get("load_in_4bit"):
@@ -125,19 +118,14 @@ def model_has_its_libraries(context: CheckContext) -> Iterator[Finding]:
         yield from map(as_warning, found) if has_loader(context) else found
         if config.get("model_type") in features.NEED_TIMM or config.get("use_timm_backbone"):
             yield from missing_support(environment, "The model's backbone", {"timm": ""}, at)
+        folder = model.snapshot.where(model.root)
         if _has(model, *features.SENTENCEPIECE_FILES) and not _has(model, "tokenizer.json"):
             what = "A tokenizer without tokenizer.json"
-            yield from missing_support(
-                environment, what, {"sentencepiece": ""}, model.snapshot.where(model.root)
-            )
+            yield from missing_support(environment, what, {"sentencepiece": ""}, folder)
         pickled = _has(model, "pytorch_model.bin", "pytorch_model.bin.index.json")
         if _has(model, "model.safetensors", "model.safetensors.index.json") and not pickled:
             what = "A model saved only as safetensors"
-            yield from list(
-                missing_support(
-                    environment, what, features.SAFETENSORS, model.snapshot.where(model.root)
-                )
-            )[:1]
+            yield from list(missing_support(environment, what, features.SAFETENSORS, folder))[:1]
 
 
 @rule

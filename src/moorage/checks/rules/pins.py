@@ -61,7 +61,7 @@ def _changed(environment: Environment, *packages: str) -> bool:
 DOWNGRADE = Problem(
     "library-downgraded",
     "dependencies",
-    "{line} replaces {package} {before} of {base} with an older one.",
+    "{line.shown} replaces {package} {before} of {base} with an older one.",
     "Remove the line, unless the model needs that version.",
     "warning",
     about="A requirement replaces the container's library with an older one, so the endpoint "
@@ -78,11 +78,7 @@ def container_is_not_downgraded(context: CheckContext) -> Iterator[Finding]:
         if now.by and before and after and after.release[:2] < before.release[:2]:
             line = now.by.line
             yield DOWNGRADE.finding(
-                line.location,
-                line=line.shown,
-                package=package,
-                before=before,
-                base=environment.name,
+                line.location, line=line, package=package, before=before, base=environment.name
             )
 
 

@@ -56,7 +56,7 @@ def _number(config: dict[str, Any], *names: str) -> int | None:
     return next((config[name] for name in names if type(config.get(name)) is int), None)
 
 
-def _lacking(problem: Problem, model: ModelFiles, names: list[str], detail: str = "") -> Finding:
+def _report(problem: Problem, model: ModelFiles, names: list[str], detail: str = "") -> Finding:
     facts = {"count": len(names), "names": some(names), "detail": detail}
     architecture = architecture_of(model) or "the model"
     return problem.finding(model.where(), architecture=architecture, **facts)
@@ -81,9 +81,7 @@ def _empty(model: ModelFiles) -> Finding | None:
         or (EMBEDDING.search(name) and len(tensor.shape) < 2)
         or name.endswith("_flat_param")
     ]
-    return (
-        EMPTY_TENSORS.finding(model.where(), count=len(names), names=some(names)) if names else None
-    )
+    return _report(EMPTY_TENSORS, model, names) if names else None
 
 
 # Each key is the pattern that a wrapper leaves in the names of the tensors.
@@ -103,7 +101,7 @@ def _wrapped(model: ModelFiles) -> Finding | None:
         if names := list(filter(re.compile(pattern).search, model.tensors)):
             plain = (re.sub(pattern, ".", name).lstrip(".") for name in names)
             detail = f" It holds others instead: {some(names, 2)}."
-            return _lacking(problem, model, list(dict.fromkeys(plain)), detail)
+            return _report(problem, model, list(dict.fromkeys(plain)), detail)
     return None
 
 
@@ -113,7 +111,7 @@ def _shapes(model: ModelFiles) -> Finding | None:
         for name, shape in _expected_shapes(model)
         if (tensor := model.tensors.get(name)) and tensor.shape != shape
     ]
-    return WEIGHT_SHAPE_MISMATCH.finding(model.where(), names=some(wrong)) if wrong else None
+    return _report(WEIGHT_SHAPE_MISMATCH, model, wrong) if wrong else None
 
 
 def _expected_shapes(model: ModelFiles) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -162,12 +160,12 @@ def _layers(model: ModelFiles) -> Finding | None:
     ]
     if missing:
         detail = f" config.json describes {declared} layers, and the files hold {len(layers)}."
-        return _lacking(
+        return _report(
             INCOMPLETE_CHECKPOINT, model, missing, detail if len(layers) != declared else ""
         )
     spare = [name for layer in layers if layer >= declared for name in layers[layer].values()]
     if spare and not config.get("num_nextn_predict_layers"):
-        return UNUSED_WEIGHTS.finding(model.where(), names=some(spare))
+        return _report(UNUSED_WEIGHTS, model, spare)
     return None
 
 
@@ -181,11 +179,11 @@ def _head(model: ModelFiles) -> Finding | None:
     for suffix, pattern in _HEADS.items():
         outer = (name for name in model.tensors if not _LAYER.fullmatch(name))
         if architecture.endswith(suffix) and not any(re.search(pattern, name) for name in outer):
-            return _lacking(INCOMPLETE_CHECKPOINT, model, ["the weights of its head"])
+            return _report(INCOMPLETE_CHECKPOINT, model, ["the weights of its head"])
     # Unless told otherwise, Gemma ties its head to its embeddings.
     tied = config.get("tie_word_embeddings", "gemma" in str(config.get("model_type")))
     if is_causal_lm(model) and config.get("model_type") in _LLAMA_LIKE and not tied:
         parts = ("lm_head", "embed_tokens")
         if absent := [part for part in parts if not any(part in name for name in model.tensors)]:
-            return _lacking(UNTIED_HEAD, model, [f"{part}.weight" for part in absent])
+            return _report(UNTIED_HEAD, model, [f"{part}.weight" for part in absent])
     return None

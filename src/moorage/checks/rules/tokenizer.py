@@ -24,23 +24,20 @@ def tokenizer_is_present(context: CheckContext) -> Iterator[Finding]:
     if not loads_as_saved(context, "Tokenizer|Processor|pipeline"):
         return
     for model in served_models(context):
-        task = TASKS.get(model.full_model.task or "")
-        if not task or not model.full_model.weights_name or _is_elsewhere(context, model):
+        whole = model.full_model
+        task = TASKS.get(whole.task or "")
+        if not task or not whole.weights_name or _is_elsewhere(context, model):
             continue
         # Audio encoders declare a vocabulary that they do not use.
         is_audio = task.family == "embedding" and any(model.file(name) for name in _PROCESSORS)
         if (task.medium == "text" and not is_audio) or task.family == "vision" or task.transcribes:
             yield from _absent_tokenizer(context, tokenizer_source(model))
-        described = any(model.full_model.file(name) for name in _PROCESSORS)
         # A timm model's own config tells how to prepare its pictures.
-        if (
-            task.medium != "text"
-            and not described
-            and "pretrained_cfg" not in model.full_model.config
-        ):
+        described = any(map(whole.file, _PROCESSORS)) or "pretrained_cfg" in whole.config
+        if task.medium != "text" and not described:
             part = "feature extractor" if task.medium == "audio" else "image processor"
             cause = "there is no preprocessor_config.json."
-            yield MISSING_TOKENIZER.finding(model.full_model.where(), part=part, cause=cause)
+            yield MISSING_TOKENIZER.finding(whole.where(), part=part, cause=cause)
 
 
 def _is_elsewhere(context: CheckContext, model: ModelFiles) -> bool:

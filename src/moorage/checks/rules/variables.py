@@ -1,25 +1,33 @@
 """Environment variables and endpoint settings, against the server and the platform."""
 
-import difflib
 import re
 from collections.abc import Collection, Iterator
 
 from moorage.artifact.locate import is_hub_id
 from moorage.catalog import platforms, servers
-from moorage.catalog.platforms import PLATFORMS, SAGEMAKER
+from moorage.catalog.platforms import PLATFORMS, SAGEMAKER, VARIABLE_BYTES
 from moorage.catalog.problems.handler import IGNORED_SETTING, SCRIPT_NOT_RUN
 from moorage.catalog.servers import BOOLEANS, DTYPES, NO_EFFECT, QUANTIZE
 from moorage.checks.context import Call, Symbol
 from moorage.checks.footprint import context_length
 from moorage.checks.hosting import (
     env_count,
+    env_flag,
     env_text,
     instance_of,
     location_of,
     server_of,
     written_strings,
 )
-from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, platform_rule, rule
+from moorage.checks.rules import (
+    CheckContext,
+    Finding,
+    Problem,
+    as_warning,
+    closest,
+    platform_rule,
+    rule,
+)
 from moorage.core.wording import choices, shorten
 
 _READ = {
@@ -65,9 +73,7 @@ def values_are_valid(context: CheckContext) -> Iterator[Finding]:
         at = location_of(context, name)
         finding = INVALID_VARIABLE.finding(at, name=name, value=shorten(value, 100), hint=hint)
         yield as_warning(finding, when=name not in _READ[server])
-    if server == "moorage" and BOOLEANS.get(
-        str(env_text(context, "SAGEMAKER_MULTI_MODEL")).lower()
-    ):
+    if server == "moorage" and env_flag(context, "SAGEMAKER_MULTI_MODEL"):
         yield MULTI_MODEL.finding(location_of(context, "SAGEMAKER_MULTI_MODEL"))
 
 
@@ -106,12 +112,13 @@ def names_are_read(context: CheckContext) -> Iterator[Finding]:
         if value == "" or name in mentioned:
             continue
         at = location_of(context, name)
+        meant = _MEANT.get(name) or closest(name.upper(), _READ[server], 0.88)
         if server == "moorage" and name in NO_EFFECT:
             yield IGNORED_SETTING.finding(at, name=name, reason=NO_EFFECT[name])
         elif name in _READ["moorage"] - _READ[server]:
             reason = f"{servers.SERVER_NAMES[server].replace('The', 'the')} does not read it"
             yield _IGNORED.get(name, IGNORED_SETTING).finding(at, name=name, reason=reason)
-        elif (meant := _meant(name, _READ[server])) and meant not in context.deployment.env:
+        elif meant and meant not in context.deployment.env:
             yield MISSPELT_VARIABLE.finding(at, name=name, meant=meant)
 
 
@@ -124,11 +131,11 @@ PLATFORM_LIMIT = Problem(
     remedy="Bring it within the limit. Every variable's value must be a string.",
 )
 TOO_MANY_VARIABLES = PLATFORM_LIMIT.variant(
-    message="{platform} refuses {count} variables, where {most} is the most.",
+    message="{platform.title} refuses {count} variables, where {most} is the most.",
     fix="Put the rest in a file.",
 )
 VALUE_NOT_TEXT = PLATFORM_LIMIT.variant(
-    message="{platform} refuses {name}, whose value is of type {kind} and not a string.",
+    message="{platform.title} refuses {name}, whose value is of type {kind} and not a string.",
     fix="Put the value in quotes.",
 )
 INVALID_NAME = PLATFORM_LIMIT.variant(
@@ -151,17 +158,15 @@ def platform_accepts_variables(context: CheckContext) -> Iterator[Finding]:
         return
     env, most = context.deployment.env, platform.max_variables
     if len(env) > most:
-        yield TOO_MANY_VARIABLES.finding(platform=platform.title, count=len(env), most=most)
+        yield TOO_MANY_VARIABLES.finding(platform=platform, count=len(env), most=most)
     for name, value in env.items():
         at, kind = location_of(context, name), type(value).__name__
         if not isinstance(value, str | Symbol | Call):
-            yield VALUE_NOT_TEXT.finding(at, platform=platform.title, name=name, kind=kind)
+            yield VALUE_NOT_TEXT.finding(at, platform=platform, name=name, kind=kind)
         elif platform is SAGEMAKER and not re.fullmatch(r"[a-zA-Z_]\w{0,1023}", name, re.ASCII):
             yield INVALID_NAME.finding(at, name=shorten(name, 60))
-        elif (
-            platform is SAGEMAKER and len(env_text(context, name) or "") > platforms.VARIABLE_BYTES
-        ):
-            yield VALUE_TOO_LONG.finding(at, name=name, most=platforms.VARIABLE_BYTES)
+        elif platform is SAGEMAKER and len(env_text(context, name) or "") > VARIABLE_BYTES:
+            yield VALUE_TOO_LONG.finding(at, name=name, most=VARIABLE_BYTES)
 
 
 @platform_rule(SAGEMAKER)
@@ -278,15 +283,9 @@ def token_limits_agree(context: CheckContext) -> Iterator[Finding]:
         value = env_count(context, name)
         limit = context_length(context) if other == window else env_count(context, other)
         if value and limit and value > limit - gap:
-            finding = TOKEN_LIMITS.finding(
-                location_of(context, name),
-                name=name,
-                value=value,
-                relation="below" if gap else "at most",
-                other=other,
-                limit=limit,
-                most=limit - gap,
-            )
+            at, relation = location_of(context, name), "below" if gap else "at most"
+            facts = {"name": name, "value": value, "other": other, "limit": limit}
+            finding = TOKEN_LIMITS.finding(at, relation=relation, most=limit - gap, **facts)
             # TGI runs past the context, and since 3.0 reads long prompts in chunks.
             tolerated = server == "tgi" and other in (window, "MAX_BATCH_PREFILL_TOKENS")
             yield as_warning(finding, when=tolerated)
@@ -326,8 +325,3 @@ def _valid_values(server: str, name: str) -> Collection[str]:
     if name == "DTYPE":
         return DTYPES if server == "moorage" else ("float16", "bfloat16")
     return ()
-
-
-def _meant(name: str, known: Collection[str]) -> str | None:
-    close = difflib.get_close_matches(name.upper()[:100], known, n=1, cutoff=0.88)
-    return _MEANT.get(name) or next(iter(close), None)

@@ -124,7 +124,7 @@ STALE_INDEX = Problem(
 SHADOWED_WEIGHTS = Problem(
     "shadowed-weights",
     "weights",
-    "{name} is loaded, and the shards of {index} beside it are not.",
+    "{name} is loaded, and the shards of {name}.index.json beside it are not.",
     "Delete whichever is left from an earlier save.",
     "warning",
     about="A folder holds a single weights file and a set of shards. The single file wins, even "
@@ -139,15 +139,13 @@ def index_describes_the_shards(context: CheckContext) -> Iterator[Finding]:
         index = model.json(f"{name}.index.json").get("weight_map")
         shards = {*map(str, index.values())} - {name} if isinstance(index, dict) else set()
         if shards and all(model.file(shard) for shard in shards):
-            facts = {"name": name, "index": f"{name}.index.json"}
-            yield SHADOWED_WEIGHTS.finding(model.where(name), **facts)
+            yield SHADOWED_WEIGHTS.finding(model.where(name), name=name)
         if name.endswith(".json") and model.tensors and not any(_damage(model)):
             listed = model.json(name)["weight_map"]
             # Some versions list tied weights that they do not store, so only layers are compared.
             absent = sorted(n for n in listed.keys() - model.tensors if re.search(r"\.\d+\.", n))
             if absent:
-                facts = {"count": str(len(absent)), "names": some(absent)}
-                yield STALE_INDEX.finding(model.where(name), **facts)
+                yield STALE_INDEX.finding(model.where(name), count=len(absent), names=some(absent))
 
 
 PICKLE_ON_TGI = WRONG_WEIGHT_FORMAT.variant(

@@ -25,7 +25,6 @@ from moorage.catalog.problems.deploying import NOT_CONFIRMED
 from moorage.catalog.tasks import get_task
 from moorage.checks.context import CheckContext
 from moorage.checks.gather import gather
-from moorage.checks.hosting import hooks_of, task_of
 from moorage.checks.run import run_rules
 from moorage.core.findings import MoorageError, StatusError
 from moorage.core.options import ModelOptions
@@ -126,7 +125,7 @@ def deploy(
         samples = SampleBodies(context, artifact.manifest)
         body = given_body(given) or json_body(spec.smoke_body or samples.toolkit())
         # Only the user knows what their script takes.
-        guessed = payload is None and bool(hooks_of(context))
+        guessed = payload is None and bool(context.hooks)
         changed = client.deploy(spec, artifact, partial(_smoke_test, client, spec, body, guessed))
     where = {"--target": target, "--region": region, "--profile": profile}
     flags = [str(word) for pair in where.items() if pair[1] for word in pair]
@@ -137,7 +136,7 @@ def deploy(
 def _requested(
     name: str, target: str, context: CheckContext, settings: dict[str, Any]
 ) -> DeploymentSpec:
-    deployment, task, instance = context.deployment, task_of(context), None
+    deployment, task, instance = context.deployment, context.task, None
     if named := deployment.instance:
         instance = find_instance(named) or Instance(named, target, None, 0)
     environment = {key: str(value) for key, value in deployment.env.items()}

@@ -14,8 +14,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from moorage.catalog import packages
-from moorage.catalog.containers import Container, find_container, is_spelling, toolkit_images
-from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
+from moorage.catalog.containers import Container
 from moorage.catalog.releases import dependencies_of, releases
 from moorage.checks.context import (
     CheckContext,
@@ -131,7 +130,7 @@ def installed_files(context: CheckContext) -> list[Requirements]:
     files = [file for file in context.requirements if file.scope == "endpoint"]
     if not context.is_stock:
         return files
-    if (image := container_of(context)) and image.kind == "tgi":
+    if (image := context.container) and image.kind == "tgi":
         return []
     hub = tuple(m.snapshot.where("code/") for m in context.models if m.snapshot.kind == "hub")
     return [file for file in files if not file.where.startswith(hub)]
@@ -161,21 +160,14 @@ def applicable_requirements(
                 yield InstallRequirement(canonicalize_name(requirement.name), requirement, line)
 
 
-def container_of(context: CheckContext) -> Container | None:
-    text = context.deployment.container or ""
-    torch = str(context.deployment.settings.get("pytorch_version"))
-    exact = (image for image in toolkit_images(text) if is_spelling(torch, image.packages["torch"]))
-    return next(exact, None) or find_container(text)
-
-
 def _base(context: CheckContext) -> Environment:
-    if context.deployment.target == DATABRICKS.name:
-        return _databricks(context)
+    if context.serves_mlflow:
+        return _mlflow_base(context)
     if not context.is_stock:
         names = ("moorage", *packages.SUPPLIED_BY_MOORAGE, *packages.PREINSTALLED)
         base = dict.fromkeys(names, InstalledPackage()) | {n: _own(n) for n in ENGINE_LIBRARIES}
         return Environment("Moorage's environment", base=base, listed=True)
-    image = container_of(context)
+    image = context.container
     if image is None:
         return Environment("the container")
     base = {name: InstalledPackage(Version(v) if v else None) for name, v in image.packages.items()}
@@ -191,19 +183,18 @@ def _base(context: CheckContext) -> Environment:
     return Environment(str(image), image, python, base, listed=listed)
 
 
-def _databricks(context: CheckContext) -> Environment:
+def _mlflow_base(context: CheckContext) -> Environment:
     found = Environment("MLflow", file="the model's requirements")
     found.base = dict.fromkeys(("mlflow", *packages.PREINSTALLED), InstalledPackage())
-    calls = (call for program in context.programs for call in program.calls)
     # With no list, or only extras, MLflow infers the rest from the notebook.
     found.listed = bool(installed_files(context)) and not any(
-        "extra_pip_requirements" in call.keywords for call in calls
+        "extra_pip_requirements" in call.keywords for call in context.calls
     )
     described = context.mlflow.description if context.mlflow else {}
     with suppress(KeyError, TypeError, ValueError):
         found.base["mlflow"] = InstalledPackage(Version(str(described["mlflow_version"])))
     with suppress(KeyError, TypeError, ValueError):
-        python = Version(str(described["flavors"]["python_function"]["python_version"]))
+        python = Version(str(context.pyfunc_flavor["python_version"]))
         found.python = Version(f"{python.major}.{python.minor}")
     return found
 
@@ -279,7 +270,7 @@ def programs_with_environments(context: CheckContext) -> Iterator[tuple[Program,
 def endpoint_imports(context: CheckContext) -> Iterator[tuple[Program, Import]]:
     for program in running_programs(context):
         yield from ((program, each) for each in program.imports)
-    if context.deployment.target == DATABRICKS.name:
+    if context.serves_mlflow:
         for program in (program for program in context.programs if program.role == "script"):
             used = _modules_of_wrappers(program)
             yield from ((program, each) for each in program.imports if each.module in used)
@@ -300,7 +291,7 @@ def _modules_of_wrappers(program: Program) -> set[str]:
 
 def has_loader(context: CheckContext) -> bool:
     """Whether the user's own code, and not the server, loads the model."""
-    if context.deployment.target != SAGEMAKER.name:
+    if not (context.platform and context.platform.calls_hooks):
         return bool(context.programs)
     nodes = ast.walk(context.handler.tree) if context.handler else ()
     return any("model_fn" in (getattr(n, "name", None), getattr(n, "id", None)) for n in nodes)

@@ -5,7 +5,6 @@ import re
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.tasks import get_task
 from moorage.checks.context import CheckContext
-from moorage.checks.hosting import model_names
 from moorage.planning.fit import Footprint
 from moorage.planning.placement import PARAMETER_BYTES, kv_values_per_token, max_model_len
 
@@ -23,11 +22,18 @@ def footprint_of(context: CheckContext) -> tuple[Footprint, str | None] | None:
     return next(((guess, name) for name in names if (guess := _guessed(name.lower()))), None)
 
 
+def model_names(context: CheckContext) -> list[str]:
+    """What the user's files call the model, which is all that is known if it cannot be read."""
+    names = [context.env_text("HF_MODEL_ID") or "", *context.deployment.model_names]
+    names += (text for each in context.programs for text in each.strings if text.endswith(".gguf"))
+    if not context.models and not context.programs:
+        names.append(context.options.model)
+    return list(filter(None, names))
+
+
 def context_length(context: CheckContext) -> int | None:
-    if not context.model:
-        return None
-    model = context.model.full_model
-    return max_model_len(model.gguf or model.text_config)
+    model = context.full_model
+    return max_model_len(model.gguf or model.text_config) if model else None
 
 
 def _measured(model: ModelFiles) -> Footprint | None:

@@ -1,16 +1,19 @@
 """How the model will really be loaded: by the user's own code, or else by the server."""
 
+import ast
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 from packaging.version import Version
 
+from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.instances import DATABRICKS_WORKERS
 from moorage.catalog.servers import DTYPES, QUANTIZE, TGI_QUANTIZE, WORKER_VARIABLES
+from moorage.catalog.tasks import get_task
 from moorage.checks.context import Call, CheckContext, Symbol
-from moorage.checks.environment import container_of, version_of
+from moorage.checks.environment import version_of
 from moorage.checks.footprint import footprint_of
-from moorage.checks.hosting import all_calls, env_count, env_flag, env_text, hooks_of, server_of
 from moorage.checks.programs.mlflow import served_calls
 from moorage.engines.registry import named_engine
 from moorage.planning.fit import LoadConfig
@@ -34,38 +37,77 @@ class LoadSite:
 
 def loading_of(context: CheckContext) -> LoadSite | None:
     """None where the user's code loads the model in a way that cannot be followed."""
-    server = server_of(context)
+    server = context.server
     call = next(filter(_loads_model, running_calls(context)), None)
     if call:
         loading = _by_llama(call) if _is_llama(call) else _by_transformers(context, call)
         return loading and replace(loading, load=replace(loading.load, workers=_workers(context)))
-    if server in (None, "mlflow") or "model_fn" in hooks_of(context):
+    if server in (None, "mlflow") or "model_fn" in context.hooks:
         return None
     if server == "toolkit":
         return toolkit_loading(context)
-    return LoadSite(_by_moorage(context) if server == "moorage" else _by_engine(context, server))
+    return LoadSite(_by_moorage(context) if server == "moorage" else _by_engine(context))
 
 
 def running_calls(context: CheckContext) -> list[Call]:
     """The calls of the code that loads the model on the instance."""
-    server = server_of(context)
     if context.handler:
-        served = context.served_programs if "model_fn" in hooks_of(context) else []
+        served = context.served_programs if "model_fn" in context.hooks else []
         return [call for program in served for call in program.calls]
-    calls = all_calls(context)
-    if server == "mlflow":
+    if context.server == "mlflow":
         # A notebook also tries the model out, which the endpoint does not repeat.
         return [call for program in context.programs for call in served_calls(program)]
     local = not context.is_stock and not context.served_programs
-    return calls if local and not any(call.last_name == "deploy" for call in calls) else []
+    return context.calls if local and not any(context.calls_named("deploy")) else []
 
 
 def toolkit_loading(context: CheckContext) -> LoadSite:
     load = LoadConfig(_default_dtype(context, "pipeline"), gpus=1, workers=_workers(context))
-    if env_flag(context, "HF_TRUST_REMOTE_CODE") and env_text(context, "HF_MODEL_ID"):
+    if context.env_flag("HF_TRUST_REMOTE_CODE") and context.env_text("HF_MODEL_ID"):
         return LoadSite(replace(load, dtype="saved", gpus=None))
     remark = f" The toolkit loads in {load.dtype}, on one device." if load.dtype != "saved" else ""
     return LoadSite(load, remark=remark)
+
+
+def loads_as_saved(context: CheckContext, loader: str = "Model|Config|pipeline") -> bool:
+    """Whether the model's folder goes to transformers as it is. A `model_fn` may do anything.
+
+    `loader` matches the names of the classes and functions that read the files in question.
+    """
+    if context.mlflow:
+        return False
+    if function := context.model_fn:
+        folder = {argument.arg for argument in function.args.args[:1]}
+        return any(
+            re.fullmatch(r".*from_pretrained|(.*\.)?pipeline", name := ast.unparse(call.func))
+            and re.search(loader, name)
+            and _is_given(call, folder)
+            for call in ast.walk(function)
+            if isinstance(call, ast.Call)
+        )
+    if context.loader == "script":
+        loads = context.calls_named("from_pretrained", "pipeline")
+        return any(re.search(f"^transformers\\..*({loader})", call.name) for call in loads)
+    # If the model comes from the Hub, the archive needs only code.
+    from_hub = context.deployment.env.get("HF_MODEL_ID")
+    sources = [model.snapshot.source for model in context.models]
+    return not from_hub or str(from_hub).startswith("/") or from_hub in sources
+
+
+def _is_given(call: ast.Call, names: set[str]) -> bool:
+    keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+    if {"subfolder", "gguf_file", "from_tf", "from_flax", "tokenizer", "config"} & keywords.keys():
+        return False
+    return any(isinstance(v, ast.Name) and v.id in names for v in (*call.args, *keywords.values()))
+
+
+def architecture_of(model: ModelFiles) -> str:
+    names = model.config.get("architectures")
+    return str(names[0]) if names and isinstance(names, list) else ""
+
+
+def is_causal_lm(model: ModelFiles) -> bool:
+    return bool((task := get_task(model.task)) and task.family == "decoder")
 
 
 def load_keywords(call: Call) -> dict[str, Any]:
@@ -80,7 +122,7 @@ def _dtype_named(value: Any) -> str | None:
 
 def engine_quantize(context: CheckContext) -> str:
     names = ("HF_MODEL_QUANTIZE", "QUANTIZE", "OPTION_QUANTIZE", "SM_VLLM_QUANTIZATION")
-    return (env_text(context, *names) or "").lower()
+    return (context.env_text(*names) or "").lower()
 
 
 def names_cpu_engine(context: CheckContext) -> bool:
@@ -89,26 +131,25 @@ def names_cpu_engine(context: CheckContext) -> bool:
 
 def stays_on_cpu(context: CheckContext) -> bool:
     """Neither OpenVINO nor the llama.cpp that a package installs uses a GPU."""
-    if server_of(context) != "moorage" or context.handler or context.options.llama_server:
+    if context.server != "moorage" or context.handler or context.options.llama_server:
         return False
     sized = footprint_of(context)
     return names_cpu_engine(context) or bool(sized and sized[0].is_gguf)
 
 
 def _workers(context: CheckContext) -> int | None:
-    server = server_of(context)
-    if server == "mlflow":
+    if context.server == "mlflow":
         return DATABRICKS_WORKERS
     given = context.deployment.settings.get("model_server_workers")
-    count = env_count(context, *WORKER_VARIABLES) or (given if isinstance(given, int) else None)
-    return count if server == "toolkit" else count or 1
+    count = context.env_count(*WORKER_VARIABLES) or (given if isinstance(given, int) else None)
+    return count if context.server == "toolkit" else count or 1
 
 
 def _default_dtype(context: CheckContext, function: str) -> str:
     if version := version_of(context, "transformers"):
         return "saved" if version >= _KEEPS_DTYPE[function] else "float32"
     # The released toolkit runs only on transformers 4.
-    return "float32" if server_of(context) == "toolkit" and not container_of(context) else "saved"
+    return "float32" if context.server == "toolkit" and not context.container else "saved"
 
 
 def _is_llama(call: Call) -> bool:
@@ -147,24 +188,24 @@ def _by_transformers(context: CheckContext, call: Call) -> LoadSite | None:
 
 def _by_moorage(context: CheckContext) -> LoadConfig:
     options = context.options
-    dtype = DTYPES.get((env_text(context, "DTYPE") or "").lower(), "auto")
-    method = (env_text(context, "HF_MODEL_QUANTIZE", "QUANTIZE") or "").lower()
+    dtype = DTYPES.get((context.env_text("DTYPE") or "").lower(), "auto")
+    method = (context.env_text("HF_MODEL_QUANTIZE", "QUANTIZE") or "").lower()
     return LoadConfig(
         dtype if options.dtype == "auto" else options.dtype,
         options.quantize or QUANTIZE.get(method),
-        0 if stays_on_cpu(context) else env_count(context, "SM_NUM_GPUS") or None,
+        0 if stays_on_cpu(context) else context.env_count("SM_NUM_GPUS") or None,
         _workers(context) if context.handler else 1,
-        options.max_context or env_count(context, "MAX_TOTAL_TOKENS"),
+        options.max_context or context.env_count("MAX_TOTAL_TOKENS"),
     )
 
 
-def _by_engine(context: CheckContext, server: str | None) -> LoadConfig:
+def _by_engine(context: CheckContext) -> LoadConfig:
     shards = ("SM_NUM_GPUS", "NUM_SHARD", "TENSOR_PARALLEL_DEGREE", "OPTION_TENSOR_PARALLEL_DEGREE")
-    if server == "vllm":
-        gpus: int | None = env_count(context, "SM_VLLM_TENSOR_PARALLEL_SIZE") or 1
+    if context.server == "vllm":
+        gpus: int | None = context.env_count("SM_VLLM_TENSOR_PARALLEL_SIZE") or 1
     else:
-        gpus = env_count(context, *shards) or None
-    dtype = _dtype_named(env_text(context, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE"))
-    tokens = env_count(context, "MAX_TOTAL_TOKENS", "OPTION_MAX_MODEL_LEN", "SM_VLLM_MAX_MODEL_LEN")
+        gpus = context.env_count(*shards) or None
+    dtype = _dtype_named(context.env_text("DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE"))
+    tokens = context.env_count("MAX_TOTAL_TOKENS", "OPTION_MAX_MODEL_LEN", "SM_VLLM_MAX_MODEL_LEN")
     quantize = TGI_QUANTIZE.get(engine_quantize(context))
     return LoadConfig(dtype if dtype and dtype != "saved" else "float16", quantize, gpus, 1, tokens)

@@ -17,7 +17,6 @@ from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.catalog.servers import BOOLEANS
 from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of
-from moorage.checks.hosting import task_of
 from moorage.checks.logs.explain import explain_log
 from moorage.core.findings import Finding, MoorageError
 from moorage.planning.fit import LoadConfig, cheapest_that_fits
@@ -135,7 +134,7 @@ def propose_instance(
     context: CheckContext, suits: Callable[[Instance], bool] | None = None
 ) -> Instance:
     """The cheapest instance that fits the model. The rules then judge the model on that one."""
-    sized, task, options = footprint_of(context), task_of(context), context.options
+    sized, task, options = footprint_of(context), context.task, context.options
     found = None
     if sized and (target := context.deployment.target):
         model = sized[0]

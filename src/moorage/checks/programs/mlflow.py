@@ -41,9 +41,10 @@ def read_mlflow(snapshot: Snapshot) -> MlflowModel | None:
         reason = "it names no flavors"
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         description, reason = None, cause(error)
-    if not named(named(description).get("flavors")):
+    flavors = {name: named(each) for name, each in named(named(description).get("flavors")).items()}
+    if not flavors:
         snapshot.faults.append(INVALID_MLMODEL.finding(snapshot.where("MLmodel"), reason=reason))
-    return MlflowModel(snapshot, named(description))
+    return MlflowModel(snapshot, named(description), flavors)
 
 
 def logged_models(program: Program) -> list[Call]:

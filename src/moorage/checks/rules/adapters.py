@@ -16,16 +16,7 @@ from moorage.catalog.problems.loading import (
     UNSUPPORTED_ADAPTER,
 )
 from moorage.checks.environment import environment_of
-from moorage.checks.hosting import (
-    calls_named,
-    hooks_of,
-    intact_models,
-    is_causal_lm,
-    loader_of,
-    loads_as_saved,
-    model_fn,
-    served_models,
-)
+from moorage.checks.loads import is_causal_lm, loads_as_saved
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.rules.tensors import EMPTY_TENSORS
 from moorage.checks.vocabulary import adapter_rows, tokenizer_source, vocabulary_of
@@ -42,10 +33,10 @@ _IN_LAYER = re.compile(r".*?\.(\d+\..+)\.q?weight")
 
 def _adapters(context: CheckContext) -> Iterator[tuple[ModelFiles, ModelFiles | None]]:
     """Yield each adapter with its base model, if that could be read."""
-    for model in intact_models(context):
+    for model in context.intact_models:
         if model in context.adapters:
             if not model.gguf:
-                yield model, context.model.full_model if context.model else None
+                yield model, context.full_model
         elif model.adapter_config is not None or model.adapter_weights_name:
             yield model, model.full_model if model.base or model.has_own_base else None
 
@@ -63,7 +54,7 @@ EMPTY_ADAPTER = Problem(
 
 @rule
 def adapter_is_whole(context: CheckContext) -> Iterator[Finding]:
-    by_moorage = loader_of(context) == "moorage" and not model_fn(context)
+    by_moorage = context.loader == "moorage" and not context.model_fn
     for adapter, _ in _adapters(context):
         name = adapter.adapter_weights_name
         entry = adapter.file(name) if name else None
@@ -88,11 +79,11 @@ def _name(adapter: ModelFiles) -> str:
 
 @rule
 def base_can_be_found(context: CheckContext) -> Iterator[Finding]:
-    for model in served_models(context):
+    for model in context.served_models:
         if model.adapter_config is None and context.options.base and model.config:
             yield BASE_OF_WHOLE_MODEL.finding(source=model.snapshot.source)
         # A script that loads the base itself needs no record of it.
-        explicit = any(".PeftModel" in c.name for c in calls_named(context, "from_pretrained"))
+        explicit = any(".PeftModel" in c.name for c in context.calls_named("from_pretrained"))
         if not model.adapter_config or explicit or not loads_as_saved(context):
             continue
         if not (context.options.base or model.has_own_base or model.named_base):
@@ -123,7 +114,7 @@ def unused_by_model_fn(options: ModelOptions, where: object) -> list[Finding]:
 
 @rule
 def script_uses_the_options(context: CheckContext) -> Iterator[Finding]:
-    if context.handler and loader_of(context) == "moorage" and "model_fn" in hooks_of(context):
+    if context.handler and context.loader == "moorage" and "model_fn" in context.hooks:
         yield from unused_by_model_fn(context.options, context.handler.where)
 
 
@@ -146,12 +137,12 @@ ADAPTER_WITHOUT_MODEL = Problem(
 
 @rule
 def stock_server_applies_the_adapter(context: CheckContext) -> Iterator[Finding]:
-    kind = loader_of(context)
+    kind = context.loader
     imports = (each for program in context.served_programs for each in program.imports)
     by_script = any(each.module.partition(".")[0] == "peft" for each in imports)
-    if kind in ("moorage", "script") or by_script or any(calls_named(context, "load_adapter")):
+    if kind in ("moorage", "script") or by_script or any(context.calls_named("load_adapter")):
         return
-    for model in served_models(context):
+    for model in context.served_models:
         if model.adapter_config is None or not (reason := _why_not_applied(context, kind)):
             continue
         at = model.where("adapter_config.json")
@@ -252,7 +243,7 @@ EMBEDDINGS_SHRUNK = Problem(
 
 @rule
 def resizing_keeps_the_adapters_rows(context: CheckContext) -> Iterator[Finding]:
-    for call in calls_named(context, "resize_token_embeddings"):
+    for call in context.calls_named("resize_token_embeddings"):
         given = [getattr(argument, "name", None) for argument in call.arguments]
         if given != ["len"] or call.keywords:
             continue

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
-from moorage.checks.hosting import json_payloads, server_of
 from moorage.checks.rules import CheckContext, Finding, rule
 from moorage.checks.rules.body_shape import DROPPED_KEYS
 from moorage.core.wording import some
@@ -22,7 +21,7 @@ UNWRAPPED_BODY = INVALID_PAYLOAD.variant(
 
 @rule
 def mlflow_reads_body(context: CheckContext) -> Iterator[Finding]:
-    for payload in json_payloads(context) if server_of(context) == "mlflow" else ():
+    for payload in context.json_payloads if context.server == "mlflow" else ():
         body, at = payload.body, payload.location
         wrapped = [key for key in _WRAPPED if isinstance(body, dict) and key in body]
         if isinstance(body, dict) and body.keys() & _BARE:

@@ -8,21 +8,11 @@ from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.platforms import REQUEST_SECONDS, SAGEMAKER
 from moorage.catalog.problems.payload import CONTEXT_EXCEEDED, INVALID_PAYLOAD
 from moorage.catalog.servers import IMAGE_TOKENS, PROMPT_MARKERS
-from moorage.checks.footprint import context_length, footprint_of
-from moorage.checks.hosting import (
-    QUESTION_KEYS,
-    env_count,
-    hooks_of,
-    instance_of,
-    json_objects,
-    model_names,
-    parameters_of,
-    server_of,
-    task_of,
-)
+from moorage.checks.footprint import context_length, footprint_of, model_names
 from moorage.checks.loads import loading_of
 from moorage.checks.programs.values import named
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
+from moorage.checks.rules.body_shape import QUESTION_KEYS, parameters_of
 from moorage.planning.fit import memory_needed
 
 # Each new token reads every weight once, so memory bandwidth bounds the speed. The GPUs' figures
@@ -42,8 +32,8 @@ MISSING_IMAGE_TOKEN = Problem(
 
 @rule
 def prompt_places_image(context: CheckContext) -> Iterator[Finding]:
-    token = image_token(context) if server_of(context) == "toolkit" else None
-    for body, at in json_objects(context):
+    token = image_token(context) if context.server == "toolkit" else None
+    for body, at in context.json_objects:
         if token and body.get("inputs") and any(token not in text for text in _questions(body)):
             yield MISSING_IMAGE_TOKEN.finding(at, token=token)
 
@@ -56,11 +46,11 @@ MISSING_MASK = INVALID_PAYLOAD.variant(
 
 @rule
 def prompt_has_mask(context: CheckContext) -> Iterator[Finding]:
-    task, model = task_of(context), context.model
+    task, model = context.task, context.model
     token = _mask_token(model) if model else None
-    if not (task and task.needs_mask and isinstance(token, str)) or hooks_of(context):
+    if not (task and task.needs_mask and isinstance(token, str)) or context.hooks:
         return
-    for body, at in json_objects(context):
+    for body, at in context.json_objects:
         if any(token not in text for text in _texts(body.get("inputs"))):
             yield MISSING_MASK.finding(at, token=token)
 
@@ -80,7 +70,7 @@ FOREIGN_PROMPT = Problem(
 def prompt_is_in_own_format(context: CheckContext) -> Iterator[Finding]:
     # Moorage takes a question about a picture out of any family's markup.
     own = [] if not context.is_stock and image_token(context) else _own_markers(context)
-    for body, at in json_objects(context) if own else ():
+    for body, at in context.json_objects if own else ():
         text = " ".join([*_questions(body), *_texts(body.get("inputs"))])
         used = [marker for marker in PROMPT_MARKERS if marker in text]
         if used and not set(used) & set(own):
@@ -95,13 +85,13 @@ PROMPT_TOO_LONG = CONTEXT_EXCEEDED.variant(fix="Shorten or truncate it.")
 
 @rule
 def request_fits_context(context: CheckContext) -> Iterator[Finding]:
-    server, task = server_of(context), task_of(context)
-    set_here = env_count(context, "MAX_TOTAL_TOKENS") if server in ("tgi", "moorage") else None
+    server, task = context.server, context.task
+    set_here = context.env_count("MAX_TOTAL_TOKENS") if server in ("tgi", "moorage") else None
     limit = context.options.max_context or set_here or context_length(context)
     generates = server == "tgi" or bool(task and task.family == "decoder")
     # Moorage truncates an encoder's long input where it can.
     encodes = server == "toolkit" and task and task.trained_head and task.long_input == "refuse"
-    for body, at in json_objects(context) if generates or encodes else ():
+    for body, at in context.json_objects if generates or encodes else ():
         given, new = parameters_of(body), _new_tokens(body) if generates else 0
         # Each word is at least one token.
         words = max((len(text.split()) for text in _texts(body.get("inputs"))), default=0)
@@ -131,10 +121,8 @@ ANSWER_TOO_SLOW = Problem(
 
 @rule
 def answer_comes_in_time(context: CheckContext) -> Iterator[Finding]:
-    instance, mode = instance_of(context), context.deployment.settings.get("mode")
-    asked = [
-        (_new_tokens(body), at) for body, at in json_objects(context) if not body.get("stream")
-    ]
+    instance, mode = context.instance, context.deployment.settings.get("mode")
+    asked = [(_new_tokens(body), at) for body, at in context.json_objects if not body.get("stream")]
     is_timed = instance and instance.platform == SAGEMAKER.name and mode not in ("async", "batch")
     if not (asked and instance and is_timed):
         return
@@ -161,7 +149,7 @@ def _mask_token(model: ModelFiles) -> object:
 
 
 def _has_experts(context: CheckContext) -> bool:
-    model = context.model.full_model if context.model else None
+    model = context.full_model
     keys = [*model.config, *(model.gguf.keys if model.gguf else ())] if model else []
     return any("expert" in key for key in keys)
 

@@ -6,19 +6,10 @@ from typing import Any
 from moorage.catalog import servers
 from moorage.catalog.problems.payload import INVALID_PAYLOAD, UNKNOWN_PARAMETER
 from moorage.catalog.tasks import Task
-from moorage.checks.hosting import (
-    QUESTION_KEYS,
-    env_count,
-    hooks_of,
-    json_objects,
-    json_payloads,
-    parameters_of,
-    server_of,
-    task_of,
-)
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, closest, rule
 from moorage.core.wording import some
 
+QUESTION_KEYS = ("prompt", "text", "question")
 _OPENAI_KEYS = {"messages", "prompt", "input"}
 # Moorage also answers MLflow's bodies.
 _MLFLOW_KEYS = {"dataframe_records", "dataframe_split", "instances"}
@@ -38,8 +29,8 @@ WRONG_SHAPE = INVALID_PAYLOAD.variant(fix="Send {example}.")
 
 @rule
 def body_has_inputs(context: CheckContext) -> Iterator[Finding]:
-    server, task = server_of(context), task_of(context)
-    for payload in json_payloads(context) if server in ("toolkit", "tgi", "moorage") else ():
+    server, task = context.server, context.task
+    for payload in context.json_payloads if server in ("toolkit", "tgi", "moorage") else ():
         body, fault = payload.body, None
         if not isinstance(body, dict):
             fault = "The body is not a JSON object."
@@ -47,7 +38,7 @@ def body_has_inputs(context: CheckContext) -> Iterator[Finding]:
             fault = "'parameters' is not an object."
         elif server == "tgi":
             fault = _tgi_fault(body)
-        elif task and "model_fn" not in hooks_of(context):
+        elif task and "model_fn" not in context.hooks:
             fault = _input_fault(body, task, server == "toolkit")
         if fault:
             yield WRONG_SHAPE.finding(payload.location, reason=fault, example=_example(task))
@@ -69,8 +60,8 @@ DROPPED_QUESTION = DROPPED_KEYS.variant(
 
 @rule
 def keys_reach_model(context: CheckContext) -> Iterator[Finding]:
-    server, task = server_of(context), task_of(context)
-    for body, at in json_objects(context) if server in ("toolkit", "tgi") else ():
+    server, task = context.server, context.task
+    for body, at in context.json_objects if server in ("toolkit", "tgi") else ():
         kept = ("inputs", "parameters", "stream") if server == "tgi" else ("inputs", "parameters")
         dropped = [key for key in body if key not in kept]
         if "inputs" in body and dropped:
@@ -88,12 +79,12 @@ MISSPELT_PARAMETER = REFUSED_PARAMETER.variant(fix="Write '{meant}' for '{name}'
 
 @rule
 def parameters_are_known(context: CheckContext) -> Iterator[Finding]:
-    server, task = server_of(context), task_of(context)
+    server, task = context.server, context.task
     generates = task and task.family in ("decoder", "seq2seq")
-    if "model_fn" in hooks_of(context) or not (server == "tgi" or generates):
+    if "model_fn" in context.hooks or not (server == "tgi" or generates):
         return
     known = servers.TGI_PARAMETERS if server == "tgi" else servers.GENERATE_PARAMETERS
-    for body, at in json_objects(context):
+    for body, at in context.json_objects:
         if not (unknown := [name for name in parameters_of(body) if _is_unknown(name, server)]):
             continue
         meant = _INSTEAD.get(unknown[0]) or closest(unknown[0], known)
@@ -121,8 +112,8 @@ TOO_MANY_STOPS = INVALID_PAYLOAD.variant(
 
 @rule
 def parameters_are_in_range(context: CheckContext) -> Iterator[Finding]:
-    server = server_of(context)
-    for body, at in json_objects(context):
+    server = context.server
+    for body, at in context.json_objects:
         given = parameters_of(body)
         if server == "toolkit" and given.get("do_sample") is True and given.get("temperature") == 0:
             yield SAMPLING_AT_ZERO.finding(at)
@@ -132,9 +123,15 @@ def parameters_are_in_range(context: CheckContext) -> Iterator[Finding]:
             if isinstance(value := given.get(name), int | float) and not low < value < high:
                 upper = " and below 1" if high == 1 else ""
                 yield OUT_OF_TGI_RANGE.finding(at, name=name, value=value, low=low, upper=upper)
-        most = env_count(context, "MAX_STOP_SEQUENCES") or _TGI_STOPS
+        most = context.env_count("MAX_STOP_SEQUENCES") or _TGI_STOPS
         if isinstance(stops := given.get("stop"), list) and len(stops) > most:
             yield TOO_MANY_STOPS.finding(at, most=most, count=len(stops))
+
+
+def parameters_of(body: dict[str, Any]) -> dict[str, Any]:
+    given = body.get("parameters")
+    given = given if isinstance(given, dict) else {}
+    return {name: value for name, value in given.items() if value is not None and name != "**"}
 
 
 def _is_plain(value: Any) -> bool:

@@ -11,7 +11,6 @@ from moorage.catalog.problems.payload import (
     UNSUPPORTED_CONTENT_TYPE,
 )
 from moorage.catalog.servers import TOOLKIT_CONTENT_TYPES
-from moorage.checks.hosting import env_count, hooks_of, is_serverless, server_of
 from moorage.checks.rules import CheckContext, Finding, Problem, rule
 from moorage.core.wording import choices, shorten, size
 
@@ -43,13 +42,13 @@ def body_is_small_enough(context: CheckContext) -> Iterator[Finding]:
 
 def _size_limits(context: CheckContext) -> Iterator[tuple[Problem, str, int]]:
     """The limits that are sure to refuse a body come first."""
-    deployment, server = context.deployment, server_of(context)
+    deployment, server = context.deployment, context.server
     mode = deployment.settings.get("mode")
     if deployment.target == DATABRICKS.name:
         yield BODY_OVER_LIMIT, DATABRICKS.title, platforms.DATABRICKS_BODY
     if deployment.target != SAGEMAKER.name:
         return
-    if is_serverless(context):
+    if context.is_serverless:
         yield OVER_ENDPOINT_LIMIT, "a serverless endpoint", platforms.SERVERLESS_BODY
     elif mode == "async":
         yield BODY_OVER_LIMIT, "an asynchronous endpoint", platforms.ASYNC_BODY
@@ -58,11 +57,11 @@ def _size_limits(context: CheckContext) -> Iterator[tuple[Problem, str, int]]:
     else:
         yield OVER_ENDPOINT_LIMIT, "a real-time endpoint", platforms.REALTIME_BODY
     if server == "toolkit":
-        megabytes = env_count(context, "SAGEMAKER_MAX_PAYLOAD_IN_MB") or 0
-        raised = env_count(context, "MMS_MAX_REQUEST_SIZE") or megabytes * 2**20
+        megabytes = context.env_count("SAGEMAKER_MAX_PAYLOAD_IN_MB") or 0
+        raised = context.env_count("MMS_MAX_REQUEST_SIZE") or megabytes * 2**20
         yield OVER_TOOLKIT_LIMIT, "the stock toolkit", raised or platforms.TOOLKIT_BODY
     if server == "tgi":
-        yield OVER_TGI_LIMIT, "TGI", env_count(context, "PAYLOAD_LIMIT") or platforms.TGI_BODY
+        yield OVER_TGI_LIMIT, "TGI", context.env_count("PAYLOAD_LIMIT") or platforms.TGI_BODY
     if mode != "async":
         who = "SageMaker's API, as botocore declares it,"
         yield OVER_DECLARED_LIMIT, who, platforms.DECLARED_BODY
@@ -85,15 +84,14 @@ CSV_WITHOUT_HEADER = INVALID_PAYLOAD.variant(
 
 @rule
 def body_can_be_decoded(context: CheckContext) -> Iterator[Finding]:
-    server = server_of(context)
-    if hooks_of(context) & {"input_fn", "transform_fn"}:
+    if context.hooks & {"input_fn", "transform_fn"}:
         return
     for payload in context.deployment.payloads:
         kind, body, at = payload.content_type, payload.body, payload.location
         # A body that was too large to be read is empty, and its type is not known.
         if not kind or (body == b"" and payload.size):
             continue
-        if problem := _refusal(server, kind):
+        if problem := _refusal(context.server, kind):
             types = choices(kind, TOOLKIT_CONTENT_TYPES)
             yield problem.finding(
                 at, header="Content-Type", value=shorten(kind, 100), toolkit_types=types
@@ -103,7 +101,7 @@ def body_can_be_decoded(context: CheckContext) -> Iterator[Finding]:
                 json.loads(body)
             except (ValueError, RecursionError) as error:
                 yield INVALID_JSON.finding(at, error=error)
-        elif kind == "text/csv" and server == "toolkit" and _lacks_header(body):
+        elif kind == "text/csv" and context.server == "toolkit" and _lacks_header(body):
             yield CSV_WITHOUT_HEADER.finding(at)
 
 

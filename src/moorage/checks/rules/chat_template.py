@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 
 from moorage.artifact.model_files import ModelFiles
-from moorage.checks.environment import container_of
-from moorage.checks.hosting import all_calls, calls_named, is_causal_lm, loader_of, served_models
+from moorage.checks.loads import is_causal_lm
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.vocabulary import tokenizer_source, vocabulary_of
 
@@ -36,7 +35,7 @@ INVALID_CHAT_TEMPLATE = Problem(
 
 @rule
 def template_parses(context: CheckContext) -> Iterator[Finding]:
-    for model in map(tokenizer_source, served_models(context)):
+    for model in map(tokenizer_source, context.served_models):
         # llama.cpp has a Jinja of its own.
         if not model.chat_template or model.gguf:
             continue
@@ -62,17 +61,16 @@ NO_CHAT_TEMPLATE = Problem(
 
 @rule
 def chats_have_a_template(context: CheckContext) -> Iterator[Finding]:
-    kind = loader_of(context)
     # A script may give the chat a form of its own.
-    if not _sends_chat(context) or context.served_programs or kind == "script":
+    if not _sends_chat(context) or context.served_programs or context.loader == "script":
         return
-    for model in served_models(context):
+    for model in context.served_models:
         home = tokenizer_source(model)
         if not is_causal_lm(model.full_model) or not (home.tokenizer_config or home.gguf):
             continue
         if not home.chat_template and not model.full_model.chat_template:
             # These two fall back on a plain form, which the model may or may not follow.
-            tolerated = kind in ("moorage", "llama.cpp")
+            tolerated = context.loader in ("moorage", "llama.cpp")
             yield as_warning(NO_CHAT_TEMPLATE.finding(home.where()), when=tolerated)
 
 
@@ -87,9 +85,9 @@ TEMPLATE_IN_OWN_FILE = NO_CHAT_TEMPLATE.variant(
 @rule
 def tgi_finds_the_template(context: CheckContext) -> Iterator[Finding]:
     plain = context.deployment.payloads and not _sends_chat(context)
-    for model in served_models(context) if loader_of(context) == "tgi" and not plain else ():
+    for model in context.served_models if context.loader == "tgi" and not plain else ():
         if [name for name, _ in model.chat_templates()] == ["chat_template.jinja"]:
-            yield TEMPLATE_IN_OWN_FILE.finding(_template_at(model), image=container_of(context))
+            yield TEMPLATE_IN_OWN_FILE.finding(_template_at(model), image=context.container)
 
 
 EOS_MISMATCH = Problem(
@@ -107,12 +105,12 @@ EOS_MISMATCH = Problem(
 @rule
 def turns_end_in_a_stop_token(context: CheckContext) -> Iterator[Finding]:
     """Moorage stops at the template's own token, and so does a script that names its stops."""
-    kind = loader_of(context)
-    calls = all_calls(context)
-    if kind == "moorage" or any({"eos_token_id", "stop_strings"} & {*c.keywords} for c in calls):
+    kind = context.loader
+    keywords = {name for call in context.calls for name in call.keywords}
+    if kind == "moorage" or keywords & {"eos_token_id", "stop_strings"}:
         return
-    chats = _sends_chat(context) or any(calls_named(context, "apply_chat_template"))
-    for model in served_models(context):
+    chats = _sends_chat(context) or any(context.calls_named("apply_chat_template"))
+    for model in context.served_models:
         # Some base models are published with the template of their tuned sibling.
         if chats or (model.snapshot.kind != "hub" and kind != "script"):
             yield from _eos_mismatch(model, by_tokenizer=kind in ("tgi", "lmi", "vllm"))

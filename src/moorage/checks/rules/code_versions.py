@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 
 from moorage.catalog import features
-from moorage.catalog.platforms import DATABRICKS
 from moorage.catalog.releases import members, release_range, releases
 from moorage.catalog.tasks import get_task
 from moorage.checks.context import Call, Program
@@ -79,7 +78,7 @@ def libraries_take_the_calls(context: CheckContext) -> Iterator[Finding]:
     endpoint = environment_of(context)
     for program, home in programs_with_environments(context):
         # A notebook's model class runs with the logged requirements, not with the notebook's.
-        served = served_calls(program) if context.deployment.target == DATABRICKS.name else []
+        served = served_calls(program) if context.serves_mlflow else []
         for call in program.calls:
             environment = endpoint if call in served else home
             name, at = call.last_name, call.location

@@ -13,7 +13,6 @@ from moorage.checks.environment import (
     installed_files,
     supplies,
 )
-from moorage.checks.hosting import all_calls
 from moorage.checks.rules import CheckContext, Finding, Problem, platform_rule, rule
 from moorage.core.wording import some
 
@@ -111,7 +110,7 @@ def requirements_are_used(context: CheckContext) -> Iterator[Finding]:
     # Without code, or beside a package whose needs are not known, anything may be in use.
     if not modules or not used <= {*packages.DEPENDENCIES, *packages.DESKTOP}:
         return
-    flavors = (c.name.split(".") for c in all_calls(context))
+    flavors = (c.name.split(".") for c in context.calls)
     used |= {parts[1].replace("_", "-") for parts in flavors if parts[0] == "mlflow" and parts[2:]}
     used = packages.with_dependencies({*used, "mlflow", *packages.PREINSTALLED})
     if "transformers" in used:

@@ -8,8 +8,7 @@ from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.instances import find_instance
 from moorage.checks.context import Call, Program
 from moorage.checks.environment import environment_of
-from moorage.checks.hosting import all_calls, is_causal_lm
-from moorage.checks.loads import load_keywords
+from moorage.checks.loads import is_causal_lm, load_keywords
 from moorage.checks.programs import values
 from moorage.checks.programs.deployment import model_name
 from moorage.checks.programs.generation import (
@@ -149,7 +148,7 @@ def forced_float16(context: CheckContext) -> Iterator[Finding]:
         yield FORCED_FLOAT16.finding(model=name, how="--dtype")
     elif deployment.env.get("DTYPE") == "float16":
         yield FORCED_FLOAT16.finding(deployment.locations.get("DTYPE"), model=name, how="DTYPE")
-    for call in all_calls(context):
+    for call in context.calls:
         if call.name == "half" and is_call(values.unmoved(call), "from_pretrained"):
             yield FORCED_FLOAT16.finding(call.location, model=name, how="half()")
         elif is_call(call, "from_pretrained", "pipeline"):
@@ -179,7 +178,7 @@ SPREAD_OVER_GPUS = Problem(
 @rule
 def spread_over_gpus(context: CheckContext) -> Iterator[Finding]:
     instance = find_instance(context.deployment.instance or "")
-    for call in all_calls(context):
+    for call in context.calls:
         several = instance.gpus > 1 if instance else bool(model_name(call))
         if (value := call.keywords.get("device_map")) in ("auto", "balanced") and several:
             yield SPREAD_OVER_GPUS.finding(call.location, value=value)

@@ -7,7 +7,7 @@ from moorage.artifact.model_files import ModelFiles
 from moorage.artifact.resolve import require_complete, require_role
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN, MISSING_GGUF_PART
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH
-from moorage.checks.hosting import calls_named, loader_of, loads_as_saved, model_fn, served_models
+from moorage.checks.loads import loads_as_saved
 from moorage.checks.rules import CheckContext, Finding, rule
 from moorage.checks.rules.weight_files import WRONG_WEIGHT_FORMAT
 from moorage.core.findings import MoorageError
@@ -17,7 +17,7 @@ _SERVERS = {"toolkit": "the stock toolkit", "tgi": "TGI"}
 
 
 def _gguf_models(context: CheckContext) -> Iterator[ModelFiles]:
-    for model in served_models(context):
+    for model in context.served_models:
         has_gguf = model.snapshot.kind == "file" or any(map(is_gguf, model.snapshot.files))
         if has_gguf and not model.weights_name and model.adapter_config is None:
             yield model
@@ -26,7 +26,7 @@ def _gguf_models(context: CheckContext) -> Iterator[ModelFiles]:
 @rule
 def gguf_is_whole(context: CheckContext) -> Iterator[Finding]:
     # A script picks among the files by itself, and may want an adapter or a projector.
-    picked = loader_of(context) == "script" or model_fn(context)
+    picked = context.loader == "script" or context.model_fn
     for model in _gguf_models(context):
         snapshot = model.snapshot
         try:
@@ -69,15 +69,15 @@ GGUF_FILE_NOT_NAMED = GGUF_ON_STOCK_SERVER.variant(
 
 @rule
 def server_reads_gguf(context: CheckContext) -> Iterator[Finding]:
-    kind, script = loader_of(context), context.handler.where if context.handler else None
+    kind, script = context.loader, context.handler.where if context.handler else None
     for model in _gguf_models(context):
         source = model.snapshot.source
-        loads = calls_named(context, "from_pretrained", "pipeline")
+        loads = context.calls_named("from_pretrained", "pipeline")
         named = any(call.open_ended or "gguf_file" in call.keywords for call in loads)
         if kind in _SERVERS and loads_as_saved(context):
             yield GGUF_ON_STOCK_SERVER.finding(source, source=source, server=_SERVERS[kind])
-        elif loads_as_saved(context, "Model|pipeline") and (kind == "script" or model_fn(context)):
+        elif loads_as_saved(context, "Model|pipeline") and (kind == "script" or context.model_fn):
             if not named:
                 yield GGUF_FILE_NOT_NAMED.finding(source, source=source, server="from_pretrained")
-        elif kind == "moorage" and script and script.startswith(source) and not model_fn(context):
+        elif kind == "moorage" and script and script.startswith(source) and not context.model_fn:
             yield GGUF_WITHOUT_MODEL_FN.finding(script)

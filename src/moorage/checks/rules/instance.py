@@ -8,9 +8,7 @@ from moorage.catalog.instances import AMI_CUDA, DEFAULT_CUDA, INSTANCES, ami_for
 from moorage.catalog.platforms import PLATFORMS, Platform
 from moorage.catalog.servers import QUANTIZE_CAPABILITY, SERVER_NAMES, TGI_NEEDS_AMPERE
 from moorage.checks.context import Call
-from moorage.checks.environment import container_of
 from moorage.checks.footprint import footprint_of
-from moorage.checks.hosting import env_text, instance_of, location_of, server_of
 from moorage.checks.loads import (
     engine_quantize,
     load_keywords,
@@ -58,17 +56,17 @@ UNLISTED_INSTANCE = NOT_CHECKED.variant(
 
 @rule
 def instance_exists(context: CheckContext) -> Iterator[Finding]:
-    name, target = context.deployment.instance, context.deployment.target or ""
+    name, platform = context.deployment.instance, context.platform
     known = find_instance(name or "")
-    if not name or target not in PLATFORMS or (known and known.platform == target):
+    if not name or not platform or (known and known.platform == platform.name):
         return
-    at, formed = location_of(context, "instance"), _WELL_FORMED.fullmatch(name)
+    at, formed = context.location_of("instance"), _WELL_FORMED.fullmatch(name)
     if not known and formed and formed[1] not in (*_COMPLETE_FAMILIES, "g4"):
         yield UNLISTED_INSTANCE.finding(at, name=name)
         return
-    names = [each.name for each in INSTANCES.values() if each.platform == target]
+    names = [each.name for each in INSTANCES.values() if each.platform == platform.name]
     nearest = closest(name, names, cutoff=0)
-    yield UNKNOWN_INSTANCE.finding(at, name=name, platform=PLATFORMS[target], nearest=nearest)
+    yield UNKNOWN_INSTANCE.finding(at, name=name, platform=platform, nearest=nearest)
 
 
 GPU_UNUSED = Problem(
@@ -93,10 +91,10 @@ WRONG_PROCESSOR = Problem(
 @rule
 def image_suits_processor(context: CheckContext) -> Iterator[Finding]:
     name, image = context.deployment.instance or "", context.deployment.container or ""
-    by_default = not image and server_of(context) == "moorage"
-    if not ((by_default or container_of(context)) and name.startswith("ml.")):
+    by_default = not image and context.server == "moorage"
+    if not ((by_default or context.container) and name.startswith("ml.")):
         return
-    at, instance = location_of(context, "instance"), instance_of(context)
+    at, instance = context.location_of("instance"), context.instance
     is_arm = bool(re.match(r"ml\.[cmr]\d+g", name))
     if is_arm != ("arm64" in image or "graviton" in image):
         actual, wanted = ("arm64", "x86-64") if is_arm else ("x86-64", "arm64")
@@ -117,9 +115,8 @@ CPU_ENGINE_ON_GPU = GPU_UNUSED.variant(
 
 @rule
 def engine_uses_the_gpu(context: CheckContext) -> Iterator[Finding]:
-    instance = instance_of(context)
-    if instance and instance.gpu and stays_on_cpu(context):
-        at, what = location_of(context, "instance"), "The engine that a package has for this model"
+    if (instance := context.instance) and instance.gpu and stays_on_cpu(context):
+        at, what = context.location_of("instance"), "The engine that a package has for this model"
         yield CPU_ENGINE_ON_GPU.finding(at, what=what, gpu=instance.gpu, instance=instance)
 
 
@@ -138,12 +135,12 @@ CODE_NAMES_GPU = NO_GPU.variant(
 
 @rule
 def gpu_is_present(context: CheckContext) -> Iterator[Finding]:
-    instance, server = instance_of(context), server_of(context)
+    instance, server = context.instance, context.server
     if not instance or instance.gpu:
         return
     facts = {"where": instance.name, "smallest": PLATFORMS[instance.platform].smallest_gpu}
     if server in ("tgi", "vllm") and "cpu" not in (context.deployment.container or ""):
-        yield NO_GPU.finding(location_of(context, "instance"), what=SERVER_NAMES[server], **facts)
+        yield NO_GPU.finding(context.location_of("instance"), what=SERVER_NAMES[server], **facts)
     calls = running_calls(context)
     if any(call.last_name in ("is_available", "device_count") for call in calls):
         return
@@ -168,12 +165,12 @@ GPU_TOO_OLD = Problem(
 
 @rule
 def gpu_is_recent_enough(context: CheckContext) -> Iterator[Finding]:
-    instance = instance_of(context)
+    instance = context.instance
     if not (instance and (gpu := instance.gpu)):
         return
     for what, needed, severity, at in _gpu_requirements(context):
         if gpu.capability < needed:
-            at = at or location_of(context, "instance")
+            at = at or context.location_of("instance")
             detail = "" if severity == "error" else " It may fail, or be slow."
             newer = _newer(context, PLATFORMS[instance.platform])
             yield GPU_TOO_OLD.variant(severity=severity).finding(
@@ -203,10 +200,10 @@ DRIVER_TOO_OLD = Problem(
 
 @rule
 def cuda_suits_host(context: CheckContext) -> Iterator[Finding]:
-    instance, cuda = instance_of(context), _cuda(context)
+    instance, cuda = context.instance, _cuda(context)
     if not (instance and instance.gpu and cuda):
         return
-    at = location_of(context, "inference_ami_version", "instance")
+    at = context.location_of("inference_ami_version", "instance")
     if instance.gpu.capability >= _BLACKWELL and cuda < _BLACKWELL_CUDA:
         yield GPU_TOO_NEW.finding(
             at, gpu=instance.gpu, instance=instance, needed=_BLACKWELL_CUDA, cuda=cuda
@@ -220,8 +217,7 @@ def cuda_suits_host(context: CheckContext) -> Iterator[Finding]:
 
 
 def _cuda(context: CheckContext) -> float | None:
-    container = container_of(context)
-    return float(container.cuda) if container and container.cuda else None
+    return float(context.container.cuda) if context.container and context.container.cuda else None
 
 
 def _names_gpu(call: Call) -> bool:
@@ -235,7 +231,7 @@ def _names_gpu(call: Call) -> bool:
 
 def _gpu_requirements(context: CheckContext) -> Iterator[_GpuRequirement]:
     """The requirements whose absence is sure to cause a failure come first."""
-    server, cuda, loading = server_of(context), _cuda(context), loading_of(context)
+    server, cuda, loading = context.server, _cuda(context), loading_of(context)
     if not cuda or cuda >= 12:
         yield "Every current CUDA build", 5.0, "error", None
     for call in running_calls(context):
@@ -253,12 +249,12 @@ def _gpu_requirements(context: CheckContext) -> Iterator[_GpuRequirement]:
 
 
 def _engine_requirements(context: CheckContext, server: str) -> Iterator[_GpuRequirement]:
-    config = context.model.full_model.config if context.model else {}
+    config = context.full_model.config if context.full_model else {}
     saved = config.get("quantization_config")
     method = engine_quantize(context) or (isinstance(saved, dict) and saved.get("quant_method"))
     if needed := QUANTIZE_CAPABILITY.get(str(method)):
         yield f"The quantisation {method}", needed, "error", None
-    if env_text(context, "DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE") in ("bfloat16", "bf16"):
+    if context.env_text("DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE") in ("bfloat16", "bf16"):
         yield f"bfloat16 in {SERVER_NAMES[server]}", 8.0, "error", None
     if server == "tgi" and (kind := config.get("model_type")) in TGI_NEEDS_AMPERE:
         severity: Severity = "error" if kind.startswith("gemma") else "warning"

@@ -9,7 +9,6 @@ from moorage.catalog.platforms import PLATFORMS, SAGEMAKER
 from moorage.catalog.problems.files import DISK_FULL
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.checks.footprint import footprint_of
-from moorage.checks.hosting import hooks_of, instance_of, is_serverless, location_of, server_of
 from moorage.checks.loads import LoadSite, loading_of, names_cpu_engine, toolkit_loading
 from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
 from moorage.core.wording import size
@@ -67,8 +66,8 @@ FIT_UNKNOWN = NOT_CHECKED.variant(
 
 @rule
 def model_fits(context: CheckContext) -> Iterator[Finding]:
-    instance, sized, loading = instance_of(context), footprint_of(context), loading_of(context)
-    if not instance and server_of(context) == "mlflow" and loading and loading.load.gpus == 0:
+    instance, sized, loading = context.instance, footprint_of(context), loading_of(context)
+    if not instance and context.server == "mlflow" and loading and loading.load.gpus == 0:
         instance = None if context.deployment.instance else INSTANCES["CPU"]
     if instance and sized and loading:
         yield _fit_finding(context, instance, *sized, loading)
@@ -81,7 +80,7 @@ def _fit_finding(
     context: CheckContext, instance: Instance, model: Footprint, name: str | None, loading: LoadSite
 ) -> Finding:
     load, need = loading.load, memory_needed(model, loading.load, instance)
-    at = location_of(context, "instance", "memory_size_in_mb") or (
+    at = context.location_of("instance", "memory_size_in_mb") or (
         loading.call and loading.call.location
     )
     facts = {"instance": instance.name, "account": _account(need, name) + loading.remark}
@@ -92,7 +91,7 @@ def _fit_finding(
         certain = need.weights > room * (_GUESS_MARGIN if name else 1)
         problem = DOES_NOT_FIT if certain else MAY_NOT_FIT
         return problem.finding(at, **facts, hint=_alternatives(context, model, loading, instance))
-    if is_serverless(context) and load.workers is None and need.weights > _SERVERLESS_WEIGHTS:
+    if context.is_serverless and load.workers is None and need.weights > _SERVERLESS_WEIGHTS:
         facts["account"] += " The toolkit starts a worker for each core."
         return TOO_MANY_WORKERS.finding(at, **facts)
     if not need.fits:
@@ -125,7 +124,7 @@ def _cheapest(model: Footprint, load: LoadConfig, like: Instance) -> Instance | 
 def _alternatives(
     context: CheckContext, model: Footprint, loading: LoadSite, instance: Instance
 ) -> str:
-    load, server, ways = loading.load, server_of(context), []
+    load, server, ways = loading.load, context.server, []
     if cheapest := _cheapest(model, load, instance):
         crowded = not memory_needed(model, load, cheapest).fits
         ways.append(f"use {cheapest.offer}{' with one worker' if crowded else ''}")
@@ -169,11 +168,11 @@ DEFAULT_LOAD_TOO_LARGE = Problem(
 
 @rule
 def default_load_fits(context: CheckContext) -> Iterator[Finding]:
-    instance, sized = instance_of(context), footprint_of(context)
-    if instance and sized and server_of(context) == "toolkit" and "model_fn" in hooks_of(context):
+    instance, sized = context.instance, footprint_of(context)
+    if instance and sized and context.server == "toolkit" and "model_fn" in context.hooks:
         need = memory_needed(sized[0], toolkit_loading(context).load, instance)
         if need.weights > need.available and not sized[0].is_gguf:
-            at, account = location_of(context, "instance"), _account(need, sized[1])
+            at, account = context.location_of("instance"), _account(need, sized[1])
             yield DEFAULT_LOAD_TOO_LARGE.finding(at, instance=instance, account=account)
 
 
@@ -191,7 +190,7 @@ TOO_MANY_THREADS = Problem(
 
 @rule
 def threads_fit(context: CheckContext) -> Iterator[Finding]:
-    loading, instance = loading_of(context), instance_of(context)
+    loading, instance = loading_of(context), context.instance
     if not (loading and loading.call and loading.load.gpus == 0):
         return
     threads, vcpus = loading.call.keywords.get("n_threads"), instance and instance.vcpus
@@ -219,21 +218,21 @@ SERVERLESS_DISK_TOO_SMALL = DISK_TOO_SMALL.variant(
 
 @rule
 def weights_fit_disk(context: CheckContext) -> Iterator[Finding]:
-    instance, stored = instance_of(context), context.model and context.model.stored_bytes
+    instance, stored = context.instance, context.model and context.model.stored_bytes
     if not (instance and stored) or instance.platform != SAGEMAKER.name or instance.has_local_disk:
         return
     volume = context.deployment.settings.get("volume_size", platforms.DEFAULT_VOLUME_GB)
-    if is_serverless(context):
+    if context.is_serverless:
         free, problem = platforms.SERVERLESS_DISK, SERVERLESS_DISK_TOO_SMALL
     elif isinstance(volume, int):
         free, problem = volume * 2**30, DISK_TOO_SMALL
     else:
         return
     if stored > free:
-        at = location_of(context, "volume_size", "instance")
+        at = context.location_of("volume_size", "instance")
         enough = min(512, 2 * stored // 10**9 + 1)
         finding = problem.finding(
             at, needed=size(stored), instance=instance, free=size(free), enough=enough
         )
-        certain = is_serverless(context) or "volume_size" in context.deployment.settings
+        certain = context.is_serverless or "volume_size" in context.deployment.settings
         yield as_warning(finding, when=not certain)

@@ -4,10 +4,8 @@ import ast
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from moorage.checks.context import Program
-from moorage.checks.hosting import mlflow_flavors
 from moorage.checks.programs import values
 from moorage.checks.programs.mlflow import CHAT_BASES, logged_models, methods_of, served_calls
 from moorage.checks.programs.values import argument, is_call, label, named, sources
@@ -79,7 +77,7 @@ def unlogged_artifacts(context: CheckContext) -> Iterator[Finding]:
         logged = [call for call in logged_models(program)[-1:] if not call.open_ended]
         given = logged[0].keywords.get("artifacts", {}) if logged else None
         if context.mlflow:
-            given = named(_pyfunc(context).get("artifacts"))
+            given = named(context.pyfunc_flavor.get("artifacts"))
         if given is None or not values.is_closed(given):
             continue
         for value in sources(served_calls(program)):
@@ -165,13 +163,9 @@ def pyfunc_methods(context: CheckContext) -> Iterator[Finding]:
                 yield MESSAGES_SPLIT.finding(call.location)
 
 
-def _pyfunc(context: CheckContext) -> dict[str, Any]:
-    return named(mlflow_flavors(context).get("python_function"))
-
-
 @rule
 def folder_signature(context: CheckContext) -> Iterator[Finding]:
-    if not context.mlflow or not _pyfunc(context):
+    if not context.mlflow or not context.pyfunc_flavor:
         return
     where = context.mlflow.snapshot.where("MLmodel")
     signature = named(context.mlflow.description.get("signature"))
@@ -193,7 +187,7 @@ PICKLED_CODE = NOT_CHECKED.variant(
 def folder_files(context: CheckContext) -> Iterator[Finding]:
     if not context.mlflow:
         return
-    snapshot, flavor = context.mlflow.snapshot, _pyfunc(context)
+    snapshot, flavor = context.mlflow.snapshot, context.pyfunc_flavor
     yield from snapshot.faults
     paths = {name: named(each).get("path") for name, each in named(flavor.get("artifacts")).items()}
     paths |= {key: flavor.get(key) for key in ("data", "python_model")}

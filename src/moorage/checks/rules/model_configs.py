@@ -11,15 +11,7 @@ from moorage.catalog.problems.files import INVALID_CONFIG
 from moorage.catalog.problems.loading import REMOTE_CODE_NEEDED
 from moorage.catalog.releases import release_range
 from moorage.checks.environment import version_of
-from moorage.checks.hosting import (
-    all_calls,
-    intact_models,
-    loaded_models,
-    loader_of,
-    loads_as_saved,
-    model_fn,
-    trusts_code,
-)
+from moorage.checks.loads import loads_as_saved
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.core.findings import MoorageError
 
@@ -42,7 +34,7 @@ _SAMPLING: _Limits = {
 
 @rule
 def configs_can_be_read(context: CheckContext) -> Iterator[Finding]:
-    for model in intact_models(context):
+    for model in context.intact_models:
         if model.gguf:
             continue
         for name in model.names:
@@ -59,7 +51,7 @@ def _unreadable(context: CheckContext, model: ModelFiles, name: str) -> Finding 
         parse_json(entry.content, model.where(name))
     except MoorageError as error:
         return error.finding
-    if entry.content.startswith(_BYTE_ORDER_MARKS) and loader_of(context) != "moorage":
+    if entry.content.startswith(_BYTE_ORDER_MARKS) and context.loader != "moorage":
         cause = "it starts with a byte order mark. Save it as plain UTF-8."
         return INVALID_CONFIG.finding(model.where(name), name=name, cause=cause)
     return None
@@ -67,14 +59,14 @@ def _unreadable(context: CheckContext, model: ModelFiles, name: str) -> Finding 
 
 @rule
 def config_names_the_model_type(context: CheckContext) -> Iterator[Finding]:
-    for model in loaded_models(context) if loads_as_saved(context, "Auto|pipeline") else ():
+    for model in context.loaded_models if loads_as_saved(context, "Auto|pipeline") else ():
         known_otherwise = {"model_type", "auto_map", "pretrained_cfg"} & model.config.keys()
         if model.config and not model.gguf and not known_otherwise:
             finding = INVALID_CONFIG.finding(
                 model.where("config.json"), name="config.json", cause="it has no model_type."
             )
             # Version 4 guesses the type from the folder's name.
-            yield as_warning(finding, when=loader_of(context) == "script")
+            yield as_warning(finding, when=context.loader == "script")
 
 
 MISSING_MODEL_CODE = Problem(
@@ -96,7 +88,7 @@ UNTRUSTED_BY_SCRIPT = UNTRUSTED_BY_TOOLKIT.variant(
 
 @rule
 def own_code_is_present_and_allowed(context: CheckContext) -> Iterator[Finding]:
-    for model in loaded_models(context):
+    for model in context.loaded_models:
         classes = model.config.get("auto_map")
         if not isinstance(classes, dict) or _is_built_in(context, model):
             continue
@@ -105,12 +97,12 @@ def own_code_is_present_and_allowed(context: CheckContext) -> Iterator[Finding]:
         local = {f"{c.partition('.')[0]}.py" for c in classes.values() if isinstance(c, str)}
         if absent := sorted(n for n in local if "--" not in n and not model.file(n)):
             yield MISSING_MODEL_CODE.finding(at, names=", ".join(absent))
-        kind = loader_of(context)
-        if kind in ("moorage", "toolkit") and not model_fn(context) and not trusts_code(context):
+        kind = context.loader
+        if kind in ("moorage", "toolkit") and not context.model_fn and not context.trusts_code:
             yield (REMOTE_CODE_NEEDED if kind == "moorage" else UNTRUSTED_BY_TOOLKIT).finding(at)
-        elif (kind == "script" or model_fn(context)) and loads_as_saved(context, "Auto|pipeline"):
-            calls = all_calls(context)
-            if not any(c.open_ended or c.keywords.get("trust_remote_code") for c in calls):
+        elif (kind == "script" or context.model_fn) and loads_as_saved(context, "Auto|pipeline"):
+            trusting = (c.open_ended or c.keywords.get("trust_remote_code") for c in context.calls)
+            if not any(trusting):
                 yield UNTRUSTED_BY_SCRIPT.finding(at)
 
 
@@ -133,12 +125,12 @@ INVALID_GENERATION_CONFIG = Problem(
 
 @rule
 def generation_defaults_are_valid(context: CheckContext) -> Iterator[Finding]:
-    for model in loaded_models(context):
+    for model in context.loaded_models:
         config = model.generation_config
         limits = _ALWAYS | (_SAMPLING if config.get("do_sample") else {})
         for name, (is_valid, wanted) in limits.items():
             value = config.get(name)
-            greedy = name == "temperature" and value == 0 and loader_of(context) == "moorage"
+            greedy = name == "temperature" and value == 0 and context.loader == "moorage"
             if value is not None and not greedy and not is_valid(value):
                 at = model.where("generation_config.json")
                 yield INVALID_GENERATION_CONFIG.finding(

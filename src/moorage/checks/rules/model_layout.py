@@ -11,7 +11,7 @@ from moorage.artifact.script import DEFAULT_PROGRAM, module_path
 from moorage.catalog.problems.files import NOT_A_MODEL, NOT_GZIP
 from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
 from moorage.catalog.servers import HOOKS
-from moorage.checks.hosting import loader_of, loads_as_saved, model_fn, served_models, trusts_code
+from moorage.checks.loads import loads_as_saved
 from moorage.checks.programs.interpreter import Function
 from moorage.checks.programs.reading import parse
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
@@ -63,8 +63,8 @@ MACOS_FILES = Problem(
 @rule
 def no_macos_files(context: CheckContext) -> Iterator[Finding]:
     """These servers collect weights by their suffix; transformers opens them by name."""
-    if loader_of(context) in ("tgi", "lmi", "vllm", "llama.cpp"):
-        for model in served_models(context):
+    if context.loader in ("tgi", "lmi", "vllm", "llama.cpp"):
+        for model in context.served_models:
             hidden = (name for name in model.snapshot.files if "/._" in f"/{name}")
             if names := [name for name in hidden if name.endswith(WEIGHT_SUFFIXES)]:
                 yield MACOS_FILES.finding(model.snapshot.source, names=some(names))
@@ -86,7 +86,7 @@ WRAPPING_FOLDER = MODEL_IN_SUBFOLDER.variant(
 
 @rule
 def model_is_at_the_top(context: CheckContext) -> Iterator[Finding]:
-    for model in served_models(context):
+    for model in context.served_models:
         files, source = model.snapshot.files, model.snapshot.source
         homes = {
             name.rpartition("/")[0]
@@ -94,7 +94,7 @@ def model_is_at_the_top(context: CheckContext) -> Iterator[Finding]:
             if name.rpartition("/")[2] in CONFIG_NAMES and name.count("/") == model.root.count("/")
         }
         # Moorage looks into a single wrapping folder.
-        found = loader_of(context) == "moorage" and model.root.count("/") == len(homes) == 1
+        found = context.loader == "moorage" and model.root.count("/") == len(homes) == 1
         if model.root and not found and not model.gguf and _is_sought_at_top(context, model):
             wraps = all(name.startswith((model.root, ".")) for name in files)
             places = some(f"{home}/" for home in sorted(homes))
@@ -104,10 +104,10 @@ def model_is_at_the_top(context: CheckContext) -> Iterator[Finding]:
 
 
 def _is_sought_at_top(context: CheckContext, model: ModelFiles) -> bool:
-    if loader_of(context) == "script":
+    if context.loader == "script":
         # The script may name any folder below the one that was given.
         return False
-    wrapped_script = model_fn(context) and context.handler
+    wrapped_script = context.model_fn and context.handler
     if wrapped_script and wrapped_script.where.startswith(model.where("code/")):
         return True
     return loads_as_saved(context)
@@ -128,7 +128,7 @@ DIFFUSERS_PIPELINE = NO_CONFIG.variant(
 
 @rule
 def there_is_a_config(context: CheckContext) -> Iterator[Finding]:
-    for model in served_models(context) if loads_as_saved(context) else ():
+    for model in context.served_models if loads_as_saved(context) else ():
         snapshot = model.snapshot
         is_gguf_model = snapshot.kind == "file" or any(map(is_gguf, snapshot.files))
         if is_gguf_model or any(model.file(marker) for marker in CONFIG_NAMES):
@@ -171,15 +171,15 @@ HUB_SCRIPT_NOT_RUN = SCRIPT_NOT_RUN.variant(
 def script_is_where_it_is_sought(context: CheckContext) -> Iterator[Finding]:
     # The SDK puts an entry_point into the archive itself.
     by_sdk = "entry_point" in context.deployment.settings
-    if by_sdk or loader_of(context) not in ("moorage", "toolkit"):
+    if by_sdk or context.loader not in ("moorage", "toolkit"):
         return
     program = str(context.deployment.env.get("SAGEMAKER_PROGRAM") or DEFAULT_PROGRAM)
     stem = f"code/{module_path(program)}"
-    for model in served_models(context):
+    for model in context.served_models:
         places = (home + stem + end for home in ("", model.root) for end in (".py", "/__init__.py"))
         present = any(place in model.snapshot.files for place in places)
         if model.snapshot.kind == "hub":
-            if present and not context.is_stock and not trusts_code(context):
+            if present and not context.is_stock and not context.trusts_code:
                 yield HUB_SCRIPT_NOT_RUN.finding(model.snapshot.source, script=f"{stem}.py")
         elif not present and model.snapshot.kind != "file":
             if finding := _misplaced(model, f"{stem}.py"):
@@ -239,7 +239,7 @@ TRAINING_LEFTOVERS = Problem(
 
 @rule
 def no_training_leftovers(context: CheckContext) -> Iterator[Finding]:
-    for model in served_models(context):
+    for model in context.served_models:
         # Of a folder or a prefix, Moorage takes only what it needs.
         kind = model.snapshot.kind
         if kind != "archive" and (kind == "hub" or not context.is_stock):

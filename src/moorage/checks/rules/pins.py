@@ -8,7 +8,6 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from moorage.catalog.features import CONFLICTS, MLFLOW_FOR_TRANSFORMERS_5
-from moorage.catalog.platforms import DATABRICKS
 from moorage.catalog.releases import dependencies_of
 from moorage.checks.environment import (
     Environment,
@@ -16,7 +15,6 @@ from moorage.checks.environment import (
     environment_of,
     lower_bound,
 )
-from moorage.checks.hosting import all_calls, mlflow_flavors
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.versions import TRANSFORMERS_5, removed_support, requirement_edit
 
@@ -160,7 +158,7 @@ def _comes_newest(
     name = requirement.name
     free = name in environment.installed and not _changed(environment, name)
     unbounded = lower_bound(requirement.specifier) is not None
-    return context.deployment.target == DATABRICKS.name and free and unbounded
+    return context.serves_mlflow and free and unbounded
 
 
 @rule
@@ -197,5 +195,5 @@ def server_runs_on_this_transformers(context: CheckContext) -> Iterator[Finding]
 
 
 def _has_flavor(context: CheckContext) -> bool:
-    logged = any(call.name.startswith("mlflow.transformers.") for call in all_calls(context))
-    return logged or "transformers" in mlflow_flavors(context)
+    logged = any(call.name.startswith("mlflow.transformers.") for call in context.calls)
+    return logged or "transformers" in context.mlflow_flavors

@@ -7,15 +7,7 @@ from dataclasses import replace
 from moorage.catalog.problems.loading import TASK_MISMATCH, TASK_NOT_INFERRED, UNKNOWN_TASK
 from moorage.catalog.servers import STOCK_TASKS, TASK_BY_ENDING
 from moorage.catalog.tasks import TASKS, Task, find_task, infer_task, language_pair
-from moorage.checks.hosting import (
-    all_calls,
-    architecture_of,
-    asked_task,
-    hooks_of,
-    location_of,
-    server_of,
-    task_of,
-)
+from moorage.checks.loads import architecture_of
 from moorage.checks.rules import CheckContext, Finding, as_warning, rule
 from moorage.checks.rules.body_prompt import image_token
 from moorage.core.findings import MoorageError
@@ -30,10 +22,10 @@ STOCK_EMBEDDING_TASK = STOCK_UNKNOWN_TASK.variant(fix="Use feature-extraction.")
 
 @rule
 def task_is_known(context: CheckContext) -> Iterator[Finding]:
-    name, at = asked_task(context), location_of(context, "HF_TASK")
+    name, at = context.asked_task, context.location_of("HF_TASK")
     if not name or not _server_loads(context):
         return
-    if server_of(context) == "moorage":
+    if context.server == "moorage":
         try:
             find_task(name)
         except MoorageError as error:
@@ -56,12 +48,12 @@ WRONG_INFERRED_TASK = TASK_MISMATCH.variant(
 
 @rule
 def task_can_be_inferred(context: CheckContext) -> Iterator[Finding]:
-    model = context.model.full_model if context.model else None
+    model = context.full_model
     named = context.options.task or context.deployment.env.get("HF_TASK")
     if named or not (model and model.config and _server_loads(context)) or model.gguf:
         return
     at, architecture = model.where("config.json"), architecture_of(model)
-    if server_of(context) == "moorage":
+    if context.server == "moorage":
         try:
             _ = model.task or infer_task(model.config)
         except MoorageError as error:
@@ -87,8 +79,8 @@ WRONG_TASK = TASK_MISMATCH.variant(
 
 @rule
 def task_suits_model(context: CheckContext) -> Iterator[Finding]:
-    task, model = task_of(context), context.model
-    if not (task and model and asked_task(context) and _server_loads(context)):
+    task, model = context.task, context.model
+    if not (task and model and context.asked_task and _server_loads(context)):
         return
     if model.gguf and not context.is_stock:
         gguf_task(model.gguf, True, task.name)
@@ -96,7 +88,7 @@ def task_suits_model(context: CheckContext) -> Iterator[Finding]:
     plain = not (model.adapter_config or context.adapters or "auto_map" in model.config)
     actual = TASKS.get(model.task or "")
     if plain and actual and not model.gguf and not _suits(task, actual):
-        at, architecture = location_of(context, "HF_TASK"), architecture_of(model)
+        at, architecture = context.location_of("HF_TASK"), architecture_of(model)
         finding = WRONG_TASK.finding(at, task=task.name, model=architecture, actual=actual.name)
         certain = task.medium != actual.medium or not context.is_stock
         yield as_warning(finding, when=not certain or task.family == "seq2seq")
@@ -112,9 +104,9 @@ CHAT_MODEL_AS_CAPTIONER = TASK_MISMATCH.variant(
 
 @rule
 def chat_vision_task(context: CheckContext) -> Iterator[Finding]:
-    captions = asked_task(context) == "image-to-text" and server_of(context) == "toolkit"
+    captions = context.asked_task == "image-to-text" and context.server == "toolkit"
     if captions and _server_loads(context) and image_token(context):
-        yield CHAT_MODEL_AS_CAPTIONER.finding(location_of(context, "HF_TASK"))
+        yield CHAT_MODEL_AS_CAPTIONER.finding(context.location_of("HF_TASK"))
 
 
 VISION_MODEL_AS_MLFLOW_CHAT = TASK_MISMATCH.variant(
@@ -126,20 +118,19 @@ VISION_MODEL_AS_MLFLOW_CHAT = TASK_MISMATCH.variant(
 
 @rule
 def mlflow_chat_task(context: CheckContext) -> Iterator[Finding]:
-    calls = all_calls(context)
     is_vision = any(
         "image-text-to-text" in (*call.arguments[:1], call.keywords.get("task"))
         or "ForImageTextToText" in call.name
-        for call in calls
+        for call in context.calls
     )
-    for call in calls:
+    for call in context.calls:
         logs = call.name in ("mlflow.transformers.log_model", "mlflow.transformers.save_model")
         if is_vision and logs and call.keywords.get("task") == "llm/v1/chat":
             yield VISION_MODEL_AS_MLFLOW_CHAT.finding(call.location)
 
 
 def _server_loads(context: CheckContext) -> bool:
-    return server_of(context) in ("moorage", "toolkit") and "model_fn" not in hooks_of(context)
+    return context.server in ("moorage", "toolkit") and "model_fn" not in context.hooks
 
 
 def _suits(asked: Task, actual: Task, *, strictly: bool = False) -> bool:

@@ -12,13 +12,7 @@ from moorage.catalog.problems.loading import (
     UNUSED_WEIGHTS,
     WEIGHT_SHAPE_MISMATCH,
 )
-from moorage.checks.hosting import (
-    architecture_of,
-    is_causal_lm,
-    loaded_models,
-    loader_of,
-    loads_as_saved,
-)
+from moorage.checks.loads import architecture_of, is_causal_lm, loads_as_saved
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.vocabulary import EMBEDDING
 from moorage.core.wording import some
@@ -38,7 +32,7 @@ _HEADS = {
 
 @rule
 def tensors_match_the_config(context: CheckContext) -> Iterator[Finding]:
-    for model in loaded_models(context):
+    for model in context.loaded_models:
         # A model's own code may name and shape its tensors as it likes.
         if not model.has_all_tensors or not model.config or "auto_map" in model.config:
             continue
@@ -47,7 +41,7 @@ def tensors_match_the_config(context: CheckContext) -> Iterator[Finding]:
         checks += [] if is_base or model.adapter_config else [_head]
         # Only the first finding is reported, because each fault would also trigger later checks.
         if finding := next(filter(None, (check(model) for check in checks)), None):
-            tolerated = finding.code == UNUSED_WEIGHTS.code and loader_of(context) != "moorage"
+            tolerated = finding.code == UNUSED_WEIGHTS.code and context.loader != "moorage"
             certain = (loads_as_saved(context) or context.mlflow) and not tolerated
             yield as_warning(finding, when=not certain)
 

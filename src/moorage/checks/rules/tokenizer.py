@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problems.loading import MISSING_TOKENIZER
 from moorage.catalog.tasks import TASKS
-from moorage.checks.hosting import calls_named, loader_of, loads_as_saved, served_models
+from moorage.checks.loads import loads_as_saved
 from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.rules.model_layout import MODEL_IN_SUBFOLDER
 from moorage.checks.vocabulary import VOCABULARY, embedding_rows, tokenizer_source, vocabulary_of
@@ -23,7 +23,7 @@ _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 def tokenizer_is_present(context: CheckContext) -> Iterator[Finding]:
     if not loads_as_saved(context, "Tokenizer|Processor|pipeline"):
         return
-    for model in served_models(context):
+    for model in context.served_models:
         whole = model.full_model
         task = TASKS.get(whole.task or "")
         if not task or not whole.weights_name or _is_elsewhere(context, model):
@@ -42,9 +42,9 @@ def tokenizer_is_present(context: CheckContext) -> Iterator[Finding]:
 
 def _is_elsewhere(context: CheckContext, model: ModelFiles) -> bool:
     """Whether the user's script takes the tokenizer from another model."""
-    if loader_of(context) != "script" and not context.handler:
+    if context.loader != "script" and not context.handler:
         return False
-    loads = list(calls_named(context, "from_pretrained"))
+    loads = list(context.calls_named("from_pretrained"))
     sources = {c.arguments[0] for c in loads if c.arguments and isinstance(c.arguments[0], str)}
     return len(sources) > 1 and model.snapshot.kind != "archive"
 
@@ -71,14 +71,14 @@ def _absent_tokenizer(context: CheckContext, model: ModelFiles) -> Iterator[Find
     elif present == {"vocab.json"} and model.config.get("model_type") in _BYTE_LEVEL_BPE:
         if not model.file("merges.txt"):
             yield lacking("vocab.json needs its merges.txt, and there is no tokenizer.json.")
-    elif "tokenizer.json" not in present and loader_of(context) == "tgi":
+    elif "tokenizer.json" not in present and context.loader == "tgi":
         cause = "TGI reads tokenizer.json, and not every version can make one."
         yield as_warning(lacking(cause))
 
 
 @rule
 def tokenizer_is_whole(context: CheckContext) -> Iterator[Finding]:
-    for model in map(tokenizer_source, served_models(context)):
+    for model in map(tokenizer_source, context.served_models):
         present = list(filter(VOCABULARY.fullmatch, model.names))
         # Beside tokenizer.json, the older files are not opened.
         for name in ["tokenizer.json"] if "tokenizer.json" in present else present:
@@ -107,9 +107,9 @@ TOKENIZER_TOO_LARGE = Problem(
 
 @rule
 def every_token_has_an_embedding(context: CheckContext) -> Iterator[Finding]:
-    if any(calls_named(context, "resize_token_embeddings")):
+    if any(context.calls_named("resize_token_embeddings")):
         return
-    for model in served_models(context):
+    for model in context.served_models:
         home, rows = tokenizer_source(model), embedding_rows(model)
         if not rows:
             continue

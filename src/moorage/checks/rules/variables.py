@@ -5,20 +5,11 @@ from collections.abc import Collection, Iterator
 
 from moorage.artifact.locate import is_hub_id
 from moorage.catalog import platforms, servers
-from moorage.catalog.platforms import PLATFORMS, SAGEMAKER, VARIABLE_BYTES
+from moorage.catalog.platforms import SAGEMAKER, VARIABLE_BYTES
 from moorage.catalog.problems.handler import IGNORED_SETTING, SCRIPT_NOT_RUN
 from moorage.catalog.servers import BOOLEANS, DTYPES, NO_EFFECT, QUANTIZE
 from moorage.checks.context import Call, Symbol
 from moorage.checks.footprint import context_length
-from moorage.checks.hosting import (
-    env_count,
-    env_flag,
-    env_text,
-    instance_of,
-    location_of,
-    server_of,
-    written_strings,
-)
 from moorage.checks.rules import (
     CheckContext,
     Finding,
@@ -58,10 +49,10 @@ MULTI_MODEL = Problem(
 
 @rule
 def values_are_valid(context: CheckContext) -> Iterator[Finding]:
-    server = server_of(context) or ""
+    server = context.server or ""
     # An unknown quantisation method is reported even if the server ignores the variable.
     for name in sorted(_READ[server] | {"HF_MODEL_QUANTIZE"} if server in _READ else ()):
-        value, valid = env_text(context, name), _valid_values(server, name)
+        value, valid = context.env_text(name), _valid_values(server, name)
         if not value:
             continue
         if valid and value.lower() not in valid:
@@ -70,11 +61,11 @@ def values_are_valid(context: CheckContext) -> Iterator[Finding]:
             hint = "Accepted: a whole number."
         else:
             continue
-        at = location_of(context, name)
+        at = context.location_of(name)
         finding = INVALID_VARIABLE.finding(at, name=name, value=shorten(value, 100), hint=hint)
         yield as_warning(finding, when=name not in _READ[server])
-    if server == "moorage" and env_flag(context, "SAGEMAKER_MULTI_MODEL"):
-        yield MULTI_MODEL.finding(location_of(context, "SAGEMAKER_MULTI_MODEL"))
+    if server == "moorage" and context.env_flag("SAGEMAKER_MULTI_MODEL"):
+        yield MULTI_MODEL.finding(context.location_of("SAGEMAKER_MULTI_MODEL"))
 
 
 MISSPELT_VARIABLE = Problem(
@@ -103,15 +94,15 @@ _IGNORED = {
 
 @rule
 def names_are_read(context: CheckContext) -> Iterator[Finding]:
-    server = server_of(context) or ""
+    server = context.server or ""
     if server not in _READ:
         return
     # The user's own code may read any variable.
-    mentioned = set(written_strings(context.served_programs))
+    mentioned = {text for program in context.served_programs for text in program.strings}
     for name, value in context.deployment.env.items():
         if value == "" or name in mentioned:
             continue
-        at = location_of(context, name)
+        at = context.location_of(name)
         meant = _MEANT.get(name) or closest(name.upper(), _READ[server], 0.88)
         if server == "moorage" and name in NO_EFFECT:
             yield IGNORED_SETTING.finding(at, name=name, reason=NO_EFFECT[name])
@@ -154,33 +145,31 @@ VARIABLES_TOO_LARGE = PLATFORM_LIMIT.variant(
 @rule
 def platform_accepts_variables(context: CheckContext) -> Iterator[Finding]:
     """Values are never shown, since any may be a secret."""
-    if not (platform := PLATFORMS.get(context.deployment.target or "")):
+    if not (platform := context.platform):
         return
     env, most = context.deployment.env, platform.max_variables
     if len(env) > most:
         yield TOO_MANY_VARIABLES.finding(platform=platform, count=len(env), most=most)
     for name, value in env.items():
-        at, kind = location_of(context, name), type(value).__name__
+        at, kind = context.location_of(name), type(value).__name__
         if not isinstance(value, str | Symbol | Call):
             yield VALUE_NOT_TEXT.finding(at, platform=platform, name=name, kind=kind)
         elif platform is SAGEMAKER and not re.fullmatch(r"[a-zA-Z_]\w{0,1023}", name, re.ASCII):
             yield INVALID_NAME.finding(at, name=shorten(name, 60))
-        elif platform is SAGEMAKER and len(env_text(context, name) or "") > VARIABLE_BYTES:
+        elif platform is SAGEMAKER and len(context.env_text(name) or "") > VARIABLE_BYTES:
             yield VALUE_TOO_LONG.finding(at, name=name, most=VARIABLE_BYTES)
 
 
 @platform_rule(SAGEMAKER)
 def sagemaker_accepts_settings(context: CheckContext) -> Iterator[Finding]:
-    sizes = (len(name + (env_text(context, name) or "")) for name in context.deployment.env)
+    sizes = (len(name + (context.env_text(name) or "")) for name in context.deployment.env)
     if sum(sizes) > platforms.ALL_VARIABLES_BYTES:
         yield VARIABLES_TOO_LARGE.finding()
     for name, valid in platforms.SETTING_RANGES.items():
         if isinstance(value := context.deployment.settings.get(name), int) and value not in valid:
             steps = f", in steps of {valid.step}" if valid.step > 1 else ""
             facts = {"low": valid[0], "high": valid[-1], "steps": steps}
-            yield PLATFORM_LIMIT.finding(
-                location_of(context, name), name=name, value=value, **facts
-            )
+            yield PLATFORM_LIMIT.finding(context.location_of(name), name=name, value=value, **facts)
 
 
 PLACEHOLDER_TOKEN = Problem(
@@ -196,9 +185,9 @@ PLACEHOLDER_TOKEN = Problem(
 @rule
 def tokens_are_real(context: CheckContext) -> Iterator[Finding]:
     for name in servers.TOKEN_VARIABLES:
-        value = env_text(context, name) or ""
+        value = context.env_text(name) or ""
         if _PLACEHOLDER.search(value) and not value.startswith("{{secrets/"):
-            yield PLACEHOLDER_TOKEN.finding(location_of(context, name), name=name)
+            yield PLACEHOLDER_TOKEN.finding(context.location_of(name), name=name)
 
 
 MISSING_VARIABLE = Problem(
@@ -224,7 +213,7 @@ TGI_MODEL_DATA_UNUSED = MODEL_DATA_UNUSED.variant(fix="Set HF_MODEL_ID=/opt/ml/m
 
 @rule
 def model_is_the_one_meant(context: CheckContext) -> Iterator[Finding]:
-    name, server = env_text(context, "HF_MODEL_ID"), server_of(context)
+    name, server = context.env_text("HF_MODEL_ID"), context.server
     data = next((each for each in context.deployment.model_names if each.startswith("s3:")), None)
     # An artifact that is seen to hold only code goes well with a model from the Hub.
     local = next((m for m in context.models if m.snapshot.kind != "hub" and m.stored_bytes), None)
@@ -234,10 +223,10 @@ def model_is_the_one_meant(context: CheckContext) -> Iterator[Finding]:
         data = None
     if name and data and is_hub_id(name) and server in _READ:
         problem = TGI_MODEL_DATA_UNUSED if server == "tgi" else MODEL_DATA_UNUSED
-        yield problem.finding(location_of(context, "HF_MODEL_ID"), name=name, data=data)
+        yield problem.finding(context.location_of("HF_MODEL_ID"), name=name, data=data)
     env = context.deployment.env
     if server == "tgi" and env and not env.keys() & {"HF_MODEL_ID", "MODEL_ID"}:
-        yield MISSING_VARIABLE.finding(location_of(context, "container"))
+        yield MISSING_VARIABLE.finding(context.location_of("container"))
 
 
 HOOKS_IGNORED = SCRIPT_NOT_RUN.variant(
@@ -249,11 +238,10 @@ HOOKS_IGNORED = SCRIPT_NOT_RUN.variant(
 
 @rule
 def script_is_run(context: CheckContext) -> Iterator[Finding]:
-    server = server_of(context)
-    if context.handler and server in ("tgi", "lmi", "vllm", "llama.cpp"):
+    if context.handler and context.server in ("tgi", "lmi", "vllm", "llama.cpp"):
         at = context.handler.where
         yield HOOKS_IGNORED.finding(
-            at, script=at.rpartition("/")[2], server=servers.SERVER_NAMES[server]
+            at, script=at.rpartition("/")[2], server=servers.SERVER_NAMES[context.server]
         )
 
 
@@ -269,10 +257,10 @@ TOKEN_LIMITS = Problem(
 
 @rule
 def token_limits_agree(context: CheckContext) -> Iterator[Finding]:
-    server = server_of(context)
+    server = context.server
     if server not in ("tgi", "moorage"):
         return
-    prompt = "MAX_INPUT_TOKENS" if env_text(context, "MAX_INPUT_TOKENS") else "MAX_INPUT_LENGTH"
+    prompt = "MAX_INPUT_TOKENS" if context.env_text("MAX_INPUT_TOKENS") else "MAX_INPUT_LENGTH"
     total, window = "MAX_TOTAL_TOKENS", "the model's context"
     # Each entry is a variable, its upper bound, and the gap that must be left between them.
     bounds = [(total, window, 0)]
@@ -280,10 +268,10 @@ def token_limits_agree(context: CheckContext) -> Iterator[Finding]:
         bounds += [(prompt, total, 1), (total, "MAX_BATCH_TOTAL_TOKENS", 0)]
         bounds += [(prompt, "MAX_BATCH_PREFILL_TOKENS", 0)]
     for name, other, gap in bounds:
-        value = env_count(context, name)
-        limit = context_length(context) if other == window else env_count(context, other)
+        value = context.env_count(name)
+        limit = context_length(context) if other == window else context.env_count(other)
         if value and limit and value > limit - gap:
-            at, relation = location_of(context, name), "below" if gap else "at most"
+            at, relation = context.location_of(name), "below" if gap else "at most"
             facts = {"name": name, "value": value, "other": other, "limit": limit}
             finding = TOKEN_LIMITS.finding(at, relation=relation, most=limit - gap, **facts)
             # TGI runs past the context, and since 3.0 reads long prompts in chunks.
@@ -298,22 +286,22 @@ GPU_COUNT_IMPOSSIBLE = Problem(
 
 @rule
 def gpu_count_is_possible(context: CheckContext) -> Iterator[Finding]:
-    instance, count = instance_of(context), env_count(context, "SM_NUM_GPUS", "NUM_SHARD")
-    if server_of(context) != "tgi" or not (instance and instance.gpus and count):
+    instance, count = context.instance, context.env_count("SM_NUM_GPUS", "NUM_SHARD")
+    if context.server != "tgi" or not (instance and instance.gpus and count):
         return
-    heads = context.model.full_model.config.get("num_attention_heads") if context.model else None
+    heads = context.full_model.config.get("num_attention_heads") if context.full_model else None
     if count > instance.gpus:
         reason = f"{instance.name} has only {instance.gpus}"
     elif isinstance(heads, int) and heads % count:
         reason = f"that does not divide the model's {heads} attention heads"
     else:
         return
-    name = "SM_NUM_GPUS" if env_text(context, "SM_NUM_GPUS") else "NUM_SHARD"
+    name = "SM_NUM_GPUS" if context.env_text("SM_NUM_GPUS") else "NUM_SHARD"
     right = max(
         n for n in range(1, instance.gpus + 1) if not isinstance(heads, int) or not heads % n
     )
     yield GPU_COUNT_IMPOSSIBLE.finding(
-        location_of(context, name), name=name, count=count, reason=reason, right=right
+        context.location_of(name), name=name, count=count, reason=reason, right=right
     )
 
 

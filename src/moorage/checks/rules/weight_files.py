@@ -8,7 +8,7 @@ from moorage.artifact.layout import MODEL_WEIGHTS, WEIGHT_SUFFIXES, is_gguf
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.problems.files import MISSING_WEIGHTS
 from moorage.checks.environment import version_of
-from moorage.checks.hosting import loaded_models, loader_of, loads_as_saved, model_fn
+from moorage.checks.loads import loads_as_saved
 from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
 from moorage.checks.rules.model_layout import MODEL_IN_SUBFOLDER
 from moorage.core.wording import some
@@ -50,14 +50,14 @@ _OTHER_FORMATS = (
 
 @rule
 def weights_are_present(context: CheckContext) -> Iterator[Finding]:
-    for model in loaded_models(context) if loads_as_saved(context, "Model|pipeline") else ():
+    for model in context.loaded_models if loads_as_saved(context, "Model|pipeline") else ():
         elsewhere = model.adapter_config is not None or any(map(is_gguf, model.snapshot.files))
         if model.file("config.json") and not model.weights_name and not elsewhere:
             yield from _in_place_of_weights(context, model)
 
 
 def _in_place_of_weights(context: CheckContext, model: ModelFiles) -> Iterator[Finding]:
-    names, kind = model.names, loader_of(context)
+    names, kind = model.names, context.loader
     if kind in ("tgi", "lmi", "vllm") and any(name.endswith(".safetensors") for name in names):
         return  # These take whatever has the suffix.
     for pattern, form, problem in _OTHER_FORMATS:
@@ -90,7 +90,7 @@ def _has_tensorflow(context: CheckContext) -> bool:
 
 @rule
 def weights_are_whole(context: CheckContext) -> Iterator[Finding]:
-    for model in loaded_models(context):
+    for model in context.loaded_models:
         for finding in _damage(model):
             if model.adapter_config is not None:
                 finding = replace(finding, fix=f"{finding.fix} {_other_base(context, model)}")
@@ -108,7 +108,7 @@ def _damage(model: ModelFiles) -> Iterator[Finding]:
 
 def _other_base(context: CheckContext, model: ModelFiles) -> str:
     command = f"moorage serve {model.snapshot.source} --base {model.named_base or 'BASE_MODEL'}"
-    first = "remove code/, whose model_fn reads these files, and " if model_fn(context) else ""
+    first = "remove code/, whose model_fn reads these files, and " if context.model_fn else ""
     return f"Or {first}take the adapter's base from elsewhere: {command}"
 
 
@@ -134,7 +134,7 @@ SHADOWED_WEIGHTS = Problem(
 
 @rule
 def index_describes_the_shards(context: CheckContext) -> Iterator[Finding]:
-    for model in loaded_models(context):
+    for model in context.loaded_models:
         name = model.weights_name or ""
         index = model.json(f"{name}.index.json").get("weight_map")
         shards = {*map(str, index.values())} - {name} if isinstance(index, dict) else set()
@@ -161,11 +161,11 @@ PICKLED_WEIGHTS = NOT_CHECKED.variant(
 
 @rule
 def pickles_suit_the_server(context: CheckContext) -> Iterator[Finding]:
-    for model in loaded_models(context):
+    for model in context.loaded_models:
         name = model.weights_name or ""
         if not name.startswith("pytorch_model"):
             continue
-        if loader_of(context) == "tgi" and model.snapshot.kind != "hub":
+        if context.loader == "tgi" and model.snapshot.kind != "hub":
             yield PICKLE_ON_TGI.finding(model.where(name), name=name, form="a pickle", server="TGI")
         elif not any(_damage(model)):
             yield PICKLED_WEIGHTS.finding(model.where(name))

@@ -13,7 +13,6 @@ from moorage.catalog.instances import Instance
 from moorage.catalog.problems.loading import ENGINE_UNSUITED, INVALID_OPTION
 from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of
-from moorage.checks.hosting import hooks_of, task_of
 from moorage.core.findings import MoorageError
 from moorage.engines.registry import default_engine
 from moorage.engines.vllm.spec import SPEC as VLLM
@@ -82,14 +81,14 @@ def resolve(spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
 
 def _require_deployable(context: CheckContext) -> None:
     """This uses only what the checks have read of the model. Packing finds the rest."""
-    options, task, model = context.options, task_of(context), context.model
+    options, task, model = context.options, context.task, context.model
     if options.vllm:
         raise _invalid("--vllm", "the endpoint runs the vLLM of AWS's image.")
     if options.engine not in ("auto", VLLM.name):
         raise _invalid("--tensor-parallel", f"it is for vLLM, not {options.engine}.")
     if context.deployment.settings.get("mode") == "serverless":
         raise _invalid("--mode serverless", "it has no GPU, which AWS's vLLM image needs.")
-    if hooks_of(context):
+    if context.hooks:
         raise _invalid("--engine vllm", "AWS's vLLM image runs no inference.py.")
     ways, is_gguf = options.tensor_parallel or 1, bool(model and model.full_model.gguf)
     obstacles = {

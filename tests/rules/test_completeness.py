@@ -1,5 +1,6 @@
-"""Every code that `check` can report has an example that fails, and a near miss."""
+"""Every rule has an example that fails. So does every code, which also has a near miss."""
 
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from moorage.catalog.problem import Problem
+from moorage.checks.rules import all_rules
+from support.rules import check
 
 # The rules pass on what `artifact` finds while it reads a model.
 PACKAGES = ("moorage.checks", "moorage.artifact")
@@ -59,3 +62,23 @@ def test_every_code_has_its_examples(all_examples, fails, kind):
 def test_every_example_is_of_a_code_that_was_discovered(all_examples):
     """A near miss of a misspelt code would always pass."""
     assert {each.code for each in all_examples} - reportable_codes() == set()
+
+
+def test_every_rule_reports_something_in_a_failing_example(all_examples, tmp_path, monkeypatch):
+    """A rule that reuses a code would otherwise pass on another rule's examples."""
+    silent = all_rules()
+
+    def watched(rule):
+        @functools.wraps(rule)
+        def run(context):
+            if findings := list(rule(context)):
+                silent.remove(rule)
+            return findings
+
+        return run
+
+    # A rule is not run again once it has reported something, which keeps this quick.
+    monkeypatch.setattr("moorage.checks.run.all_rules", lambda: [watched(r) for r in silent])
+    for number, example in enumerate(each for each in all_examples if each.fails):
+        check(tmp_path / str(number), *example.steps)
+    assert not silent, f"No failing example in tests/rules for: {[r.__name__ for r in silent]}"

@@ -58,6 +58,7 @@ test_folders = examples(
         good=env(SAGEMAKER_PROGRAM="handler.py"),
         says="Rename it",
     ),
+    fails("misplaced-script", put("inference.py", f"async {HOOK}"), says="defines predict_fn"),
     passes(
         "misplaced-script", link("loop", "."), put(".venv/x.py", HOOK), put("._config.json", b"\0")
     ),

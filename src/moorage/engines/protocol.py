@@ -58,9 +58,6 @@ class EngineInfo:
     # Whether /invocations goes through a user's hooks.
     has_script: bool = False
 
-    def with_script(self, described: str) -> "EngineInfo":
-        return replace(self, summary=f"{self.summary}; {described}", has_script=True)
-
 
 class Engine(Protocol):
     @property

@@ -5,7 +5,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from moorage.catalog.problems.handler import HOOK_TIMEOUT, IGNORED_SETTING
@@ -49,7 +49,8 @@ class ScriptEngine:
             self._model = self._run_stage("Loading the model", defaults.load_old, default)
         else:
             self._model, self._engine = defaults.load(plan_default_model(plan))
-            self.info = self._engine.info.with_script(described)
+            info = self._engine.info
+            self.info = replace(info, summary=f"{info.summary}; {described}", has_script=True)
 
     def admit(self, request: Request, handle: RequestHandle) -> None:
         self._arrivals.put((request, handle))

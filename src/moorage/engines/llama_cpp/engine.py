@@ -12,7 +12,6 @@ from moorage.catalog.problems.gguf import CACHE_FULL, ENGINE_FAILED
 from moorage.catalog.problems.payload import INVALID_GRAMMAR, INVALID_PAYLOAD
 from moorage.catalog.problems.running import NON_FINITE_LOGITS
 from moorage.core.events import Delta, Event, Result
-from moorage.core.findings import Finding
 from moorage.core.requests import Chat, Embed, Generate, ModelRequest
 from moorage.core.wording import size
 from moorage.engines.llama_cpp import server
@@ -41,6 +40,7 @@ _BAN = -1e4
 
 class LlamaCppEngine(ServerEngine[GgufPlan]):
     context: int
+    explain_crash = staticmethod(server.explain_crash)
     non_finite = NON_FINITE_LOGITS.finding(
         dtype=SPEC.title,
         hint="The file is damaged, or was converted wrongly: take it again from its source.",
@@ -70,9 +70,6 @@ class LlamaCppEngine(ServerEngine[GgufPlan]):
         # An abort would run gdb, whose frames push the cause out of the crash log.
         quiet = {} if os.environ.get("MOORAGE_DEBUG") else {"GGML_NO_BACKTRACE": "1"}
         return kept | quiet | {"XDG_CONFIG_HOME": str(folder)}
-
-    def explain_crash(self, crash_log: str, *, started: bool) -> Finding | None:
-        return server.explain_crash(crash_log, started=started)
 
     async def connect(self, client: Client) -> None:
         properties, sizes = await client.get("/props"), self._sizes

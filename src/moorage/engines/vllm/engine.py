@@ -16,7 +16,6 @@ from moorage.catalog.problems.gguf import ENGINE_FAILED
 from moorage.catalog.problems.payload import INVALID_GRAMMAR, INVALID_PAYLOAD
 from moorage.catalog.problems.running import NON_FINITE_LOGITS
 from moorage.core.events import MIN_LOGPROB
-from moorage.core.findings import Finding
 from moorage.core.requests import Generate, ModelRequest
 from moorage.engines.protocol import Emit, RequestHandle, ServerEngine
 from moorage.engines.remote.client import Client, Json, RefusedError
@@ -44,6 +43,7 @@ class VllmEngine(ServerEngine[Plan]):
     stop_signal = signal.SIGTERM
     # Each of those processes adds a traceback of its own to the one that matters.
     crash_log_lines = 600
+    explain_crash = staticmethod(server.explain_crash)
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(SPEC, plan)
@@ -65,9 +65,6 @@ class VllmEngine(ServerEngine[Plan]):
 
     def environment(self, folder: Path) -> dict[str, str]:
         return server.server_environment(self._program, self._sizes, folder)
-
-    def explain_crash(self, crash_log: str, *, started: bool) -> Finding | None:
-        return server.explain_crash(crash_log, started=started)
 
     async def connect(self, client: Client) -> None:
         tokenizers = await asyncio.wrap_future(self._tokenizers)

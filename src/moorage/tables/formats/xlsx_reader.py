@@ -186,7 +186,7 @@ def _unescaped(text: str) -> str:
     if "_x" not in text:
         return text
     # An emoji is escaped as two surrogates, which this joins.
-    return unescape(text).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    return str(unescape(text)).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def _with_format(number: int | float, number_format: str) -> Any:

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moorage.checks.programs import deployment_of, read_program
+from moorage.checks.programs.deployment import deployment_of
+from moorage.checks.programs.reading import read_program
 from moorage.checks.requirements import implied_requirement, read_requirements
 from moorage.core.findings import MoorageError
 from support.checking import faults

@@ -85,6 +85,11 @@ PERHAPS_IN_IMAGES = (
     *("pandas", "scikit-learn", "joblib", "torchvision", "torchaudio", "torchtext", "sacremoses"),
     *("opencv-python-headless", "h5py", "nltk", "intel-extension-for-pytorch"),
 )
+# Moorage's engine runs on these, so a model's requirements replace them only for a script.
+ENGINE_LIBRARIES = (
+    *("torch", "transformers", "tokenizers", "huggingface-hub", "safetensors"),
+    *("peft", "accelerate", "bitsandbytes"),
+)
 # Moorage gives a script modules that stand in for these.
 SUPPLIED_BY_MOORAGE = (
     "sagemaker-huggingface-inference-toolkit",

@@ -15,6 +15,8 @@ class Platform:
     serves_mlflow: bool
     # Whether the endpoint calls the hooks of code/inference.py.
     calls_hooks: bool
+    # The most bytes that a real-time endpoint takes in a request.
+    max_body: int
     max_variables: int
     # The rest complete a finding's sentences.
     instance_noun: str
@@ -27,6 +29,7 @@ SAGEMAKER = Platform(
     "SageMaker",
     serves_mlflow=False,
     calls_hooks=True,
+    max_body=25 * 2**20,
     max_variables=100,
     instance_noun="a SageMaker instance type",
     smallest_gpu="ml.g5.xlarge",
@@ -37,6 +40,7 @@ DATABRICKS = Platform(
     "Databricks",
     serves_mlflow=True,
     calls_hooks=False,
+    max_body=16 * 2**20,
     max_variables=30,
     instance_noun="a Databricks workload type",
     smallest_gpu="GPU_SMALL",
@@ -47,10 +51,8 @@ PLATFORMS = {platform.name: platform for platform in (SAGEMAKER, DATABRICKS)}
 REQUEST_SECONDS = 60
 # For a real-time body, botocore still declares 6 MB, while the hosting FAQ gives 25 MB.
 DECLARED_BODY = 6_291_456
-REALTIME_BODY = 25 * 2**20
 SERVERLESS_BODY = 4 * 2**20
 ASYNC_BODY = 2**30
-DATABRICKS_BODY = 16 * 2**20
 # The servers' own defaults, which a variable raises.
 TOOLKIT_BODY = 6_553_500
 TGI_BODY = 2_000_000

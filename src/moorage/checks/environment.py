@@ -27,10 +27,6 @@ from moorage.checks.context import (
 from moorage.checks.programs.mlflow import subclasses_of
 from moorage.checks.requirements import implied_requirement
 
-ENGINE_LIBRARIES = (
-    *("torch", "transformers", "tokenizers", "huggingface-hub", "safetensors"),
-    *("peft", "accelerate", "bitsandbytes"),
-)
 _LINUX = {
     "os_name": "posix",
     "sys_platform": "linux",
@@ -114,7 +110,7 @@ def environment_of(context: CheckContext, *, local: bool = False) -> Environment
     # Without a script, Moorage keeps its own engine.
     keeps_engine = found.is_moorage and context.models and not context.served_programs
     for wanted in found.requirements:
-        if not (keeps_engine and wanted.name in ENGINE_LIBRARIES):
+        if not (keeps_engine and wanted.name in packages.ENGINE_LIBRARIES):
             found.installed[wanted.name] = _resolve(wanted, found)
     brought = packages.with_dependencies(found.installed)
     found.installed = dict.fromkeys(brought, InstalledPackage()) | found.installed
@@ -165,7 +161,8 @@ def _base(context: CheckContext) -> Environment:
         return _mlflow_base(context)
     if not context.is_stock:
         names = ("moorage", *packages.SUPPLIED_BY_MOORAGE, *packages.PREINSTALLED)
-        base = dict.fromkeys(names, InstalledPackage()) | {n: _own(n) for n in ENGINE_LIBRARIES}
+        base = dict.fromkeys(names, InstalledPackage())
+        base |= {name: _own(name) for name in packages.ENGINE_LIBRARIES}
         return Environment("Moorage's environment", base=base, listed=True)
     image = context.container
     if image is None:

@@ -18,7 +18,9 @@ from moorage.catalog.problem import Problem
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.catalog.problems.packages import DAMAGED_PACKAGE
 from moorage.checks.context import CheckContext, Deployment
-from moorage.checks.programs import deployment_of, read_mlflow, read_program, requirements_in
+from moorage.checks.programs.deployment import deployment_of
+from moorage.checks.programs.mlflow import read_mlflow, requirements_in
+from moorage.checks.programs.reading import read_program
 from moorage.checks.requirements import read_requirements
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions

@@ -11,14 +11,10 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from moorage.artifact.script import Script
+from moorage.catalog.packages import ENGINE_LIBRARIES
 from moorage.catalog.problems.handler import REQUIREMENTS_FAILED, REQUIREMENTS_UNMET
 from moorage.core.wording import shorten, some
 from moorage.handlers.failures import install_command
-
-_ENGINE_LIBRARIES = (
-    *("torch", "transformers", "tokenizers", "huggingface-hub", "safetensors"),
-    *("peft", "accelerate", "bitsandbytes"),
-)
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +42,7 @@ def install_over(requirements: Path, folder: Path, *, for_script: bool) -> str:
         raise REQUIREMENTS_FAILED.error(requirements, cause=shorten(" ".join(errors), 800))
     if not for_script:
         # Another requirement may have brought older ones. pip removes only the new folder's.
-        _pip(python, folder, "uninstall", "--yes", *_ENGINE_LIBRARIES)
+        _pip(python, folder, "uninstall", "--yes", *ENGINE_LIBRARIES)
     return python
 
 
@@ -90,7 +86,7 @@ def _requirement(line: str) -> Requirement | None:
 def _without_engine_pins(requirements: Path, folder: Path) -> Path:
     kept = []
     for line in _lines(requirements):
-        if (wanted := _requirement(line)) and canonicalize_name(wanted.name) in _ENGINE_LIBRARIES:
+        if (wanted := _requirement(line)) and canonicalize_name(wanted.name) in ENGINE_LIBRARIES:
             log.info("Not installing %s: with no script, Moorage uses its own", wanted)
         else:
             kept.append(line)

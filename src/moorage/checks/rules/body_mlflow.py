@@ -6,15 +6,11 @@ from typing import Any
 
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.checks.rules import CheckContext, Finding, rule
-from moorage.checks.rules.body_shape import DROPPED_KEYS
+from moorage.checks.rules.body_shape import DROPPED_KEYS, MLFLOW_KEYS, OPENAI_KEYS
 from moorage.core.wording import some
 
-_BARE = {"messages", "prompt", "input"}
-_WRAPPED = ("dataframe_records", "dataframe_split", "inputs", "instances")
-
-
 UNWRAPPED_BODY = INVALID_PAYLOAD.variant(
-    message=f"MLflow needs an object with exactly one of {', '.join(_WRAPPED)}.",
+    message=f"MLflow needs an object with exactly one of {', '.join(MLFLOW_KEYS)}.",
     fix='Send {{"dataframe_records": [{{"column": value}}]}}.',
 )
 
@@ -23,8 +19,8 @@ UNWRAPPED_BODY = INVALID_PAYLOAD.variant(
 def mlflow_reads_body(context: CheckContext) -> Iterator[Finding]:
     for payload in context.json_payloads if context.server == "mlflow" else ():
         body, at = payload.body, payload.location
-        wrapped = [key for key in _WRAPPED if isinstance(body, dict) and key in body]
-        if isinstance(body, dict) and body.keys() & _BARE:
+        wrapped = [key for key in MLFLOW_KEYS if isinstance(body, dict) and key in body]
+        if isinstance(body, dict) and body.keys() & OPENAI_KEYS:
             params = {each.get("name") for each in _schema(context, "params") or ()}
             yield from _against_columns(context, body.keys() - params, at)
         elif len(wrapped) != 1:

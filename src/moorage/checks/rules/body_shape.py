@@ -10,9 +10,8 @@ from moorage.checks.rules import CheckContext, Finding, Problem, as_warning, clo
 from moorage.core.wording import some
 
 QUESTION_KEYS = ("prompt", "text", "question")
-_OPENAI_KEYS = {"messages", "prompt", "input"}
-# Moorage also answers MLflow's bodies.
-_MLFLOW_KEYS = {"dataframe_records", "dataframe_split", "instances"}
+OPENAI_KEYS = {"messages", "prompt", "input"}
+MLFLOW_KEYS = ("dataframe_records", "dataframe_split", "inputs", "instances")
 _NESTED = {"generate_kwargs", "generate_parameters", "generation_parameters"}
 _INSTEAD = {"max_tokens": "max_new_tokens", "repeat_penalty": "repetition_penalty"}
 # Taken by transformers alone, and close in spelling to what every server takes.
@@ -175,7 +174,8 @@ def _input_fault(body: dict[str, Any], task: Task, stock: bool) -> str | None:
     if "inputs" not in body:
         if stock and "messages" in body:
             return "The stock toolkit does not read OpenAI's 'messages'."
-        other = task.medium != "text" or (not stock and body.keys() & (_OPENAI_KEYS | _MLFLOW_KEYS))
+        # Moorage also answers OpenAI's and MLflow's bodies.
+        other = task.medium != "text" or (not stock and body.keys() & {*OPENAI_KEYS, *MLFLOW_KEYS})
         if other or (wanted and body.keys() >= set(wanted)):
             return None
         return f"The body has no 'inputs', only {some(map(repr, body), 6) or 'braces'}."

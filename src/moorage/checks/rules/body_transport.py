@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 
 from moorage.catalog import platforms
-from moorage.catalog.platforms import DATABRICKS, SAGEMAKER
 from moorage.catalog.problems.payload import (
     BODY_TOO_LARGE,
     INVALID_PAYLOAD,
@@ -42,11 +41,11 @@ def body_is_small_enough(context: CheckContext) -> Iterator[Finding]:
 
 def _size_limits(context: CheckContext) -> Iterator[tuple[Problem, str, int]]:
     """The limits that are sure to refuse a body come first."""
-    deployment, server = context.deployment, context.server
-    mode = deployment.settings.get("mode")
-    if deployment.target == DATABRICKS.name:
-        yield BODY_OVER_LIMIT, DATABRICKS.title, platforms.DATABRICKS_BODY
-    if deployment.target != SAGEMAKER.name:
+    platform, mode = context.platform, context.deployment.settings.get("mode")
+    if platform is None:
+        return
+    if platform.serves_mlflow:
+        yield BODY_OVER_LIMIT, platform.title, platform.max_body
         return
     if context.is_serverless:
         yield OVER_ENDPOINT_LIMIT, "a serverless endpoint", platforms.SERVERLESS_BODY
@@ -55,12 +54,12 @@ def _size_limits(context: CheckContext) -> Iterator[tuple[Problem, str, int]]:
     elif mode == "batch":
         return
     else:
-        yield OVER_ENDPOINT_LIMIT, "a real-time endpoint", platforms.REALTIME_BODY
-    if server == "toolkit":
+        yield OVER_ENDPOINT_LIMIT, "a real-time endpoint", platform.max_body
+    if context.server == "toolkit":
         megabytes = context.env_count("SAGEMAKER_MAX_PAYLOAD_IN_MB") or 0
         raised = context.env_count("MMS_MAX_REQUEST_SIZE") or megabytes * 2**20
         yield OVER_TOOLKIT_LIMIT, "the stock toolkit", raised or platforms.TOOLKIT_BODY
-    if server == "tgi":
+    if context.server == "tgi":
         yield OVER_TGI_LIMIT, "TGI", context.env_count("PAYLOAD_LIMIT") or platforms.TGI_BODY
     if mode != "async":
         who = "SageMaker's API, as botocore declares it,"

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath, PurePosixPath
 from moorage.artifact.layout import CONFIG_NAMES, WEIGHT_SUFFIXES, is_gguf
 from moorage.artifact.model_files import ModelFiles
 from moorage.artifact.script import DEFAULT_PROGRAM, module_path
-from moorage.catalog.problems.files import NOT_A_MODEL, NOT_GZIP
+from moorage.catalog.problems.files import MISSING_WEIGHTS, NOT_A_MODEL, NOT_GZIP
 from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
 from moorage.catalog.servers import HOOKS
 from moorage.checks.loads import loads_as_saved
@@ -115,7 +115,7 @@ def _is_sought_at_top(context: CheckContext, model: ModelFiles) -> bool:
 
 NO_CONFIG = NOT_A_MODEL.variant(
     message="{source} has no config.json or adapter_config.json. It holds {contents}.",
-    fix="Save the model with save_pretrained, and keep every file that it writes.",
+    fix=MISSING_WEIGHTS.fix,
 )
 NESTED_ARCHIVE = NO_CONFIG.variant(fix="An archive inside is not unpacked. Name {inner[0]} itself.")
 TORCH_SAVED = NO_CONFIG.variant(

@@ -15,7 +15,6 @@ from moorage.checks.context import Deployment, Payload, Runtime
 from moorage.checks.gather import gather
 from moorage.checks.run import run_rules
 from moorage.core.wording import choices
-from moorage.targets.base import get_target
 
 # Of a larger payload only the size is checked. Only an asynchronous endpoint accepts one.
 _MAX_PAYLOAD_READ = 30_000_000
@@ -52,6 +51,8 @@ def given_deployment(
     payload: PathLike | Mapping[str, Any] | None,
 ) -> Deployment:
     if target is not None:
+        from moorage.targets.base import get_target
+
         get_target(target)
     if runtime is not None and runtime not in get_args(Runtime):
         raise invalid_option("runtime", runtime, choices(str(runtime), get_args(Runtime)))

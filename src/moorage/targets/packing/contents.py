@@ -1,6 +1,5 @@
 """A package's files, and writing them: whole or not at all, and with the same bytes every time."""
 
-import ctypes
 import errno
 import gzip
 import hashlib
@@ -151,6 +150,8 @@ def write_package(
 
 def _exchange(new: Path, old: Path) -> None:
     """Swap the folders atomically where the system can, so that a package is always there."""
+    import ctypes
+
     with suppress(AttributeError):
         paths = _CURRENT_FOLDER, os.fsencode(new), _CURRENT_FOLDER, os.fsencode(old)
         if ctypes.CDLL(None).renameat2(*paths, _EXCHANGE) == 0:

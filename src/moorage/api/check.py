@@ -43,14 +43,15 @@ def check(
 
 
 def given_deployment(
-    target: str | None,
-    instance: str | None,
-    container: str | None,
-    runtime: Any,
-    env: Mapping[str, str] | Sequence[str],
-    payload: PathLike | Mapping[str, Any] | None,
+    target: str | None = None,
+    instance: str | None = None,
+    container: str | None = None,
+    runtime: Any = None,
+    env: Mapping[str, str] | Sequence[str] = (),
+    payload: PathLike | Mapping[str, Any] | None = None,
 ) -> Deployment:
     if target is not None:
+        # Imported here, so that a check without a target starts quickly.
         from moorage.targets.base import get_target
 
         get_target(target)

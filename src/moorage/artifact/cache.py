@@ -7,8 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from moorage.catalog.problems.files import DISK_FULL
 from moorage.core.wording import size
 
@@ -21,11 +19,17 @@ def cache_root() -> Path:
 
 def cached_folder(kind: str, identity: object, fill: Callable[[Path], None]) -> Path:
     """The folder kept for `identity`. `fill` writes it once, and it appears whole or not at all."""
+    # Imported here, since `check` caches nothing and should start quickly.
+    from filelock import FileLock, Timeout
+
     folder = cache_root() / kind / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    _clear_abandoned(folder.parent)
+    # Delete what a killed process had begun. A living process still holds its lock.
+    for begun in folder.parent.glob("*.partial"):
+        with suppress(Timeout), FileLock(begun.with_suffix(".lock"), timeout=0):
+            shutil.rmtree(begun, ignore_errors=True)
     partial = folder.with_suffix(".partial")
     with FileLock(folder.with_suffix(".lock")):
         if not folder.is_dir():
@@ -37,13 +41,6 @@ def cached_folder(kind: str, identity: object, fill: Callable[[Path], None]) -> 
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     return folder
-
-
-def _clear_abandoned(parent: Path) -> None:
-    """Delete what a killed process had begun. A living process still holds its lock."""
-    for partial in parent.glob("*.partial"):
-        with suppress(Timeout), FileLock(partial.with_suffix(".lock"), timeout=0):
-            shutil.rmtree(partial, ignore_errors=True)
 
 
 def require_space(folder: Path, needed: int, what: str) -> None:

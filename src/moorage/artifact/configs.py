@@ -42,6 +42,11 @@ def declared_dtype(config: Mapping[str, Any]) -> str | None:
     return dtype if dtype in ("float32", "bfloat16", "float16") else None
 
 
+def has_chat_template(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    return any(folder.glob("chat_template.*")) or bool(read_json(config).get("chat_template"))
+
+
 @contextmanager
 def loadable(folder: Path) -> Iterator[Path]:
     """The folder itself or, if transformers would misread it, a temporary one of links to it.

@@ -39,11 +39,9 @@ class GgufHeader:
         """model, adapter, mmproj or imatrix. Older files do not say so themselves."""
         if self.architecture == "clip":
             return "mmproj"
-        return (
-            "adapter"
-            if "adapter.type" in self.keys
-            else str(self.keys.get("general.type", "model"))
-        )
+        if "adapter.type" in self.keys:
+            return "adapter"
+        return str(self.keys.get("general.type", "model"))
 
     @property
     def vocabulary_size(self) -> int:

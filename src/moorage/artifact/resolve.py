@@ -81,7 +81,7 @@ def resolve(
 
 
 def named_adapter(
-    option: str, model: str, others: Iterable[str], default: str | None
+    option: str, model: str = "", others: Iterable[str] = (), default: str | None = None
 ) -> tuple[str, str, bool]:
     """The name and the source in an --adapter option, and whether it is to answer by default."""
     named = None if Path(option).exists() else _NAMED.fullmatch(option)

@@ -69,7 +69,7 @@ class _ContextBuilder:
         self._add_entry_point()
         self._add_named_models()
         for option in context.options.adapter:
-            source = named_adapter(option, "", (), None)[1]
+            source = named_adapter(option)[1]
             context.adapters += filter(None, [self._model(source, must_exist=True)])
         self._add_bases()
         for program in context.programs:

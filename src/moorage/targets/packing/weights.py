@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moorage.artifact import lora
-from moorage.artifact.configs import read_json
+from moorage.artifact.configs import has_chat_template, read_json
 from moorage.artifact.model import Adapter
 from moorage.artifact.package import is_intact, read_manifest, sha256_of
 from moorage.core.findings import Finding, MoorageError
@@ -49,11 +49,7 @@ def unmergeable_reason(plan: Plan) -> str | None:
     if reason := lora.unmergeable_reason(adapter.config, None):
         return reason
     has_tokenizer = (adapter.folder / "tokenizer_config.json").is_file()
-    if (
-        has_tokenizer
-        and _has_chat_template(model.folder)
-        and not _has_chat_template(adapter.folder)
-    ):
+    if has_tokenizer and has_chat_template(model.folder) and not has_chat_template(adapter.folder):
         return "its tokenizer takes the chat template from the base's"
     return None
 
@@ -82,11 +78,6 @@ def convert_weights(
     others = {name: source for name, source in files.items() if name not in old}
     merged = bool(adapter and not refusal)
     return ConvertedWeights(others | new, origin, tuple(new), merged, refusal, tuple(repairs))
-
-
-def _has_chat_template(folder: Path) -> bool:
-    config = folder / "tokenizer_config.json"
-    return any(folder.glob("chat_template.*")) or bool(read_json(config).get("chat_template"))
 
 
 def _digest(shards: list[Path], adapter: Adapter | None) -> str:

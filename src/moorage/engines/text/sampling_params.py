@@ -29,7 +29,7 @@ _GGUF_DEFAULTS = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SamplingParams:
-    """A request's `Sampling` with a value in every field. The defaults are transformers'."""
+    """A request's `Sampling` with a value in every field. What is unset is as in transformers."""
 
     max_new_tokens: int
     min_new_tokens: int
@@ -39,9 +39,9 @@ class SamplingParams:
     seed: int
     temperature: float
     top_k: int
-    top_p: float = 1.0
-    min_p: float = 0.0
-    typical_p: float = 1.0
+    top_p: float
+    min_p: float
+    typical_p: float
     repetition_penalty: float
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -75,7 +75,11 @@ class SamplingParams:
             "do_sample": do_sample and merged.get("temperature") != 0,
             "seed": secrets.randbits(53) if asked.seed is None else asked.seed,
             "temperature": float(merged.get("temperature") or 1),
+            # A model's config may hold a cutoff that is out of range, which then cuts nothing.
             "top_k": max(0, merged.get("top_k", 50)),
+            "top_p": min(1.0, merged.get("top_p", 1.0)),
+            "min_p": max(0.0, merged.get("min_p", 0.0)),
+            "typical_p": min(1.0, merged.get("typical_p", 1.0)),
             "repetition_penalty": float(merged.get("repetition_penalty", 1)),
             "generate_options": _generate_options(request, defaults),
         }

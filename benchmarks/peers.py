@@ -57,7 +57,10 @@ def moorage(*arguments: str, command: tuple[str, ...] = MOORAGE) -> Iterator[Pee
     # The second start is timed, as the first may convert or download.
     with Served(*arguments, moorage=command):
         pass
-    with Served(*arguments, moorage=command) as server, httpx.Client(base_url=server.url, timeout=300) as client:
+    with (
+        Served(*arguments, moorage=command) as server,
+        httpx.Client(base_url=server.url, timeout=300) as client,
+    ):
         print(server.log[-2], file=sys.stderr)
         yield _over_http(client, server.start_seconds, server.pid)
 

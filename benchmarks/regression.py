@@ -39,7 +39,9 @@ def main() -> None:
             peers.moorage(*flags, command=(arguments.other,)) as other,
         ):
             pair = {"this": this, "other": other}
-            print(f"{name}: starts in {this.start_seconds:.1f} s beside {other.start_seconds:.1f} s")
+            print(
+                f"{name}: starts in {this.start_seconds:.1f} s beside {other.start_seconds:.1f} s"
+            )
             speed_ratio(pair, 4, seed=-1)  # Warms both up.
             for clients in (1, 16):
                 seeds = range(clients, 100 * arguments.rounds, 100)

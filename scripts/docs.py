@@ -2,16 +2,17 @@
 
 import inspect
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import typer
 
-from moorage.checks.pages import problems_page
+from moorage.checks.registry import by_code
 from moorage.cli.main import app
+from moorage.core.findings import Category
 
 REFERENCE = Path(__file__).parents[1] / "docs/reference"
 
-_INTRODUCTION = """\
+_COMMANDS_INTRODUCTION = """\
 # Commands
 
 This page lists every command and its options. To see the same list for one command in a terminal:
@@ -33,6 +34,17 @@ Results go to standard output. Progress, and a finding that stops a command, go 
 
 `make docs` generates this page from the source."""
 
+_PROBLEMS_INTRODUCTION = """# Problems
+
+A problem has the same code whether `check` finds it beforehand, the server runs into it, or
+`explain` reads it in a log. To print one entry of this page:
+
+```sh
+moorage explain --code missing-shard
+```
+
+`make docs` generates this page from the source."""
+
 # The page in docs/guides that explains each command.
 _GUIDES = {
     **dict.fromkeys(("run", "serve"), "serve"),
@@ -47,9 +59,22 @@ def generated_pages() -> dict[Path, str]:
     return {REFERENCE / "commands.md": commands_page(), REFERENCE / "problems.md": problems_page()}
 
 
+def problems_page() -> str:
+    parts, listed = [_PROBLEMS_INTRODUCTION], sorted(by_code().items())
+    for category in get_args(Category):
+        parts.append(f"## {category}")
+        parts += (
+            f"**`{code}`** ({problem.severity}). {problem.general_cause}\n"
+            f"Fix: {problem.general_fix}"
+            for code, problem in listed
+            if problem.category == category
+        )
+    return "\n\n".join(parts) + "\n"
+
+
 def commands_page() -> str:
     commands = typer.main.get_command(app).commands
-    parts = [_INTRODUCTION]
+    parts = [_COMMANDS_INTRODUCTION]
     for name, command in commands.items():
         parts += _command_section(name, command)
     parts += [

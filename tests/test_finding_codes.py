@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from moorage.checks.pages import by_code
+from moorage.checks.registry import by_code
 
 TESTS = Path(__file__).parent
 WORD = re.compile(r"[\w-]+")

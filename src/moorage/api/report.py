@@ -32,7 +32,7 @@ class Report:
 
 
 def problem_of(code: str, option: str) -> Problem:
-    from moorage.checks.pages import by_code
+    from moorage.checks.registry import by_code
 
     if code not in (known := by_code()):
         guess = choices(code, known).partition("Accepted:")[0]

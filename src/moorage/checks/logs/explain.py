@@ -11,7 +11,7 @@ from moorage.checks.logs.blocks import LogBlock, read_blocks
 from moorage.checks.logs.quoting import quote, redact, without_prefix
 from moorage.checks.logs.rule import MAX_MATCHES, LogRule, Rank, normalise
 from moorage.checks.logs.rules import log_rules
-from moorage.checks.pages import by_code, find_problem
+from moorage.checks.registry import by_code, find_problem
 from moorage.core.findings import Finding, Severity
 
 NOT_RECOGNISED = Problem(

@@ -9,7 +9,7 @@ from dataclasses import replace
 from moorage.catalog.instances import Instance
 from moorage.catalog.problems import rehearsal
 from moorage.checks.logs.explain import explain_log
-from moorage.checks.pages import by_code
+from moorage.checks.registry import by_code
 from moorage.checks.rules.memory import MAY_NOT_FIT
 from moorage.core.findings import Finding
 from moorage.core.wording import shorten, size

@@ -1,28 +1,16 @@
-"""Find every problem, and write the reference page that lists them."""
+"""Find every problem, wherever it is declared, and look one up by its code."""
 
 import functools
 import importlib
 import itertools
 import pkgutil
 from collections.abc import Iterator
-from typing import get_args
 
 from moorage.catalog.problem import Problem
 from moorage.checks.logs.rules import log_rules
-from moorage.core.findings import Category
 
 # Every module-level `Problem` below these packages is found, so none is listed.
 _CHECKS, _CATALOG = "moorage.checks", "moorage.catalog.problems"
-_INTRODUCTION = """# Problems
-
-A problem has the same code whether `check` finds it beforehand, the server runs into it, or
-`explain` reads it in a log. To print one entry of this page:
-
-```sh
-moorage explain --code missing-shard
-```
-
-`make docs` generates this page from the source."""
 
 
 def all_problems() -> list[Problem]:
@@ -46,19 +34,6 @@ def find_problem(code: str) -> Problem:
     of_catalog = (problem for problem in _problems_in(_CATALOG) if problem.about)
     problems = itertools.chain(of_logs, of_catalog)
     return next((each for each in problems if each.code == code), None) or by_code()[code]
-
-
-def problems_page() -> str:
-    parts, listed = [_INTRODUCTION], sorted(by_code().items())
-    for category in get_args(Category):
-        parts.append(f"## {category}")
-        parts += (
-            f"**`{code}`** ({problem.severity}). {problem.general_cause}\n"
-            f"Fix: {problem.general_fix}"
-            for code, problem in listed
-            if problem.category == category
-        )
-    return "\n\n".join(parts) + "\n"
 
 
 def _problems_in(package: str) -> Iterator[Problem]:

@@ -2,7 +2,7 @@
 
 import re
 
-from moorage.checks.pages import all_problems, by_code, find_problem
+from moorage.checks.registry import all_problems, by_code, find_problem
 
 
 def test_every_code_is_kebab_case_and_has_a_cause_and_a_fix():

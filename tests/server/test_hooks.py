@@ -58,7 +58,7 @@ SCRIPT = """
                 context.set_response_header(0, "X-Echo", data["text"])
                 return context.get_all_request_header(0)
             case "modules":
-                return sorted({"torch", "transformers"} & sys.modules.keys())
+                return sorted({"torch", "transformers", "moorage.checks"} & sys.modules.keys())
             case "child":
                 return [os.getpid(), subprocess.Popen(["sleep", "600"]).pid]
         return {"got": data["inputs"]}

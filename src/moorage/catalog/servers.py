@@ -5,7 +5,10 @@ and djl-serving, and from the pipelines of transformers 4. Lists of model famili
 knowledge, not each confirmed.
 """
 
-from moorage.catalog.tasks import TASKS
+from collections.abc import Sequence
+
+from moorage.catalog.problems.handler import HOOK_SIGNATURE
+from moorage.core.findings import Finding
 
 
 def _names(text: str) -> frozenset[str]:
@@ -63,7 +66,13 @@ QUANTIZE_CAPABILITY = {"awq": 7.5, "eetq": 7.5, "marlin": 8.0, "gptq_marlin": 8.
 TGI_NEEDS_AMPERE = ("gemma2", "gemma3", "gemma3_text", "starcoder2", "mistral", "mixtral")
 
 # Every pipeline that some version of transformers has had, and the toolkit's own for diffusers.
-STOCK_TASKS = TASKS.keys() - {"sentence-similarity"} | _names("""
+STOCK_TASKS = _names("""
+    text-generation text2text-generation summarization translation feature-extraction fill-mask
+    text-classification token-classification zero-shot-classification question-answering
+    image-text-to-text image-to-text visual-question-answering image-feature-extraction
+    image-classification zero-shot-image-classification image-segmentation depth-estimation
+    object-detection zero-shot-object-detection text-to-audio automatic-speech-recognition
+    audio-classification zero-shot-audio-classification
     sentiment-analysis ner vqa text-to-speech conversational table-question-answering
     document-question-answering video-classification image-to-image mask-generation
     keypoint-matching any-to-any text-to-image
@@ -160,3 +169,20 @@ REPLACED_BY_TRANSFORM = ("input_fn", "predict_fn", "output_fn")
 
 def signature(hook: str) -> str:
     return f"def {hook}({', '.join(HOOKS[hook])})"
+
+
+def check_signature(
+    hook: str, names: Sequence[str], is_async: bool, where: object
+) -> list[Finding]:
+    """The toolkit counts parameters, whatever their kind or default, and looks at nothing else."""
+    expected = HOOKS[hook]
+    if names and names[0] in ("self", "cls"):
+        reason = f"it is a plain function, so `{names[0]}` would receive `{expected[0]}`"
+    elif len(names) - len(expected) not in (0, 1):
+        reason = f"it is given {len(expected)} arguments, and takes {len(names)}"
+    elif is_async:
+        reason = "it is async, and hooks are not awaited"
+    else:
+        return []
+    written = f"{hook}({', '.join(names)})"
+    return [HOOK_SIGNATURE.finding(where, written=written, reason=reason, right=signature(hook))]

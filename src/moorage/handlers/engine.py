@@ -12,7 +12,6 @@ from moorage.catalog.problems.handler import HOOK_TIMEOUT, IGNORED_SETTING
 from moorage.catalog.tasks import SCRIPT_TASK
 from moorage.core.findings import MoorageError
 from moorage.core.requests import Invoke, Request
-from moorage.engines.planner import plan_default_model
 from moorage.engines.protocol import EngineInfo, RequestHandle
 from moorage.handlers import defaults
 from moorage.handlers.context import Context
@@ -44,11 +43,15 @@ class ScriptEngine:
         if model_fn := self._hooks.get("model_fn"):
             self._warn_of_ignored_options()
             self._model = self._run_stage("model_fn", model_fn, str(plan.script.model_dir))
-        elif defaults.has_old_transformers():
-            default = plan_default_model(plan)
+            return
+        # The planner is slow to import, and a script with its own model_fn does not need it.
+        from moorage.engines.planner import plan_default_model
+
+        default = plan_default_model(plan)
+        if defaults.has_old_transformers():
             self._model = self._run_stage("Loading the model", defaults.load_old, default)
         else:
-            self._model, self._engine = defaults.load(plan_default_model(plan))
+            self._model, self._engine = defaults.load(default)
             info = self._engine.info
             self.info = replace(info, summary=f"{info.summary}; {described}", has_script=True)
 

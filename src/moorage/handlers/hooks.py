@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from moorage.artifact.script import Script
-from moorage.catalog.servers import HOOKS, REPLACED_BY_TRANSFORM
-from moorage.checks.rules.hook_definitions import CONFLICTING_HOOKS, NO_HOOKS, check_signature
+from moorage.catalog.problems.handler import CONFLICTING_HOOKS, NO_HOOKS
+from moorage.catalog.servers import HOOKS, REPLACED_BY_TRANSFORM, check_signature
 from moorage.core.events import Failed, Output, Result
 from moorage.core.findings import EngineLostError, MoorageError
 from moorage.core.requests import Invoke

@@ -8,8 +8,6 @@ from moorage.artifact.model import Model
 from moorage.catalog.problems.loading import INVALID_OPTION, TASK_MISMATCH
 from moorage.catalog.tasks import TASKS, Task, find_task, infer_task
 
-__all__ = ["choose_task", "gguf_task", "infer_task"]  # The supplied toolkit imports the last.
-
 
 def choose_task(model: Model, requested: str | None) -> Task:
     if requested:

@@ -71,3 +71,29 @@ RELATIVE_IMPORT = SCRIPT_IMPORT.variant(
     message="The script imports from '{module}', but it is loaded as a module of no package.",
     fix="Leave out the dots: the script's own folder is importable.",
 )
+HOOK_SIGNATURE = Problem(
+    "hook-signature",
+    "handler",
+    "{written} cannot be called as a hook: {reason}.",
+    "Write it as `{right}`, with an optional `context` last.",
+    about="A hook's parameters are not those that it is called with.",
+    remedy="Write model_fn(model_dir), input_fn(body, content_type), predict_fn(data, model) or "
+    "output_fn(prediction, accept); for MLflow, load_context(self, context) and predict(self, "
+    "context, model_input, params=None).",
+)
+CONFLICTING_HOOKS = Problem(
+    "conflicting-hooks",
+    "handler",
+    "transform_fn replaces input_fn, predict_fn and output_fn, but {names} is defined too.",
+    "Keep either transform_fn or the others.",
+    about="transform_fn is defined beside a hook that it replaces.",
+)
+NO_HOOKS = Problem(
+    "no-hooks",
+    "handler",
+    "The script defines no hook, so the defaults answer every request.",
+    "Define any of {hooks}.",
+    "warning",
+    about="The script defines no hook.",
+    remedy="Define model_fn, input_fn, predict_fn, output_fn or transform_fn.",
+)

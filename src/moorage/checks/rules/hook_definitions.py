@@ -4,10 +4,11 @@
 """
 
 import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from moorage.catalog.servers import HOOKS, REPLACED_BY_TRANSFORM, signature
+from moorage.catalog.problems.handler import CONFLICTING_HOOKS, NO_HOOKS
+from moorage.catalog.servers import HOOKS, REPLACED_BY_TRANSFORM, check_signature, signature
 from moorage.checks.context import Program
 from moorage.checks.programs.cells import SCRIPT_SYNTAX
 from moorage.checks.programs.interpreter import Function
@@ -46,35 +47,6 @@ def check_hooks(tree: ast.Module, locate: Callable[[int], str]) -> list[Finding]
 
 def bound_names(tree: ast.Module) -> set[object]:
     return {getattr(node, key, None) for node in ast.walk(tree) for key in ("name", "asname", "id")}
-
-
-HOOK_SIGNATURE = Problem(
-    "hook-signature",
-    "handler",
-    "{written} cannot be called as a hook: {reason}.",
-    "Write it as `{right}`, with an optional `context` last.",
-    about="A hook's parameters are not those that it is called with.",
-    remedy="Write model_fn(model_dir), input_fn(body, content_type), predict_fn(data, model) or "
-    "output_fn(prediction, accept); for MLflow, load_context(self, context) and predict(self, "
-    "context, model_input, params=None).",
-)
-
-
-def check_signature(
-    hook: str, names: Sequence[str], is_async: bool, where: object
-) -> list[Finding]:
-    """The toolkit counts parameters, whatever their kind or default, and looks at nothing else."""
-    expected = HOOKS[hook]
-    if names and names[0] in ("self", "cls"):
-        reason = f"it is a plain function, so `{names[0]}` would receive `{expected[0]}`"
-    elif len(names) - len(expected) not in (0, 1):
-        reason = f"it is given {len(expected)} arguments, and takes {len(names)}"
-    elif is_async:
-        reason = "it is async, and hooks are not awaited"
-    else:
-        return []
-    written = f"{hook}({', '.join(names)})"
-    return [HOOK_SIGNATURE.finding(where, written=written, reason=reason, right=signature(hook))]
 
 
 MISSPELT_HOOK = Problem(
@@ -142,24 +114,6 @@ def handlers_of(context: CheckContext) -> Iterator[tuple[Program, dict[str, ast.
 def unreadable_cells(context: CheckContext) -> Iterator[Finding]:
     for program in context.programs:
         yield from program.faults
-
-
-CONFLICTING_HOOKS = Problem(
-    "conflicting-hooks",
-    "handler",
-    "transform_fn replaces input_fn, predict_fn and output_fn, but {names} is defined too.",
-    "Keep either transform_fn or the others.",
-    about="transform_fn is defined beside a hook that it replaces.",
-)
-NO_HOOKS = Problem(
-    "no-hooks",
-    "handler",
-    "The script defines no hook, so the defaults answer every request.",
-    "Define any of {hooks}.",
-    "warning",
-    about="The script defines no hook.",
-    remedy="Define model_fn, input_fn, predict_fn, output_fn or transform_fn.",
-)
 
 
 @rule

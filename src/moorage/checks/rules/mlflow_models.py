@@ -5,12 +5,12 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 
+from moorage.catalog.problems.handler import HOOK_SIGNATURE
 from moorage.checks.context import Program
 from moorage.checks.programs import values
 from moorage.checks.programs.mlflow import CHAT_BASES, logged_models, methods_of, served_calls
 from moorage.checks.programs.values import argument, is_call, label, named, sources
 from moorage.checks.rules import NOT_CHECKED, CheckContext, Finding, Problem, as_warning, rule
-from moorage.checks.rules.hook_definitions import HOOK_SIGNATURE
 from moorage.checks.rules.hook_logic import UNDEFINED_NAME
 
 _WORKSPACE = ("/Volumes/", "/dbfs/", "dbfs:/", "/Workspace/", "/local_disk0/")

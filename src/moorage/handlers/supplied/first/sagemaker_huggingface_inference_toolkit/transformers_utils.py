@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage.artifact.configs import read_json
-from moorage.planning.task import infer_task
+from moorage.catalog.tasks import infer_task
 
 
 def get_pipeline(task: str, device: int, model_dir: Any, **kwargs: Any) -> Any:

@@ -39,9 +39,8 @@ def adopt(task_name: str, model: Any, options: dict[str, Any]) -> TaskPipeline:
     described = Model(source, Path(source), config.to_dict(), Weights(0, None, None))
     model_options = ModelOptions(source, trust_remote_code=bool(hub.get("trust_remote_code")))
     plan = Plan(model_options, described, choose_task(described, task_name))
-    device = options.pop(
-        "device", None if not named or "device_map" in loading else _default_device()
-    )
+    first_device = 0 if torch.cuda.is_available() else -1
+    device = options.pop("device", first_device if named and "device_map" not in loading else None)
     if named:
         # transformers 4 loaded in float32 unless told otherwise.
         dtype = {} if loading.keys() & {"dtype", "torch_dtype"} else {"dtype": torch.float32}
@@ -55,10 +54,6 @@ def adopt(task_name: str, model: Any, options: dict[str, Any]) -> TaskPipeline:
     processors = _processors(plan, source, options, hub)
     loaded = LoadedModel(plan, inner.eval(), Adapters(inner, (), {}), {None: processors})
     return TaskPipeline(create_engine(loaded), options)
-
-
-def _default_device() -> int:
-    return 0 if torch.cuda.is_available() else -1
 
 
 def _processors(

@@ -57,19 +57,9 @@ def explain_failure(
         code = getattr(error, "error_code", None)
         status = code if isinstance(code, int) and 400 <= code <= 599 else 500
         problem = HOOK_REFUSED if status < 500 else HOOK_FAILED
-        return problem.finding(
-            location, where=where, cause=shorten(str(error), 1200), hint=""
-        ), status
-    if stage in ("predict_fn", "transform_fn") and _is_too_long(error):
-        hint = "The input is longer than the model reads: shorten it, or pass truncation=True."
-        return HOOK_REFUSED.finding(location, hint=hint, **facts), None
-    if stage == "predict_fn" and _is_not_an_object(error, data):
-        hint = 'Send an object: {"inputs": ...}.'
-        return HOOK_REFUSED.finding(location, hint=hint, **facts), None
-    if _is_client_error(error, stage, data):
-        hint = "Send what the script expects."
-        if isinstance(error, KeyError) and isinstance(data, dict):
-            hint = f"Add {error} to the body."
+        message = shorten(str(error), 1200)
+        return problem.finding(location, where=where, cause=message, hint=""), status
+    if hint := _client_hint(error, stage, data):
         return HOOK_REFUSED.finding(location, hint=hint, **facts), None
 
     log.error("%s failed", stage, exc_info=error)
@@ -97,9 +87,8 @@ def _innermost(error: BaseException, script: Script) -> tuple[str | None, str]:
 def _is_too_long(error: BaseException) -> bool:
     """Encoders do not check the length, so they fail when they add position embeddings."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return frame.f_code.co_qualname.endswith("Embeddings.forward") and bool(
-        _TOO_LONG.search(str(error))
-    )
+    in_embeddings = frame.f_code.co_qualname.endswith("Embeddings.forward")
+    return in_embeddings and bool(_TOO_LONG.search(str(error)))
 
 
 def _is_not_an_object(error: BaseException, data: object) -> bool:
@@ -119,15 +108,24 @@ def _lacks_ffmpeg(error: BaseException) -> bool:
     return "ffmpeg was not found" in str(error)
 
 
+def _client_hint(error: BaseException, stage: str, data: object) -> str | None:
+    """What the client should change, if the request is at fault."""
+    if stage in ("predict_fn", "transform_fn") and _is_too_long(error):
+        return "The input is longer than the model reads: shorten it, or pass truncation=True."
+    if stage == "predict_fn" and _is_not_an_object(error, data):
+        return 'Send an object: {"inputs": ...}.'
+    if _lacks_ffmpeg(error) or not _is_client_error(error, stage, data):
+        return None
+    lacks_key = isinstance(error, KeyError) and isinstance(data, dict)
+    return f"Add {error} to the body." if lacks_key else "Send what the script expects."
+
+
 def _is_client_error(error: BaseException, stage: str, data: object) -> bool:
-    if _lacks_ffmpeg(error):
-        return False
     if stage == "input_fn":
         return not isinstance(error, _SCRIPT_ERRORS)
     if stage == "output_fn":
-        return isinstance(error, ValueError) and any(
-            words in str(error).lower() for words in ("accept", "content type", "content-type")
-        )
+        about_type = re.search("accept|content[ -]type", str(error).lower())
+        return isinstance(error, ValueError) and bool(about_type)
     if stage not in ("predict_fn", "transform_fn"):
         return False
     if isinstance(error, KeyError):

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+import transformers
+
 from moorage.core.wording import some
 from moorage.engines.transformers.engine import TransformersEngine
 from moorage.handlers.inline import InlineEngine
@@ -67,9 +69,8 @@ class TaskPipeline:
 
     def _generate(self, inputs: Any, options: dict[str, Any]) -> Any:
         """Imitate transformers 4's text-to-text pipelines, for options that are Python objects."""
-        own = dict(
-            (getattr(self.model.config, "task_specific_params", None) or {}).get(self.task, {})
-        )
+        by_task = getattr(self.model.config, "task_specific_params", None) or {}
+        own = dict(by_task.get(self.task, {}))
         prefix = options.pop("prefix", own.pop("prefix", None)) or ""
         as_ids, cut = options.pop("return_tensors", False), options.pop("truncation", False)
         clean = {"clean_up_tokenization_spaces": options.pop("clean_up_tokenization_spaces", False)}
@@ -92,8 +93,6 @@ class TaskPipeline:
 
     @cached_property
     def _stock(self) -> Any:
-        import transformers
-
         return transformers.TextGenerationPipeline(self.model, self.tokenizer)
 
     def _body(self, arguments: tuple[Any, ...], parameters: dict[str, Any]) -> dict[str, Any]:

@@ -59,9 +59,7 @@ class AdmissionMiddleware:
         try:
             await self._admit(scope, receive, send_wrapper)
         except MoorageError as error:
-            await error_response(error.finding, wire_format_of(scope["path"]))(
-                scope, receive, send_wrapper
-            )
+            await error_response(error, wire_format_of(scope["path"]))(scope, receive, send_wrapper)
         except ClientDisconnect:
             pass
         finally:

@@ -10,11 +10,11 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from moorage.catalog.problems.payload import UNKNOWN_ROUTE
-from moorage.core.findings import MoorageError
+from moorage.core.findings import MoorageError, StatusError
 from moorage.core.wording import choices, shorten
 from moorage.engines.protocol import Engine
 from moorage.server.admission import AdmissionMiddleware, Limits
-from moorage.server.errors import error_response, failure_response, wire_format_of
+from moorage.server.errors import error_response, wire_format_of
 from moorage.server.invocations import BodyHandler, invocations
 from moorage.server.metrics import MeteredEngine, Metrics
 from moorage.server.openai import chat, completions, embeddings
@@ -24,12 +24,6 @@ from moorage.tasks.decoding import as_text, read_json
 from moorage.tasks.media import Fetcher, MediaLoader
 from moorage.tasks.media_types import JSON, MediaType
 from moorage.tasks.request import RequestContext
-
-_OPENAI_ROUTES = {
-    "/v1/chat/completions": chat,
-    "/v1/completions": completions,
-    "/v1/embeddings": embeddings,
-}
 
 
 class Routes:
@@ -102,7 +96,9 @@ def create_app(
         "/invocations": (routes.invocations, ["POST"]),
         "/v1/models": (routes.models, ["GET"]),
         "/v1/models/{name:path}": (routes.model, ["GET"]),
-        **{path: (routes.openai(handler), ["POST"]) for path, handler in _OPENAI_ROUTES.items()},
+        "/v1/chat/completions": (routes.openai(chat), ["POST"]),
+        "/v1/completions": (routes.openai(completions), ["POST"]),
+        "/v1/embeddings": (routes.openai(embeddings), ["POST"]),
     }
 
     async def openapi() -> dict[str, Any]:
@@ -111,13 +107,13 @@ def create_app(
     table["/openapi.json"] = openapi, ["GET"]
 
     async def on_error(request: Request, error: Exception) -> Response:
-        return failure_response(error, wire_format_of(request.url.path))
+        return error_response(error, wire_format_of(request.url.path))
 
     async def on_unknown_route(request: Request, error: HTTPException) -> Response:
         path = request.url.path
         hint = f"Use {table[path][1][0]}." if path in table else choices(path, table)
         finding = UNKNOWN_ROUTE.finding(method=request.method, path=shorten(path, 100), hint=hint)
-        response = error_response(finding, wire_format_of(path), error.status_code)
+        response = error_response(StatusError(finding, error.status_code), wire_format_of(path))
         response.headers.update(error.headers or {})
         return response
 

@@ -87,21 +87,15 @@ def error_body(
     return {"code": status, "type": kind, "message": message, "problem": finding.code}
 
 
-def error_response(
-    finding: Finding, wire_format: WireFormat, status: int | None = None
-) -> Response:
-    status = status or status_of(finding)
+def error_response(error: Exception, wire_format: WireFormat) -> Response:
+    finding = finding_of(error)
+    status = error.status if isinstance(error, StatusError) else status_of(finding)
     if status == 500:
         log.error("%s", finding)
     headers = {"Retry-After": "1"} if status in (429, 503) else {}
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return JSONResponse(error_body(finding, wire_format, status), status, headers)
-
-
-def failure_response(error: Exception, wire_format: WireFormat) -> Response:
-    status = error.status if isinstance(error, StatusError) else None
-    return error_response(finding_of(error), wire_format, status)
 
 
 def wire_format_of(path: str) -> WireFormat:

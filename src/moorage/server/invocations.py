@@ -6,7 +6,6 @@ If the model has a script, the body goes to its hooks unread instead.
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, quote
 
@@ -78,12 +77,13 @@ async def _toolkit(ctx: RequestContext, body: Any, accept: str | None = None) ->
     has_records = isinstance(body, Records)
     kind = negotiate(accept, JSON_LINES if has_records else JSON)
     if has_records:
-        value = await each(partial(_answer_record, ctx), list(body.bodies.items()))
+        value = await each(lambda record: _answer_record(ctx, *record), list(body.bodies.items()))
         if kind.name == JSON and not _wants_array(accept):
             kind = MediaType(JSON_LINES)
     elif not isinstance(body, dict):
         raise invalid(f"The body cannot be {preview(body)}.", 'Send an object: {"inputs": ...}.')
-    elif _streams(ctx, body):
+    # A stream carries one answer. If there are several, `stream` is ignored with a notice.
+    elif body.get("stream") is True and ctx.task.generates and generation.has_one_answer(body):
         body = {key: value for key, value in body.items() if key != "stream"}
         return EventStreamReply(generation.stream(ctx, body))
     else:
@@ -94,14 +94,7 @@ async def _toolkit(ctx: RequestContext, body: Any, accept: str | None = None) ->
     return BytesReply(content.encode() if isinstance(content, str) else content, kind.name)
 
 
-def _streams(ctx: RequestContext, body: dict[str, Any]) -> bool:
-    """A stream carries one answer. If there are several, `stream` is ignored with a notice."""
-    one = generation.has_one_answer(body)
-    return body.get("stream") is True and ctx.task.generates and one
-
-
-async def _answer_record(ctx: RequestContext, numbered: tuple[int, dict[str, Any]]) -> Any:
-    line, body = numbered
+async def _answer_record(ctx: RequestContext, line: int, body: dict[str, Any]) -> Any:
     body = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
     with located(f"Line {line}"):
         reply = await _handler_for(body, ctx.task)(ctx, body)

@@ -1,6 +1,5 @@
 """MLflow's scoring protocol: rows with `params`, answered under `predictions`."""
 
-from functools import partial
 from typing import Any
 
 from moorage.catalog.tasks import TEXT_INPUT_KEYS
@@ -48,12 +47,11 @@ async def predictions(ctx: RequestContext, body: Json) -> Reply:
     if ignored := body.keys() - {*_DATA_KEYS, "params", "parameters", "stream"}:
         ctx.notice(f"Ignored top-level keys: {some(sorted(ignored), 10)}")
     rows = [_with_params(ctx, params, row) for row in _rows(body)]
-    if rows[1:]:
+    if len(rows) > 1:
         if streams:
             raise invalid(f"A stream has one answer, and there are {len(rows)} rows.", "Send one.")
-        return JsonReply(
-            {"predictions": await each(partial(_answer_row, ctx), list(enumerate(rows)))}
-        )
+        values = await each(lambda index: _answer_row(ctx, index, rows[index]), range(len(rows)))
+        return JsonReply({"predictions": values})
     reply = await _answer(ctx, rows[0], streams)
     if not isinstance(reply, JsonReply):
         return reply
@@ -108,8 +106,7 @@ def _openai_key(row: Json) -> str | None:
     return next((key for key in _OPENAI_HANDLERS if key in row), None)
 
 
-async def _answer_row(ctx: RequestContext, numbered: tuple[int, Json]) -> Any:
-    index, row = numbered
+async def _answer_row(ctx: RequestContext, index: int, row: Json) -> Any:
     with located(f"Row {index + 1}"):
         reply = await _answer(ctx, row, streams=False)
     assert isinstance(reply, JsonReply)

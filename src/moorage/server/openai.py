@@ -8,6 +8,7 @@ import uuid
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
+from itertools import accumulate
 from typing import Any
 
 from moorage.core.events import Delta, Finished, Token
@@ -158,10 +159,7 @@ async def completions(ctx: RequestContext, data: Any) -> Reply:
 
 
 def _completion_logprobs(tokens: Sequence[Token], offset: int) -> Json:
-    starts = []
-    for token in tokens:
-        starts.append(offset)
-        offset += len(token.text)
+    *starts, _end = accumulate((len(token.text) for token in tokens), initial=offset)
     return {
         "tokens": [token.text for token in tokens],
         "token_logprobs": [token.logprob for token in tokens],

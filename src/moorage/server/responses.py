@@ -14,7 +14,7 @@ from starlette.types import Send
 
 from moorage.core.findings import MoorageError
 from moorage.core.wording import shorten
-from moorage.server.errors import WireFormat, error_body, failure_response, finding_of
+from moorage.server.errors import WireFormat, error_body, error_response, finding_of
 from moorage.tasks.media_types import JSON
 from moorage.tasks.request import RequestContext
 
@@ -52,7 +52,7 @@ async def respond(
     try:
         return await _response(ctx, await reply, wire_format)
     except Exception as error:
-        return failure_response(error, wire_format)
+        return error_response(error, wire_format)
 
 
 async def _response(ctx: RequestContext, reply: Reply, wire_format: WireFormat) -> Response:

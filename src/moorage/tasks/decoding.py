@@ -123,10 +123,8 @@ def read_csv(text: str) -> dict[str, Any]:
     try:
         first = next(rows, [])
         if headless and not {cell.strip().lower() for cell in first} & {*_COLUMNS}:
-            first, rows = (
-                list(_COLUMNS[1:] if len(first) == 2 else _COLUMNS[:1]),
-                chain([first], rows),
-            )
+            rows = chain([first], rows)
+            first = ["question", "context"] if len(first) == 2 else ["inputs"]
         header, records = _header(first, first_line), list[dict[str, str]]()
         for row in rows:
             if any(cell.strip() for cell in row[len(header) :]) or len(records) >= MAX_RECORDS:
@@ -170,9 +168,8 @@ def read_npy(content: bytes | str) -> Any:
         wide = np.lib.format.read_magic(file)[0] > 1
         read = np.lib.format.read_array_header_2_0 if wide else np.lib.format.read_array_header_1_0
         shape, _, dtype = read(file)
-        if not dtype.hasobject and math.prod(max(1, n) for n in shape) * max(
-            1, dtype.itemsize
-        ) > len(content):
+        declared_bytes = math.prod(max(1, n) for n in (*shape, dtype.itemsize))
+        if not dtype.hasobject and declared_bytes > len(content):
             raise ValueError("the body is shorter than its header says")
         file.seek(0)
         return np.load(file, allow_pickle=False)

@@ -111,17 +111,14 @@ class Fetcher:
                 return url.join(response.headers["location"])
             if not response.is_success:
                 raise URL_FAILED.error(url=shown, reason=f"it answered HTTP {response.status_code}")
-            too_large = MEDIA_TOO_LARGE.error(
-                what=shown, limit=size(limit), hint="Use a smaller file."
-            )
             if int(response.headers.get("content-length", 0)) > limit:
-                raise too_large
+                raise _file_too_large(shown, limit)
             content = bytearray()
             # Nothing is decompressed, so a small body cannot expand past the limit.
             async for chunk in response.aiter_raw():
                 content += chunk
                 if len(content) > limit:
-                    raise too_large
+                    raise _file_too_large(shown, limit)
             return bytes(content)
 
     async def _checked_address(self, url: httpx.URL, shown: str) -> str:
@@ -148,20 +145,18 @@ class MediaLoader:
 
     async def image(self, source: Any, detail: Detail = "auto") -> Image:
         data = await self.content(source, INVALID_IMAGE)
-        hint = "Scale it down."
+        limit, hint = f"{MAX_PIXELS:,} pixels", "Scale it down."
         try:
             with warnings.catch_warnings(action="ignore"):
                 width, height = PIL.Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS).size
         except PIL.Image.DecompressionBombError:
-            raise MEDIA_TOO_LARGE.error(
-                what="The image", limit=f"{MAX_PIXELS:,} pixels", hint=hint
-            ) from None
+            raise MEDIA_TOO_LARGE.error(what="The image", limit=limit, hint=hint) from None
         # Pillow's decoders raise many kinds of exception for a damaged file.
         except Exception:
             raise INVALID_IMAGE.error(reason=_unreadable(source)) from None
         what = f"An image of {width} x {height} pixels"
         if width * height > MAX_PIXELS:
-            raise MEDIA_TOO_LARGE.error(what=what, limit=f"{MAX_PIXELS:,} pixels", hint=hint)
+            raise MEDIA_TOO_LARGE.error(what=what, limit=limit, hint=hint)
         # Processors scale the short side up, and the long one with it.
         if max(width, height) > MAX_ASPECT * min(width, height):
             raise MEDIA_TOO_LARGE.error(what=what, limit=f"{MAX_ASPECT} to 1", hint="Crop it.")
@@ -202,11 +197,12 @@ class MediaLoader:
         else:
             raise invalid.error(reason="is missing" if source is None else "is not a string")
         if len(data) > MAX_BYTES:
-            what = f"A file of {size(len(data))}"
-            raise MEDIA_TOO_LARGE.error(
-                what=what, limit=size(MAX_BYTES), hint="Use a smaller file."
-            )
+            raise _file_too_large(f"A file of {size(len(data))}", MAX_BYTES)
         return data
+
+
+def _file_too_large(what: str, limit: int) -> Exception:
+    return MEDIA_TOO_LARGE.error(what=what, limit=size(limit), hint="Use a smaller file.")
 
 
 def _unreadable(source: Any) -> str:

@@ -88,19 +88,11 @@ async def read_messages(
             raise invalid(
                 f"'messages[{index}].content' is missing.", "Give text, or a list of parts."
             )
+        role = "system" if message.role == "developer" else message.role
+        pieces = [content] if isinstance(content, str) else [await read(p) for p in content or ()]
+        calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in message.tool_calls]
         result.append(
-            Message(
-                role="system" if message.role == "developer" else message.role,
-                parts=(content,)
-                if isinstance(content, str)
-                else tuple([await read(p) for p in content or ()]),
-                tool_calls=tuple(
-                    ToolCall(call.id, call.function.name, call.function.arguments)
-                    for call in message.tool_calls
-                ),
-                tool_call_id=message.tool_call_id,
-                name=message.name,
-            )
+            Message(role, tuple(pieces), tuple(calls), message.tool_call_id, message.name)
         )
     if next(extra, None) is not None:
         raise invalid(

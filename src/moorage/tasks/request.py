@@ -17,8 +17,6 @@ from moorage.tasks.media import MediaLoader
 from moorage.tasks.validation import StrictModel, invalid, preview
 
 MAX_INPUTS = 100_000
-# TGI's documentation has clients send this as the model's name.
-_PLACEHOLDERS = ("", "tgi")
 
 
 @dataclass(slots=True)
@@ -51,8 +49,8 @@ class RequestContext:
         """The adapter that these two fields choose. None means the model's default."""
         info = self.engine.info
         for name in (model, adapter_id):
-            if name not in (None, *info.adapters, info.name, *info.aliases, *_PLACEHOLDERS):
-                assert name
+            # TGI's documentation has clients send "tgi" as the model's name.
+            if name and name not in (*info.adapters, info.name, *info.aliases, "tgi"):
                 hint = choices(name, {info.name, *info.adapters})
                 raise UNKNOWN_ADAPTER.error(name=shorten(name, 100), hint=hint)
         return next((name for name in (adapter_id, model) if name in info.adapters), None)

@@ -80,7 +80,7 @@ def served(model, **keywords):
 
 def together(engine, requests):
     """Submit all at once, and give each one's last event."""
-    return asyncio.run(calls.each(lambda request: calls.generate(engine, request), requests))
+    return asyncio.run(calls.each(lambda request: calls.last_event(engine, request), requests))
 
 
 def ids_of(finished):

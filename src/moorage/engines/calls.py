@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from moorage.core.events import Delta, Event, Failed, Finished, Result
 from moorage.core.findings import MoorageError, StatusError
-from moorage.core.requests import Embed, Generate, Predict, Request
+from moorage.core.requests import Generate, Request
 from moorage.engines.protocol import Engine
 
 Item = TypeVar("Item")
@@ -32,27 +32,12 @@ async def events(engine: Engine, request: Request) -> AsyncGenerator[Delta | Fin
     finally:
         cancel()
     if isinstance(event, Failed):
-        raise (
-            StatusError(event.finding, event.status)
-            if event.status
-            else MoorageError(event.finding)
-        )
+        finding, status = event.finding, event.status
+        raise StatusError(finding, status) if status else MoorageError(finding)
     yield event
 
 
-async def generate(engine: Engine, request: Generate) -> Finished:
-    last = await _last(engine, request)
-    assert isinstance(last, Finished)
-    return last
-
-
-async def predict(engine: Engine, request: Embed | Predict) -> Result:
-    last = await _last(engine, request)
-    assert isinstance(last, Result)
-    return last
-
-
-async def _last(engine: Engine, request: Request) -> Event:
+async def last_event(engine: Engine, request: Request) -> Event:
     async with aclosing(events(engine, request)) as stream:
         return [event async for event in stream][-1]
 

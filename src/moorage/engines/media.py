@@ -42,10 +42,13 @@ def decode_audio(audio: Audio, rate: int) -> Any:
     return mono if own_rate == rate else soxr.resample(mono, own_rate, rate)
 
 
+def encode_png(picture: PIL.Image.Image, **options: Any) -> bytes:
+    picture.save(file := io.BytesIO(), "PNG", **options)
+    return file.getvalue()
+
+
 def blank_image() -> Image:
-    file = io.BytesIO()
-    PIL.Image.new("RGB", (224, 224), "gray").save(file, "PNG")
-    return Image(file.getvalue(), "low")
+    return Image(encode_png(PIL.Image.new("RGB", (224, 224), "gray")), "low")
 
 
 def silence() -> Audio:

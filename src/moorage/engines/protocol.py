@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from moorage.engines.remote.client import Client
 
 Emit = Callable[[Event], None]
-Cancel = Callable[[], None]
+Cancel = Callable[[], object]
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +95,14 @@ class RequestHandle:
 
     def cancel(self) -> None:
         self.cancelled = True
+
+
+def finding_of(error: BaseException, what: str = "A request") -> Finding:
+    """An error that has no finding of its own is a bug, so its traceback is logged."""
+    if isinstance(error, MoorageError):
+        return error.finding
+    log.error("%s failed", what, exc_info=error)
+    return INTERNAL_ERROR.finding(cause=cause(error))
 
 
 class BaseEngine(ABC, Generic[PlanT]):
@@ -168,10 +176,7 @@ class BaseEngine(ABC, Generic[PlanT]):
 
     def explain_error(self, error: BaseException) -> Finding:
         """The finding for a request that `error` has ended."""
-        if isinstance(error, MoorageError):
-            return error.finding
-        log.error("A request failed", exc_info=error)
-        return INTERNAL_ERROR.finding(cause=cause(error))
+        return finding_of(error)
 
 
 class WorkerEngine(BaseEngine[PlanT]):

@@ -1,7 +1,6 @@
 """Images and audio that a script hands to its model, which may have come straight from a client."""
 
 import asyncio
-import io
 import os
 import time
 from contextlib import suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage.catalog.problem import Problem
+from moorage.engines.media import encode_png
 from moorage.tasks.media import Fetcher, MediaLoader
 
 
@@ -37,9 +37,7 @@ class ScriptMediaLoader(MediaLoader):
 
     async def content(self, source: Any, invalid: Problem) -> bytes:
         if hasattr(source, "getbands"):
-            file = io.BytesIO()
-            source.convert("RGB").save(file, "PNG", compress_level=1)
-            return file.getvalue()
+            return encode_png(source.convert("RGB"), compress_level=1)
         if isinstance(source, os.PathLike) or _just_written(source):
             return await asyncio.to_thread(Path(source).read_bytes)
         return await super().content(source, invalid)

@@ -9,9 +9,9 @@ from typing import Any, Literal
 from pydantic_core import to_json
 from starlette.responses import JSONResponse, Response
 
-from moorage.catalog.problems.running import INTERNAL_ERROR
 from moorage.core.findings import Finding, MoorageError, StatusError
-from moorage.core.wording import cause, shorten
+from moorage.core.wording import shorten
+from moorage.engines.protocol import finding_of
 
 # Each of these APIs has its own shape for errors and for server-sent events.
 WireFormat = Literal["openai", "toolkit", "mlflow"]
@@ -41,13 +41,6 @@ _MLFLOW_CODES = {429: "RESOURCE_EXHAUSTED", 500: "INTERNAL_ERROR", 503: "TEMPORA
 _BODY_LENGTH = 2048
 
 log = logging.getLogger(__name__)
-
-
-def finding_of(error: Exception) -> Finding:
-    if isinstance(error, MoorageError):
-        return error.finding
-    log.error("A request failed", exc_info=error)
-    return INTERNAL_ERROR.finding(cause=cause(error))
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from moorage.core.events import Delta, Finished, Token
 from moorage.core.requests import Chat, Embed, Generate, Grammar, Tool
 from moorage.core.wording import choices
 from moorage.engines.calls import each, merged
+from moorage.engines.text.chat import call_spec
 from moorage.engines.text.tool_calls import call_schema
 from moorage.server.openai_bodies import (
     ChatBody,
@@ -105,14 +106,8 @@ def _chat_choice(index: int, answer: Finished, body: ChatBody) -> Json:
 
 
 def _tool_calls(answer: Finished, body: ChatBody) -> list[Json]:
-    return [
-        {
-            "id": tool_call.id,
-            "type": "function",
-            "function": {"name": tool_call.name, "arguments": tool_call.arguments},
-        }
-        for tool_call in answer.tool_calls[: None if body.parallel_tool_calls else 1]
-    ]
+    calls = answer.tool_calls if body.parallel_tool_calls else answer.tool_calls[:1]
+    return [call_spec(call) for call in calls]
 
 
 def _chat_logprobs(tokens: Sequence[Token]) -> Json | None:

@@ -14,7 +14,8 @@ from starlette.types import Send
 
 from moorage.core.findings import MoorageError
 from moorage.core.wording import shorten
-from moorage.server.errors import WireFormat, error_body, error_response, finding_of
+from moorage.engines.protocol import finding_of
+from moorage.server.errors import WireFormat, error_body, error_response
 from moorage.tasks.media_types import JSON
 from moorage.tasks.request import RequestContext
 

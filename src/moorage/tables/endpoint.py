@@ -59,12 +59,7 @@ class Endpoint:
             )
             self._client = Client(http)
             self._start(_closed_with_the_loop(self._client))
-        task = self._start(self._answer(request, emit))
-
-        def cancel() -> None:
-            task.cancel()
-
-        return cancel
+        return self._start(self._answer(request, emit)).cancel
 
     def _start(self, work: Any) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
@@ -125,7 +120,8 @@ class Endpoint:
         return ENDPOINT_REFUSED.error(cause=error)
 
     def _unusable(self, reason: str, hint: str) -> MoorageError:
-        return ENDPOINT_UNUSABLE.error(url=without_secrets(self.url), cause=reason, hint=hint)
+        without_password = str(self.url.copy_with(userinfo=b""))
+        return ENDPOINT_UNUSABLE.error(url=without_password, cause=reason, hint=hint)
 
 
 def base_url(url: str) -> httpx.URL:
@@ -140,10 +136,6 @@ def base_url(url: str) -> httpx.URL:
         reason="it is not an http(s) URL without a query.",
         hint="Give one such as http://localhost:8080/v1.",
     )
-
-
-def without_secrets(url: httpx.URL) -> str:
-    return str(url.copy_with(userinfo=b""))
 
 
 def _body(request: Generate) -> Json:

@@ -135,8 +135,7 @@ def require_writable(path: Path) -> None:
     try:
         target = Path(os.path.realpath(path))
         if not target.parent.is_dir():
-            reason = f"there is no folder {target.parent}"
-            raise _not_writable(path, reason)
+            raise _not_writable(path, f"there is no folder {target.parent}")
         if target.exists() and not target.is_file():
             reason = "it is a folder" if target.is_dir() else "it is no plain file"
             raise _not_writable(path, reason)

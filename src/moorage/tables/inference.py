@@ -26,7 +26,6 @@ from moorage.tasks.validation import parse
 
 DEFAULT_NEW_TOKENS = 512
 _TOO_LONG = ("context-exceeded", "input-too-long")
-_TOO_LONG_FIX = "Shorten it, or add --truncate."
 # A text that is too long is cut to this share and sent again, because a refusal costs little.
 _SHRINK = 0.92
 _SHRINK_WITHOUT_CONTEXT = 0.8
@@ -61,7 +60,7 @@ async def process_row(engine: Engine, job: BatchJob, row: InputRow) -> RowResult
             limit = int(kept or limit * _SHRINK_WITHOUT_CONTEXT)
             if not (job.truncate and limit):
                 fix = "Shorten the prompt, or lower --max-new-tokens."
-                fix = fix if job.truncate else _TOO_LONG_FIX
+                fix = fix if job.truncate else "Shorten it, or add --truncate."
                 return RowResult.failed(replace(error.finding, fix=fix))
 
 

@@ -83,14 +83,11 @@ class BatchJob:
 
     def added_columns(self, task: Task) -> list[AddedColumn]:
         vectors = task.family == "embedding"
-        standard = (
-            AddedColumn("output", "vector" if vectors else "text"),
-            AddedColumn("finish_reason"),
-        )
+        output = AddedColumn("output", "vector" if vectors else "text")
         extra = [AddedColumn("score", "number")] if task.scored and not task.generates else []
         for name, part in (self.schema or {}).get("properties", {}).items():
             extra.append(AddedColumn(name, _column_kind(part)))
-        return [*standard, AddedColumn("error"), *extra]
+        return [output, AddedColumn("finish_reason"), AddedColumn("error"), *extra]
 
 
 def _column_kind(part: Any) -> Any:

@@ -11,7 +11,7 @@ from moorage.catalog.tasks import TEXT_INPUT_KEYS, Task
 from moorage.core.events import Finished, Result
 from moorage.core.requests import Embed, Generate, Predict
 from moorage.core.wording import choices, shorten, some
-from moorage.engines import calls
+from moorage.engines.calls import last_event
 from moorage.engines.protocol import Engine
 from moorage.tasks.media import MediaLoader
 from moorage.tasks.validation import StrictModel, invalid, preview
@@ -36,12 +36,14 @@ class RequestContext:
         self.notices.update(dict.fromkeys(texts))
 
     async def generate(self, request: Generate) -> Finished:
-        finished = await calls.generate(self.engine, request)
+        finished = await last_event(self.engine, request)
+        assert isinstance(finished, Finished)
         self.notice(*finished.notices)
         return finished
 
     async def predict(self, request: Embed | Predict) -> Result:
-        result = await calls.predict(self.engine, request)
+        result = await last_event(self.engine, request)
+        assert isinstance(result, Result)
         self.notice(*result.notices)
         return result
 

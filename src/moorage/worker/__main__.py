@@ -2,7 +2,6 @@
 
 import faulthandler
 import gc
-import logging
 import os
 import sys
 import threading
@@ -11,20 +10,16 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from moorage.catalog.problems.running import INTERNAL_ERROR
 from moorage.core.events import Delta, Event
-from moorage.core.findings import MoorageError
+from moorage.core.findings import Finding
 from moorage.core.logs import log_to_stderr
 from moorage.core.requests import Request
-from moorage.core.wording import cause
-from moorage.engines.protocol import EngineInfo, RequestHandle, WorkerEngine
+from moorage.engines.protocol import EngineInfo, RequestHandle, WorkerEngine, finding_of
 from moorage.engines.registry import get_engine
 from moorage.engines.spec import WorkerSpec
 from moorage.planning.plan import GgufPlan, Plan, ScriptPlan
 from moorage.worker.engine_loop import EngineLoop
-from moorage.worker.process import AbortRequest, AddRequest, Fatal, Ready, RequestEvent
-
-log = logging.getLogger("moorage.worker")
+from moorage.worker.process import AbortRequest, AddRequest, RequestEvent
 
 
 class Worker:
@@ -81,7 +76,7 @@ class Worker:
         self._admit = admit
         # A full collection over the libraries' million objects would stall a stream.
         gc.freeze()
-        self._send(Ready(info))
+        self._send(info)
 
     def _start_listener(self) -> None:
         """It starts before the model loads, so that even a loading worker ends with its front."""
@@ -110,17 +105,13 @@ class Worker:
         self._handles[message.id] = handle = RequestHandle(emit)
         self._admit(message.request, handle)
 
-    def _send(self, message: Ready | RequestEvent | Fatal) -> None:
+    def _send(self, message: EngineInfo | RequestEvent | Finding) -> None:
         # If the front has gone, the listener is about to end this process.
         with self._sending, suppress(ConnectionError):
             self._connection.send(message)
 
     def _die(self, error: Exception) -> NoReturn:
-        if isinstance(error, MoorageError):
-            self._send(Fatal(error.finding))
-        else:
-            log.error("The worker failed", exc_info=error)
-            self._send(Fatal(INTERNAL_ERROR.finding(cause=cause(error))))
+        self._send(finding_of(error, "The worker"))
         os._exit(1)
 
 

@@ -1,7 +1,7 @@
 """The front's side of one worker process, and the messages that the two exchange.
 
-They talk over a socket pair. The front's first message is the `Plan`, and the worker's is `Ready`
-or `Fatal`.
+They talk over a socket pair. The front's first message is the `Plan`. The worker sends its
+`EngineInfo` once it is ready, and a `Finding` as its last message if it fails.
 """
 
 import itertools
@@ -39,21 +39,9 @@ class AbortRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class Ready:
-    info: EngineInfo
-
-
-@dataclass(frozen=True, slots=True)
 class RequestEvent:
     id: int
     event: Event
-
-
-@dataclass(frozen=True, slots=True)
-class Fatal:
-    """The worker's last message."""
-
-    finding: Finding
 
 
 def worker_environment(plan: Plan | GgufPlan | ScriptPlan) -> dict[str, str]:
@@ -106,8 +94,8 @@ class WorkerProcess:
 
     def wait_until_ready(self) -> EngineInfo:
         message = self._receive()
-        if isinstance(message, Ready):
-            return message.info
+        if isinstance(message, EngineInfo):
+            return message
         finding = self._reap(message)
         raise MoorageError(finding) if message else DiedError(finding)
 
@@ -139,12 +127,11 @@ class WorkerProcess:
     def stop(self) -> None:
         self._process.kill()
 
-    def _receive(self) -> Ready | RequestEvent | Fatal | None:
+    def _receive(self) -> object:
         try:
-            message: Ready | RequestEvent | Fatal = self._connection.recv()
+            return self._connection.recv()
         except (EOFError, OSError):
             return None
-        return message
 
     def _write(self) -> None:
         """On its own thread, so that a busy worker never blocks a caller."""
@@ -160,7 +147,7 @@ class WorkerProcess:
         self._outbox.put(None)
         self._writer.join()
         self._connection.close()
-        finding = last_message.finding if isinstance(last_message, Fatal) else explain_exit(status)
+        finding = last_message if isinstance(last_message, Finding) else explain_exit(status)
         with self._lock:
             self._death, in_flight = finding, list(self._listeners.values())
             self._listeners.clear()

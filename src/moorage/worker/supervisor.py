@@ -5,11 +5,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from moorage.catalog.problems.running import INTERNAL_ERROR, NOT_READY
+from moorage.catalog.problems.running import NOT_READY
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.requests import Request
-from moorage.core.wording import cause
-from moorage.engines.protocol import Cancel, Emit, EngineInfo, EngineProcess
+from moorage.engines.protocol import Cancel, Emit, EngineInfo, EngineProcess, finding_of
 from moorage.worker.children import DiedError
 
 START_ATTEMPTS = 3
@@ -97,11 +96,8 @@ class Supervisor:
                 pause = pause if time.monotonic() - started < _STEADY_SECONDS else 0
                 self._stopping.wait(pause)
                 pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
-        except MoorageError as error:
-            self.failure = error.finding
         except Exception as error:
-            log.exception("The supervisor failed")
-            self.failure = INTERNAL_ERROR.finding(cause=cause(error))
+            self.failure = finding_of(error, "The supervisor")
         finally:
             self._serving, self._state = None, "stopped"
             self._started.set()

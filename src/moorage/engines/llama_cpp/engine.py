@@ -22,7 +22,7 @@ from moorage.engines.protocol import Emit, RequestHandle, ServerEngine
 from moorage.engines.remote.client import Client, Json, RefusedError
 from moorage.engines.remote.output_processor import ChunkOutputProcessor
 from moorage.engines.text.limits import require_max_input, too_long
-from moorage.engines.text.sampling_params import SamplingParams, gguf_defaults
+from moorage.engines.text.sampling_params import LEAST_TEMPERATURE, SamplingParams, gguf_defaults
 from moorage.planning.machine import free_memory
 from moorage.planning.placement import kv_bytes_per_token
 from moorage.planning.plan import GgufPlan
@@ -32,8 +32,6 @@ _USUAL_ANSWER = 256
 _USUAL_IMAGE = 1024
 # llama.cpp has 32 bits of seed, and takes the largest to mean none.
 _SEEDS = 2**32 - 1
-# Below this, dividing the scores by it can overflow.
-_LEAST_TEMPERATURE = 1e-4
 # Not -inf: llama.cpp aborts if a grammar and the bans together leave no token.
 _BAN = -1e4
 
@@ -211,7 +209,7 @@ def sampling_body(request: Generate, params: SamplingParams, context: int) -> Js
         "max_tokens": params.max_new_tokens,
         # This is transformers' order, in which the cut-offs see the scores after the temperature.
         "samplers": ["penalties", "temperature", *CUTOFFS.values()],
-        "temperature": max(params.temperature, _LEAST_TEMPERATURE),
+        "temperature": max(params.temperature, LEAST_TEMPERATURE),
         **{name: getattr(params, name) for name in CUTOFFS},
         **{key: getattr(params, name) for name, key in PENALTIES.items()},
         "logit_bias": [*params.logit_bias.items(), *banned],

@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,8 +21,9 @@ from moorage.catalog.problems.gguf import (
 from moorage.catalog.problems.loading import MISSING_EXTRA
 from moorage.catalog.problems.running import CUDA_FAULT, OUT_OF_MEMORY
 from moorage.core.findings import Finding, MoorageError
-from moorage.core.wording import shorten, size
+from moorage.core.wording import size
 from moorage.engines.llama_cpp.spec import SPEC
+from moorage.engines.remote.program import as_arguments, program_path, search_log
 from moorage.planning.machine import compute_threads, visible_gpus
 from moorage.planning.placement import (
     LLAMA_CPP_OVERHEAD,
@@ -63,8 +65,7 @@ class LlamaCppSizes:
 def find_program(named: str | None) -> list[str]:
     """The words that start llama-server: the named build, or else the one in the wheel."""
     if named:
-        # `Path` drops a leading ./, and a bare name is looked up on the PATH.
-        path = Path(named).absolute() if named.startswith(".") else Path(named).expanduser()
+        path = program_path(named)
         if found := shutil.which(path / "llama-server" if path.is_dir() else path):
             return [str(Path(found).absolute())]
         hint = "Give --llama-server the path of an executable llama-server."
@@ -133,10 +134,9 @@ def server_arguments(plan: GgufPlan, sizes: LlamaCppSizes, socket: Path) -> list
         "parallel": sizes.slots,
         "threads": compute_threads(),
         "cache-ram": sizes.prompt_cache_bytes // 2**20,
+        "kv-unified": sizes.shares_cache,
+        **dict.fromkeys(("jinja", "no-prefill-assistant", "no-webui", "no-slots", "offline"), True),
     }
-    switches = ["jinja", "no-prefill-assistant", "no-webui", "no-slots", "offline"]
-    if sizes.shares_cache:
-        switches.append("kv-unified")
     if model.projector and plan.task.generates:
         flags["mmproj"] = _utf8_path([model.projector], socket.parent / "projector")
     if model.adapters:
@@ -144,24 +144,19 @@ def server_arguments(plan: GgufPlan, sizes: LlamaCppSizes, socket: Path) -> list
         links = [socket.with_name(f"adapter-{n}.gguf") for n in range(len(model.adapters))]
         for link, path in zip(links, model.adapters.values(), strict=True):
             link.symlink_to(path)
-        flags["lora"] = ",".join(map(str, links))
-        switches.append("lora-init-without-apply")
+        flags |= {"lora": ",".join(map(str, links)), "lora-init-without-apply": True}
     if not plan.task.generates:
-        switches.append("embedding")
-        flags |= {"batch-size": sizes.context, "ubatch-size": sizes.context}
+        flags |= {"embedding": True, "batch-size": sizes.context, "ubatch-size": sizes.context}
         if not model.header.number("{}.pooling_type"):
             flags["pooling"] = "mean"
     elif not model.projector and not visible_gpus():
         # Some projectors need a whole image in one step.
         flags["batch-size"] = _CPU_STEP_TOKENS
-    words = (word for name, value in flags.items() for word in (f"--{name}", str(value)))
-    return [*words, *(f"--{name}" for name in switches)]
+    return as_arguments(flags)
 
 
 def explain_crash(crash_log: str, *, started: bool) -> Finding | None:
-    def find(pattern: str) -> str:
-        return shorten(found[0].strip()) if (found := re.search(pattern, crash_log)) else ""
-
+    find = partial(search_log, crash_log)
     if library := find(r"lib[\w.+-]+(?=: cannot open shared object file)"):
         return _missing_library(library)
     if line := find(r"(?i).*(failed to allocate|out of memory|std::bad_alloc).*"):

@@ -89,10 +89,8 @@ def _from_gguf(plan: GgufPlan) -> ConvertedModel:
 
     folder = _cached("openvino-gguf", [path], None, link)
     generation = gguf_tokenizer.generation_config_of(keys)
-    weight_type, width = (
-        FILE_TYPES[header.number("general.file_type")],
-        kv_values_per_token(header),
-    )
+    weight_type = FILE_TYPES[header.number("general.file_type")]
+    width = kv_values_per_token(header)
     return ConvertedModel(
         config, generation, tokenizer, folder, folder / "model.gguf", weight_type, width
     )

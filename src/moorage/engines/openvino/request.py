@@ -19,10 +19,8 @@ from moorage.core.requests import Generate, Grammar
 from moorage.engines.openvino.spec import SAMPLING_FIELDS, SPEC
 from moorage.engines.text.grammar import GrammarMatcher
 from moorage.engines.text.output_processor import SampledToken, TokenOutputProcessor
-from moorage.engines.text.sampling_params import SamplingParams
+from moorage.engines.text.sampling_params import LEAST_TEMPERATURE, SamplingParams
 
-# Below this, dividing the scores by it can overflow.
-_LEAST_TEMPERATURE = 1e-4
 # The pipeline unrolls each repetition inside a step, for which every other request waits.
 _LARGE_REPETITION = re.compile(r'"(max|min)(Length|Items|Properties)": \d{4}|\{(\d*,)?\d{4}')
 _LONGEST_GRAMMAR = 20_000
@@ -114,7 +112,7 @@ def generation_config(request: Generate, params: SamplingParams, eos_id: int) ->
     config.stop_token_ids = {eos_id, *params.eos_token_id}
     config.logprobs = int(request.logprobs is not None)
     config.repetition_penalty = params.repetition_penalty
-    if params.do_sample and params.temperature >= _LEAST_TEMPERATURE and params.top_p:
+    if params.do_sample and params.temperature >= LEAST_TEMPERATURE and params.top_p:
         config.do_sample = True
         for name in SAMPLING_FIELDS:
             setattr(config, name, getattr(params, name))

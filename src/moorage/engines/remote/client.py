@@ -1,7 +1,6 @@
 """Talk to a server with OpenAI's routes, and spell a chat as its API does."""
 
 import base64
-import io
 import json
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -10,8 +9,8 @@ import httpx
 
 from moorage.core.requests import Chat, Image, Message
 from moorage.core.wording import shorten
-from moorage.engines.media import decode_image
-from moorage.engines.text.chat import tool_spec
+from moorage.engines.media import decode_image, encode_png
+from moorage.engines.text.chat import openai_message, tool_spec
 
 Json = dict[str, Any]
 
@@ -100,21 +99,16 @@ def chat_body(chat: Chat) -> Json:
 
 
 def _message(message: Message) -> Json:
-    entry: Json = {"role": message.role, "content": message.text}
+    entry = openai_message(message)
     if any(isinstance(part, Image) for part in message.parts):
         entry["content"] = [_part(part) for part in message.parts]
-    calls = [
-        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-        for c in message.tool_calls
-    ]
-    optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
-    return entry | {key: value for key, value in optional.items() if value}
+    return entry
 
 
 def _part(part: str | Image) -> Json:
     """An image is sent as an upright PNG, since a server would fetch a URL, and lacks decoders."""
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    decode_image(part).save(file := io.BytesIO(), "PNG", compress_level=1)
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    png = encode_png(decode_image(part), compress_level=1)
+    url = f"data:image/png;base64,{base64.b64encode(png).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}

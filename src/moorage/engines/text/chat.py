@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from moorage.catalog.problems.payload import CHAT_REFUSED, INVALID_PAYLOAD
-from moorage.core.requests import Chat, Message, Tool
+from moorage.core.requests import Chat, Message, Tool, ToolCall
 from moorage.core.wording import shorten
 
 PLAIN_STOP = "\nUser:"
@@ -108,23 +108,32 @@ def tool_spec(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
+def call_spec(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def openai_message(message: Message) -> dict[str, Any]:
+    """The message without its images, as OpenAI's API spells it."""
+    calls = [call_spec(call) for call in message.tool_calls]
+    optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
+    given = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.text, **given}
+
+
 def template_messages(messages: Sequence[Message], *, typed_parts: bool) -> list[dict[str, Any]]:
     """Messages as templates read them. An image is only a marker: no path or URL gets this far."""
     return [_template_message(message, typed_parts) for message in messages]
 
 
 def _template_message(message: Message, typed_parts: bool) -> dict[str, Any]:
-    entry: dict[str, Any] = {"role": message.role, "content": message.text}
+    entry = openai_message(message)
     if typed_parts:
         entry["content"] = [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
             for part in message.parts
         ]
-    for call in message.tool_calls:
-        function: dict[str, Any] = {"name": call.name, "arguments": call.arguments}
+    for call in entry.get("tool_calls", ()):
         with suppress(ValueError, RecursionError):
-            function["arguments"] = json.loads(call.arguments)
-        listed = {"id": call.id, "type": "function", "function": function}
-        entry.setdefault("tool_calls", []).append(listed)
-    optional = {"tool_call_id": message.tool_call_id, "name": message.name}
-    return entry | {key: value for key, value in optional.items() if value}
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return entry

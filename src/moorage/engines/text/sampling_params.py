@@ -11,6 +11,8 @@ from moorage.core.requests import BEAM_OPTIONS, GENERATE_OPTIONS, Generate, Samp
 from moorage.engines.text.limits import too_long
 from moorage.engines.text.vocabulary import as_ids
 
+# Below this, dividing the scores by it can overflow in float32.
+LEAST_TEMPERATURE = 1e-4
 # transformers does not read these from a generation config.
 _REQUEST_ONLY = ("presence_penalty", "frequency_penalty", "logit_bias")
 _TOKEN_OPTIONS = (

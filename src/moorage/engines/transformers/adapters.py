@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,8 +27,7 @@ _PER_TOKEN = re.compile(
 _CLASSIFIER = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
 
-def read_adapter(adapter: Adapter) -> StateDict:
-    path = adapter.weights
+def read_weights(path: Path) -> StateDict:
     if path.suffix == ".safetensors":
         return load_file(path)
     weights: StateDict = torch.load(path, map_location="cpu", weights_only=True)

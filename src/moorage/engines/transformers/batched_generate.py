@@ -20,6 +20,7 @@ from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.core.requests import GENERATE_OPTIONS
 from moorage.core.wording import shorten
 from moorage.engines.text.output_processor import SampledToken
+from moorage.engines.text.sampling_params import LEAST_TEMPERATURE
 from moorage.engines.text.stop import StopFilter
 from moorage.engines.transformers.engine import BatchQueue
 from moorage.engines.transformers.errors import explain_error
@@ -206,8 +207,7 @@ def _search_options(state: RequestState) -> dict[str, Any]:
     if params.do_sample:
         names = ("do_sample", "temperature", "top_k", *LOGITS_WARPERS)
         options |= {name: getattr(params, name) for name in names}
-        # `generate` divides in float32, where a smaller one overflows.
-        options["temperature"] = max(params.temperature, 1e-4)
+        options["temperature"] = max(params.temperature, LEAST_TEMPERATURE)
     return options
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from moorage.artifact.configs import read_json
@@ -15,6 +14,7 @@ from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.core.requests import Embed, ModelRequest
 from moorage.engines.protocol import RequestHandle
 from moorage.engines.text.limits import refuse_huge, too_long
+from moorage.engines.transformers.adapters import read_weights
 from moorage.engines.transformers.load import LoadedModel
 from moorage.engines.transformers.single_pass import BatchItem, SinglePassEngine
 
@@ -28,6 +28,7 @@ _POOLINGS: dict[str, Stage] = {
     "weightedmean": lambda tokens: tokens.flip(0).cumsum(0).sum(0) / sum(range(len(tokens) + 1)),
     "lasttoken": lambda tokens: tokens[-1],
 }
+_ACTIVATIONS = {"Identity": nn.Identity, "Tanh": nn.Tanh, "ReLU": nn.ReLU, "GELU": nn.GELU}
 
 
 class EmbeddingEngine(SinglePassEngine):
@@ -123,16 +124,10 @@ def _pooling(folder: Path) -> Stage:
 
 
 def _dense(folder: Path) -> Stage:
-    if (folder / "model.safetensors").is_file():
-        weights = load_file(folder / "model.safetensors")
-    else:
-        weights = torch.load(folder / "pytorch_model.bin", map_location="cpu", weights_only=True)
-    weight, bias = (
-        weights["linear.weight"].float(),
-        weights.get("linear.bias", torch.zeros(())).float(),
-    )
+    safetensors = folder / "model.safetensors"
+    weights = read_weights(safetensors if safetensors.is_file() else folder / "pytorch_model.bin")
+    weight = weights["linear.weight"].float()
+    bias = weights.get("linear.bias", torch.zeros(())).float()
     name = read_json(folder / "config.json").get("activation_function", "Tanh").rpartition(".")[2]
-    activation = {"Identity": nn.Identity, "Tanh": nn.Tanh, "ReLU": nn.ReLU, "GELU": nn.GELU}[
-        name
-    ]()
+    activation = _ACTIVATIONS[name]()
     return lambda vector: activation(weight @ vector + bias)

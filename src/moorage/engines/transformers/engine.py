@@ -70,7 +70,7 @@ class BatchQueue(Generic[Item]):
 
     def __init__(
         self, is_finished: Callable[[Item], bool], fits: Callable[[list[Item], Item], bool]
-    ):
+    ) -> None:
         self._is_finished, self._fits = is_finished, fits
         self._arrivals: deque[Item] = deque()
         self._waiting: list[Item] = []

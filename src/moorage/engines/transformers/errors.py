@@ -1,6 +1,5 @@
 """Name what went wrong inside the engine."""
 
-import logging
 from typing import Any
 
 import torch
@@ -8,21 +7,18 @@ import torch
 from moorage.catalog.problems.running import (
     CUDA_FAULT,
     FLOAT16_OVERFLOW,
-    INTERNAL_ERROR,
     NON_FINITE_LOGITS,
     NON_FINITE_WEIGHTS,
     OUT_OF_MEMORY,
 )
 from moorage.core.findings import EngineLostError, Finding, MoorageError
 from moorage.core.wording import cause, some
-
-log = logging.getLogger(__name__)
+from moorage.engines.protocol import finding_of
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(
-        error, MemoryError | torch.OutOfMemoryError
-    ) or "can't allocate memory" in str(error)
+    on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError)
 
 
 def explain_error(error: BaseException) -> Finding:
@@ -35,8 +31,7 @@ def explain_error(error: BaseException) -> Finding:
         return OUT_OF_MEMORY.finding(detail=cause(error))
     if isinstance(error, RuntimeError) and "CUDA error" in str(error):
         raise EngineLostError(CUDA_FAULT.finding(cause=cause(error))) from error
-    log.error("A request failed", exc_info=error)
-    return INTERNAL_ERROR.finding(cause=cause(error))
+    return finding_of(error)
 
 
 def explain_non_finite(model: Any, saved_dtype: str) -> Finding:

@@ -20,7 +20,7 @@ from moorage.catalog.problems.running import GPU_COPY_CORRUPT, OUT_OF_MEMORY
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause, some
 from moorage.engines.text.processors import Processors, load_processors
-from moorage.engines.transformers.adapters import Adapters, label_count, read_adapter
+from moorage.engines.transformers.adapters import Adapters, label_count, read_weights
 from moorage.engines.transformers.errors import explain_non_finite, is_out_of_memory
 from moorage.planning.placement import (
     Gpu,
@@ -97,7 +97,9 @@ def load_model(plan: Plan) -> LoadedModel:
 
 
 def _load(plan: Plan) -> LoadedModel:
-    adapter_weights = {adapter.name: read_adapter(adapter) for adapter in plan.model.adapters}
+    adapter_weights = {
+        adapter.name: read_weights(adapter.weights) for adapter in plan.model.adapters
+    }
     with loadable(plan.model.folder) as folder:
         config = _config(plan, folder)
         if labels := label_count(adapter_weights.values()):

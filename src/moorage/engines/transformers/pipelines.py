@@ -13,7 +13,7 @@ import transformers
 from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.core.requests import Audio, Image, ModelRequest, Predict
 from moorage.core.wording import shorten
-from moorage.engines.media import blank_image, decode_audio, decode_image, silence
+from moorage.engines.media import blank_image, decode_audio, decode_image, encode_png, silence
 from moorage.engines.protocol import RequestHandle
 from moorage.engines.text.limits import refuse_huge, too_long
 from moorage.engines.text.processors import Processors
@@ -153,9 +153,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(each) for each in value]
     if isinstance(value, PIL.Image.Image):
-        file = io.BytesIO()
-        value.save(file, "PNG")
-        return base64.b64encode(file.getvalue()).decode()
+        return base64.b64encode(encode_png(value)).decode()
     if hasattr(value, "tolist"):
         return value.tolist()
     return value

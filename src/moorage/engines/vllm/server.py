@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -26,6 +27,7 @@ from moorage.catalog.problems.running import (
 )
 from moorage.core.findings import Finding
 from moorage.core.wording import shorten, size
+from moorage.engines.remote.program import as_arguments, program_path, search_log
 from moorage.engines.vllm.spec import divides, lora_rank
 from moorage.planning.machine import cpu_has_bfloat16, free_memory, usable_cores, visible_gpus
 from moorage.planning.placement import (
@@ -147,8 +149,7 @@ def size_engine(plan: Plan, machine: Resources) -> VllmSizes:
 def find_program(named: str | None) -> Path:
     """A name may be of the command, of its folder or of its environment."""
     if named:
-        # `Path` drops a leading ./, and a bare name is looked up on the PATH.
-        path = Path(named).absolute() if named.startswith(".") else Path(named).expanduser()
+        path = program_path(named)
         places = [path, path / "vllm", path / "bin/vllm"]
     else:
         places = [Path(sysconfig.get_path("scripts"), "vllm"), Path("vllm")]
@@ -178,12 +179,8 @@ def server_command(program: Path, plan: Plan, sizes: VllmSizes, socket: Path) ->
         # Moorage has applied the model's own by the time that a request is sent.
         "generation-config": "vllm",
         "structured-outputs-config": json.dumps({"backend": "guidance"}),
-    }
-    if sizes.cache_bytes:
-        flags["kv-cache-memory-bytes"] = sizes.cache_bytes // sizes.devices
-    if sizes.on_gpu:
-        flags["gpu-memory-utilization"] = sizes.gpu_share
-    switches = {
+        "kv-cache-memory-bytes": sizes.cache_bytes // sizes.devices if sizes.cache_bytes else None,
+        "gpu-memory-utilization": sizes.gpu_share if sizes.on_gpu else None,
         "enable-prefix-caching": True,
         "enable-prompt-tokens-details": True,
         "disable-log-stats": True,
@@ -195,8 +192,7 @@ def server_command(program: Path, plan: Plan, sizes: VllmSizes, socket: Path) ->
     return [
         *(sys.executable, "-P", "-m", "moorage.engines.vllm.watchdog"),
         *(str(program), "serve", str(_model_folder(plan, socket.parent))),
-        *(word for name, value in flags.items() for word in (f"--{name}", str(value))),
-        *(f"--{name}" for name, wanted in switches.items() if wanted),
+        *as_arguments(flags),
         *_adapter_arguments(plan, sizes, socket.parent),
     ]
 
@@ -254,8 +250,7 @@ def _adapter_arguments(plan: Plan, sizes: VllmSizes, scratch: Path) -> list[str]
 
 
 def explain_crash(crash_log: str, *, started: bool) -> Finding | None:
-    def find(pattern: str) -> str:
-        return shorten(found[0].strip()) if (found := re.search(pattern, crash_log)) else ""
+    find = partial(search_log, crash_log)
 
     def refused(cause: str, hint: str) -> Finding:
         return ENGINE_REFUSED_MODEL.finding(engine="vLLM", cause=cause, hint=hint)

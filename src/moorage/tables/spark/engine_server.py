@@ -24,8 +24,7 @@ import psutil
 from moorage.core.logs import log_to_stderr
 from moorage.core.options import ModelOptions
 from moorage.engines.planner import make_plan
-from moorage.engines.protocol import Engine
-from moorage.server.errors import finding_of
+from moorage.engines.protocol import Engine, finding_of
 from moorage.tables.job import BatchJob, InputRow, RowResult
 from moorage.tables.scheduler import process_rows
 from moorage.tables.spark.executor import ExecutorConfig

@@ -18,9 +18,9 @@ from moorage.core.findings import MoorageError
 from moorage.core.logs import log_to_stderr
 from moorage.core.options import ModelOptions
 from moorage.engines.planner import make_plan
+from moorage.engines.protocol import finding_of
 from moorage.server.admission import Limits
 from moorage.server.app import create_app
-from moorage.server.errors import finding_of
 from moorage.server.listener import Listener
 from moorage.tasks.media import Fetcher
 from moorage.worker.launch import launcher

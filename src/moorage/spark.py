@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any, Unpack
 
-from moorage.api.batch_options import JobKeywords, make_job, option_error, validate_job
+from moorage.api.batch_options import JobKeywords, make_job, validate_job
 from moorage.api.options import ModelKeywords, PathLike, checked, model_options
 from moorage.api.run import warn_of_script
+from moorage.catalog.problems.loading import invalid_option
 from moorage.engines.planner import make_plan
 from moorage.tables.journal import model_settings
 from moorage.tables.spark.dataframe import with_results
@@ -33,7 +34,8 @@ def batch(
     """
     if not hasattr(frame, "mapInArrow"):
         reason = f"this {type(frame).__name__} is not a Spark DataFrame."
-        raise option_error("frame", reason, "For a file or a pandas DataFrame, use moorage.batch.")
+        hint = "For a file or a pandas DataFrame, use moorage.batch."
+        raise invalid_option("frame", reason, hint)
     job = make_job(prompt, keywords, Path())
     job.column_indices(frame.columns)  # Raises if a column is missing.
     id_column = checked("id_column", id_column, str | None)

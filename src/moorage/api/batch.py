@@ -17,23 +17,16 @@ from moorage.api.batch_options import (
     JobKeywords,
     make_job,
     open_input,
-    option_error,
     refuse_to_shorten,
     validate_job,
     validate_output,
 )
-from moorage.api.options import (
-    ModelKeywords,
-    PathLike,
-    checked,
-    command_with_base,
-    flag,
-    model_options,
-)
+from moorage.api.options import ModelKeywords, PathLike, checked, command_with_base, model_options
 from moorage.api.run import warn_of_script
+from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.tasks import Task, find_task
 from moorage.core.options import ModelOptions
-from moorage.core.wording import choices
+from moorage.core.wording import choices, flag
 from moorage.engines.planner import make_plan
 from moorage.planning.plan import GgufPlan, Plan
 from moorage.tables import endpoint as remote
@@ -129,7 +122,7 @@ def batch(
     started = time.monotonic()
     known = BatchKeywords.__annotations__
     for name in keywords.keys() - known.keys():
-        raise option_error(name, "there is no such option.", choices(name, known))
+        raise invalid_option(name, "there is no such option.", choices(name, known))
     input_path = Path(input).expanduser() if isinstance(input, str | os.PathLike) else None
     output = None if output is None else Path(output).expanduser()
     journal = Path(journal).expanduser() if journal else output and Path(f"{output}.journal")
@@ -216,7 +209,7 @@ def _choose_backend(
     for_model: Any = {k: v for k, v in keywords.items() if k in ModelKeywords.__annotations__}
     concurrency = checked("concurrency", concurrency, int | None, ge=1, le=4096)
     if endpoint and spark:
-        raise option_error("--spark", "it cannot go with --endpoint.", "Leave one of them out.")
+        raise invalid_option("--spark", "it cannot go with --endpoint.", "Leave one of them out.")
     if endpoint:
         return _endpoint_backend(endpoint, os.fspath(model), for_model, job, concurrency)
     options = model_options(model, for_model)
@@ -249,15 +242,15 @@ def _endpoint_backend(
 ) -> BatchBackend:
     for name, value in keywords.items():
         if value is not None and name != "task":
-            raise option_error(flag(name), "the endpoint has loaded its model already.")
+            raise invalid_option(flag(name), "the endpoint has loaded its model already.")
     default = "image-text-to-text" if job.image_column else "text-generation"
     task = find_task(keywords.get("task") or default)
     if task.family == "pipeline":
         reason = f"OpenAI's routes have no {task.name}."
-        raise option_error("--endpoint", reason, "Leave it out, and name the model itself.")
+        raise invalid_option("--endpoint", reason, "Leave it out, and name the model itself.")
     for name in job.parameters.keys() - remote.PARAMETERS:
         hint = f"It takes: {', '.join(remote.PARAMETERS)}."
-        raise option_error(f"--parameter {name}", "an endpoint cannot be given it.", hint)
+        raise invalid_option(f"--parameter {name}", "an endpoint cannot be given it.", hint)
     engine = remote.Endpoint(url, model, task, os.environ.get("MOORAGE_API_KEY"))
     concurrency = concurrency or _ENDPOINT_CONCURRENCY
     # The URL is left out, because the same model may come back on another port.

@@ -9,12 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypedDict
 
-from moorage.api.options import PathLike, checked, flag
+from moorage.api.options import PathLike, checked
 from moorage.catalog.problems.files import PATH_NOT_FOUND
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.tasks import Task
 from moorage.core.findings import MoorageError
-from moorage.core.wording import some
+from moorage.core.wording import flag, some
 from moorage.tables.files import open_table, require_writable
 from moorage.tables.inference import text_parameters
 from moorage.tables.job import BatchJob
@@ -49,10 +49,6 @@ class JobKeywords(TypedDict, total=False):
     parameters: Mapping[str, Any] | None
 
 
-def option_error(option: str, reason: str, hint: str = "Leave it out.") -> MoorageError:
-    return INVALID_OPTION.error(option=option, reason=reason, hint=hint)
-
-
 def make_job(prompt: str, keywords: Mapping[str, Any], folder: Path) -> BatchJob:
     """Build the job from the `JobKeywords` among `keywords`."""
     given = keywords.get
@@ -69,12 +65,11 @@ def make_job(prompt: str, keywords: Mapping[str, Any], folder: Path) -> BatchJob
         folder.absolute(),
     )
     if any("\ud800" <= character <= "\udfff" for character in f"{job.system}{job.prompt}"):
-        raise option_error("--prompt", "it is not valid UTF-8.", "Set the terminal to UTF-8.")
+        raise invalid_option("--prompt", "it is not valid UTF-8.", "Set the terminal to UTF-8.")
     if not job.input_columns:
         hint = "Put a column's name in braces: --prompt 'Summarise: {text}'."
-        raise option_error(
-            "--prompt", "it names no column, so every row would be asked the same.", hint
-        )
+        reason = "it names no column, so every row would be asked the same."
+        raise invalid_option("--prompt", reason, hint)
     return job
 
 
@@ -91,11 +86,11 @@ def _schema(given: Any) -> dict[str, Any] | None:
         try:
             given = json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise option_error("--schema", f"it is not JSON ({error}).", "Correct it.") from None
+            raise invalid_option("--schema", f"it is not JSON ({error}).", "Correct it.") from None
     if not isinstance(given, Mapping) or not isinstance(given.get("properties"), Mapping):
         example = '{"type": "object", "properties": {"topic": {"type": "string"}}}'
         reason = "it has no properties, which would be the columns."
-        raise option_error("--schema", reason, f"Give a JSON schema such as {example}.")
+        raise invalid_option("--schema", reason, f"Give a JSON schema such as {example}.")
     checked("schema", given.get("required", []), list[str])
     # Without these, a model may answer {} or invent keys, and every column would be empty.
     defaults = {
@@ -110,7 +105,7 @@ def validate_job(job: BatchJob, task: Task) -> None:
     """Refuse any option that does not suit the model's task."""
 
     def refuse(option: str, reason: str, hint: str = "Leave it out.") -> MoorageError:
-        return option_error(option, f"a {task.name} model {reason}.", hint)
+        return invalid_option(option, f"a {task.name} model {reason}.", hint)
 
     if job.image_column and task.medium != "image":
         raise refuse("--image-column", "cannot look at images", "Use a vision model.")
@@ -119,7 +114,7 @@ def validate_job(job: BatchJob, task: Task) -> None:
     if task.generates:
         for name in job.parameters.keys() & _NOT_FOR_ROWS:
             hint = f"Use {_FLAGS[name]}." if name in _FLAGS else "Leave it out."
-            raise option_error(f"--parameter {name}", "it is not for rows.", hint)
+            raise invalid_option(f"--parameter {name}", "it is not for rows.", hint)
         text_parameters(job, dict.fromkeys(job.input_columns, "text"))
         return
     for name in ("system", "schema", "max_new_tokens", "temperature"):
@@ -149,11 +144,11 @@ def open_input(given: Any, job: BatchJob, keywords: Mapping[str, Any]) -> Table:
     elif hasattr(given, "itertuples"):
         for name, value in options.items():
             if value is not None:
-                raise option_error(flag(name), "it is for files.")
+                raise invalid_option(flag(name), "it is for files.")
         table = DataFrameTable(given)
     else:
         reason = f"a {type(given).__name__} is neither a file nor a pandas DataFrame."
-        raise option_error("INPUT", reason, "For a Spark DataFrame, use moorage.spark.batch.")
+        raise invalid_option("INPUT", reason, "For a Spark DataFrame, use moorage.spark.batch.")
     # In JSON Lines, a key that some rows spell differently makes a second column.
     for index in job.column_indices(table.columns).values():
         used = table.columns[index]
@@ -166,13 +161,13 @@ def open_input(given: Any, job: BatchJob, keywords: Mapping[str, Any]) -> Table:
 def validate_output(input_path: Path | None, output: Path | None, journal: Path | None) -> None:
     if output is None:
         if input_path:
-            raise option_error("--output", "it is missing.", "Name the file for the answers.")
+            raise invalid_option("--output", "it is missing.", "Name the file for the answers.")
         return
     if input_path and output.exists() and output.samefile(input_path):
         reason = "it is the input, which is never overwritten."
-        raise option_error("--output", reason, "Name another.")
+        raise invalid_option("--output", reason, "Name another.")
     if journal and os.path.realpath(output) == os.path.realpath(journal):
-        raise option_error("--journal", "it is the output.", "Name another file.")
+        raise invalid_option("--journal", "it is the output.", "Name another file.")
     require_writable(output)
 
 
@@ -183,4 +178,5 @@ def refuse_to_shorten(output: Path, limit: int) -> None:
         longer = any(True for _ in islice(open_table(output).rows(), limit, None))
     if longer:
         hint = "Give another --output, or add --restart to replace it."
-        raise option_error("--limit", f"it would cut {output} down to {limit:,} of its rows.", hint)
+        reason = f"it would cut {output} down to {limit:,} of its rows."
+        raise invalid_option("--limit", reason, hint)

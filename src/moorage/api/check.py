@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack, get_args
 
-from moorage.api.options import ModelKeywords, PathLike, invalid_option, model_options
+from moorage.api.options import ModelKeywords, PathLike, model_options
 from moorage.api.report import Report, ignored_codes, without
 from moorage.catalog.problems.files import PATH_NOT_FOUND
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option, invalid_value
 from moorage.checks.context import Deployment, Payload, Runtime
 from moorage.checks.gather import gather
 from moorage.checks.run import run_rules
@@ -34,7 +34,7 @@ def check(
     """Look at models, scripts, notebooks and requirements together, against where they will run."""
     if not paths:
         hint = "Name a model, a script, a notebook or a requirements file."
-        raise INVALID_OPTION.error(option="PATH", reason="none was given.", hint=hint)
+        raise invalid_option("PATH", "none was given.", hint)
     ignored = ignored_codes(ignore)
     given = given_deployment(target, instance, container, runtime, env, payload)
     names = [os.fspath(path) for path in paths]
@@ -56,7 +56,7 @@ def given_deployment(
 
         get_target(target)
     if runtime is not None and runtime not in get_args(Runtime):
-        raise invalid_option("runtime", runtime, choices(str(runtime), get_args(Runtime)))
+        raise invalid_value("--runtime", runtime, choices(str(runtime), get_args(Runtime)))
     payloads = [] if payload is None else [_payload(payload)]
     return Deployment(target, runtime, instance, container, variables_of(env), payloads)
 
@@ -69,7 +69,7 @@ def variables_of(env: Mapping[str, str] | Sequence[str]) -> dict[str, Any]:
         if not name or not equals:
             # Not quoted, since it may hold a secret.
             reason, hint = "one of its values has no name or no '='.", "Write each as KEY=VALUE."
-            raise INVALID_OPTION.error(option="--env", reason=reason, hint=hint)
+            raise invalid_option("--env", reason, hint)
     return {name: value for name, _, value in pairs}
 
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from moorage.api.check import given_deployment
-from moorage.api.options import PathLike, flag, invalid_option
+from moorage.api.options import PathLike
 from moorage.api.run import Answer, file_or_url
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option, invalid_value
 from moorage.catalog.tasks import find_task
+from moorage.core.wording import flag
 from moorage.targets.base import get_target
 from moorage.targets.deployment import DeploymentClient, Status
 from moorage.targets.payloads import given_body, json_body, parsed, prompt_body, read_answer
@@ -29,7 +30,7 @@ def invoke(
     client = connect(target, name, region, profile)
     if (payload is None) == (not prompt and image is None):
         reason, hint = "give a prompt or an image, or else a payload.", "Give one of them."
-        raise INVALID_OPTION.error(option="PROMPT", reason=reason, hint=hint)
+        raise invalid_option("PROMPT", reason, hint)
     body = given_body(given_deployment(target, None, None, None, (), payload))
     if body is None:
         picture, task = None if image is None else file_or_url(image), client.status(name).task
@@ -73,10 +74,9 @@ def connect(
     """The target's client. It refuses an endpoint's name or an option that the target would."""
     declared = get_target(target)
     if not re.fullmatch(declared.endpoint_name_pattern, name, re.ASCII):
-        raise invalid_option("name", name, declared.endpoint_name_hint)
+        raise invalid_value("--name", name, declared.endpoint_name_hint)
     client = declared.client(region, profile)
     for option, value in {"region": region, "profile": profile, **settings}.items():
         if value is not None and option not in declared.deploy_options:
-            reason = f"{target} has no such setting."
-            raise INVALID_OPTION.error(option=flag(option), reason=reason, hint="Leave it out.")
+            raise invalid_option(flag(option), f"{target} has no such setting.")
     return client

@@ -9,11 +9,10 @@ from typing import Annotated, Any, TypedDict, get_args
 
 from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option, invalid_value
 from moorage.catalog.tasks import find_task
-from moorage.core.findings import MoorageError
 from moorage.core.options import DType, ModelOptions, Quantization
-from moorage.core.wording import choices
+from moorage.core.wording import choices, flag
 from moorage.engines.registry import get_engine
 
 PathLike = str | os.PathLike[str]
@@ -42,19 +41,11 @@ class ModelKeywords(TypedDict, total=False):
     tensor_parallel: int | None
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def invalid_option(name: str, value: object, hint: str) -> MoorageError:
-    return INVALID_OPTION.error(option=flag(name), reason=f"{value!r} is not valid.", hint=hint)
-
-
 def checked(name: str, value: Any, kind: Any, **bounds: Any) -> Any:
     try:
         return TypeAdapter(Annotated[kind, Field(**bounds)]).validate_python(value)
     except ValidationError as error:
-        raise invalid_option(name, value, error.errors()[0]["msg"] + ".") from None
+        raise invalid_value(flag(name), value, error.errors()[0]["msg"] + ".") from None
 
 
 def byte_count(name: str, value: int | str) -> int:
@@ -66,13 +57,13 @@ def model_options(model: PathLike, keywords: ModelKeywords) -> ModelOptions:
     given: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
     for name in given.keys() - ModelKeywords.__annotations__.keys():
         hint = choices(name, ModelKeywords.__annotations__)
-        raise INVALID_OPTION.error(option=name, reason="there is no such option.", hint=hint)
+        raise invalid_option(name, "there is no such option.", hint)
     if "dtype" in given:
         dtype = str(given["dtype"]).removeprefix("torch.")
         given["dtype"] = _SHORT_DTYPES.get(dtype, dtype)
     for name, kind in _CHOICES.items():
         if name in given and given[name] not in get_args(kind):
-            raise invalid_option(name, given[name], choices(str(given[name]), get_args(kind)))
+            raise invalid_value(flag(name), given[name], choices(str(given[name]), get_args(kind)))
     if given.get("engine", "auto") != "auto":
         get_engine(str(given["engine"]))
     for name, least in (("max_context", 8), ("max_batch", 1), ("tensor_parallel", 1)):

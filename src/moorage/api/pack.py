@@ -7,16 +7,11 @@ from pathlib import Path
 from typing import Unpack
 
 from moorage.api.check import given_deployment
-from moorage.api.options import (
-    ModelKeywords,
-    PathLike,
-    command_with_base,
-    model_options,
-)
+from moorage.api.options import ModelKeywords, PathLike, command_with_base, model_options
 from moorage.api.report import ignored_codes, require_no_error, without
 from moorage.artifact.reader import ModelReader
 from moorage.catalog.instances import find_instance
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.checks.gather import gather
 from moorage.checks.run import run_rules
 from moorage.core.findings import Finding
@@ -98,16 +93,15 @@ def validate(config: PackConfig) -> None:
     options, output = config.options, config.output
     if output.suffix in (".zip", ".tar", ".gz", ".bz2", ".xz", ".zst") and not is_archive(output):
         reason, hint = f"a package is no {output.suffix} file.", "Name a folder, or a .tar.gz."
-        raise INVALID_OPTION.error(option="--output", reason=reason, hint=hint)
+        raise invalid_option("--output", reason, hint)
     for option, given in (("--llama-server", options.llama_server), ("--vllm", options.vllm)):
         if given:
-            reason = "a package cannot run a program of this machine."
-            raise INVALID_OPTION.error(option=option, reason=reason, hint="Leave it out.")
+            raise invalid_option(option, "a package cannot run a program of this machine.")
     config.target.validate_package(options, output)
     for engine in all_engines().values():
         if asks_for(engine, options) and not engine.packable:
-            reason, hint = f"a package cannot install {engine.title}.", "Leave it out."
-            raise INVALID_OPTION.error(option=f"--engine {engine.name}", reason=reason, hint=hint)
+            reason = f"a package cannot install {engine.title}."
+            raise invalid_option(f"--engine {engine.name}", reason)
 
 
 def build(config: PackConfig, on_progress: Progress | None = None) -> Package:

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 from moorage.api.check import given_deployment
-from moorage.api.options import PathLike, invalid_option
+from moorage.api.options import PathLike
 from moorage.api.report import Report, ignored_codes, without
 from moorage.artifact.locate import is_hub_id
 from moorage.artifact.package import read_manifest, require_intact
@@ -20,7 +20,7 @@ from moorage.artifact.reader import ModelReader
 from moorage.catalog.instances import INSTANCES, Instance, find_instance
 from moorage.catalog.platforms import SAGEMAKER
 from moorage.catalog.problems.files import PATH_NOT_FOUND
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option, invalid_value
 from moorage.checks.context import Deployment
 from moorage.checks.gather import gather
 from moorage.checks.run import run_rules
@@ -99,7 +99,7 @@ def _rehearse(
     target = get_target(deployment.target)
     if manifest and manifest.target != target.name:
         hint = f"This package is for {manifest.target}. Pack the model again for {target.name}."
-        raise invalid_option("target", target.name, hint)
+        raise invalid_value("--target", target.name, hint)
     instance = _instance(deployment.instance or target.default_instance)
     with TemporaryDirectory(prefix="moorage-", ignore_cleanup_errors=True) as scratch:
         sandbox = Sandbox.detect(Path(scratch))
@@ -166,7 +166,7 @@ def _package_folder(name: str, reader: ModelReader) -> Path:
         raise PATH_NOT_FOUND.error(what=f"The package '{name}'", hint=hint)
     if not (top := reader.fetch(name, code=True)).is_dir():
         reason, hint = f"{name} is a model, and no package.", "Make one with `moorage pack`."
-        raise INVALID_OPTION.error(option="PACKAGE", reason=reason, hint=hint)
+        raise invalid_option("PACKAGE", reason, hint)
     return top.resolve()
 
 
@@ -174,7 +174,7 @@ def _instance(name: str | None) -> Instance | None:
     found = find_instance(name) if name else None
     if name and not found:
         guess = choices(name, INSTANCES).partition("Accepted:")[0]
-        raise invalid_option("instance", name, f"{guess}Without it, memory is only reported.")
+        raise invalid_value("--instance", name, f"{guess}Without it, memory is only reported.")
     return found
 
 
@@ -183,8 +183,8 @@ def _emulator(cpu: str | None) -> tuple[str, ...]:
         return ()
     if not (qemu := shutil.which(_QEMU)) or platform.machine() != "x86_64":
         reason, hint = f"it needs {_QEMU}, on an x86-64 machine.", "apt-get install qemu-user"
-        raise INVALID_OPTION.error(option="--cpu", reason=reason, hint=hint)
+        raise invalid_option("--cpu", reason, hint)
     command = (str(Path(qemu).resolve()), "-cpu", cpu)
     if subprocess.run([*command, "/bin/true"], capture_output=True).returncode:
-        raise invalid_option("cpu", cpu, f"`{_QEMU} -cpu help` lists them, such as Haswell.")
+        raise invalid_value("--cpu", cpu, f"`{_QEMU} -cpu help` lists them, such as Haswell.")
     return command

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from moorage.catalog.problem import Problem
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import choices
 
@@ -37,7 +37,7 @@ def problem_of(code: str, option: str) -> Problem:
     if code not in (known := by_code()):
         guess = choices(code, known).partition("Accepted:")[0]
         hint = f"{guess}A code is what stands in brackets in a finding."
-        raise INVALID_OPTION.error(option=option, reason=f"there is no code '{code}'.", hint=hint)
+        raise invalid_option(option, f"there is no code '{code}'.", hint)
     return known[code]
 
 

@@ -11,22 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from moorage.api.options import (
-    ModelKeywords,
-    PathLike,
-    checked,
-    command_with_base,
-    flag,
-    model_options,
-)
+from moorage.api.options import ModelKeywords, PathLike, checked, command_with_base, model_options
 from moorage.artifact.package import read_manifest
 from moorage.artifact.script import DEFAULT_PROGRAM, find_script
 from moorage.catalog.problems.files import PATH_NOT_FOUND
 from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.tasks import Task
 from moorage.core.events import Delta, Finished
 from moorage.core.requests import Chat, Generate, Image, Message, Sampling
+from moorage.core.wording import flag
 from moorage.engines.calls import events
 from moorage.engines.planner import make_plan
 from moorage.engines.text.handwritten import messages_about
@@ -73,7 +67,7 @@ def run(
     # Bytes that a terminal sent in another encoding arrive as halves of surrogate pairs.
     if any("\ud800" <= character <= "\udfff" for character in f"{system}{prompt}"):
         hint = "Set the terminal to UTF-8, or convert the text."
-        raise INVALID_OPTION.error(option="PROMPT", reason="it is not valid UTF-8.", hint=hint)
+        raise invalid_option("PROMPT", "it is not valid UTF-8.", hint)
     sampling = Sampling(
         max_new_tokens=checked("max_new_tokens", max_new_tokens, int | None, ge=1),
         temperature=checked("temperature", temperature, float | None, ge=0, le=100),
@@ -142,9 +136,7 @@ def file_or_url(name: PathLike | bytes) -> bytes | str:
 
 def _require_suitable(task: Task, prompt: str, image: object, flags: dict[str, Any]) -> None:
     def refuse(option: str, reason: str, hint: str) -> Exception:
-        return INVALID_OPTION.error(
-            option=option, reason=f"a {task.name} model {reason}.", hint=hint
-        )
+        return invalid_option(option, f"a {task.name} model {reason}.", hint)
 
     if image is not None and task.medium != "image":
         raise refuse("--image", "cannot look at images", "Use a vision model, or leave it out.")

@@ -24,7 +24,7 @@ from moorage.catalog.problems.files import (
     NOT_A_MODEL,
     PATH_NOT_FOUND,
 )
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.core.wording import cause, some
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))\w[\w.-]{0,95}(/\w[\w.-]{0,95})?(?<![.-])", re.ASCII)
@@ -63,9 +63,7 @@ def fetch(
 
             return fetch_from_hub(name, revision, code=code)
         if revision:
-            raise INVALID_OPTION.error(
-                option="--revision", reason=f"{name} is not a Hub model.", hint="Leave it out."
-            )
+            raise invalid_option("--revision", f"{name} is not a Hub model.")
         if name.startswith("s3://"):
             return fetch_from_s3(name, on_unpack, code=code)
         path = _existing_path(name)

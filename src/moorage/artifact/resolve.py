@@ -30,8 +30,8 @@ from moorage.catalog.problems.gguf import MISSING_GGUF_PART, PROJECTOR_MISMATCH,
 from moorage.catalog.problems.loading import (
     ADAPTER_MISMATCH,
     BASE_OF_WHOLE_MODEL,
-    INVALID_OPTION,
     UNSUPPORTED_ADAPTER,
+    invalid_option,
 )
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
@@ -87,17 +87,12 @@ def named_adapter(
     named = None if Path(option).exists() else _NAMED.fullmatch(option)
     name, source = named.groups() if named else (model_name(option), option)
     if not named and default:
-        raise INVALID_OPTION.error(
-            option="--adapter",
-            reason=f"'{default}' already answers requests that name no adapter.",
-            hint=f"Give this one a name to be asked for by: --adapter NAME={option}",
-        )
+        reason = f"'{default}' already answers requests that name no adapter."
+        hint = f"Give this one a name to be asked for by: --adapter NAME={option}"
+        raise invalid_option("--adapter", reason, hint)
     if name in {BASE, *others, *([model] if named else [])}:
-        raise INVALID_OPTION.error(
-            option="--adapter",
-            reason=f"the name '{name}' is taken.",
-            hint=f"Choose another: --adapter NAME={source}",
-        )
+        reason = f"the name '{name}' is taken."
+        raise invalid_option("--adapter", reason, f"Choose another: --adapter NAME={source}")
     return name, source, not named
 
 

@@ -5,7 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause
 
@@ -43,8 +43,6 @@ def discover(group: str, declaration: str, kind: type[Plugin]) -> dict[str, Plug
 
 
 def _unusable(entry: EntryPoint, reason: str) -> MoorageError:
-    return INVALID_OPTION.error(
-        option=f"The plug-in '{entry.name} = {entry.value}' in {entry.group}",
-        reason=reason,
-        hint=f"Repair or uninstall {entry.dist.name if entry.dist else 'its package'}.",
-    )
+    hint = f"Repair or uninstall {entry.dist.name if entry.dist else 'its package'}."
+    option = f"The plug-in '{entry.name} = {entry.value}' in {entry.group}"
+    return invalid_option(option, reason, hint)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import moorage
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.cli.model_options import MODEL_HELP, with_model_options
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _parameter(given: str) -> tuple[str, Any]:
     name, equals, value = given.partition("=")
     if not equals:
         hint = "Write it as KEY=VALUE, such as top_p=0.9."
-        raise INVALID_OPTION.error(option="--parameter", reason=f"{given!r} has no '='.", hint=hint)
+        raise invalid_option("--parameter", f"{given!r} has no '='.", hint)
     with suppress(ValueError, RecursionError):
         return name.strip(), json.loads(value)
     return name.strip(), value

@@ -6,15 +6,15 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from moorage.core.wording import flag
+
 Command = TypeVar("Command", bound=Callable[..., None])
 
 MODEL_HELP = "A Hub id (repo:Q4_K_M for GGUF), a folder, a .tar.gz, a .gguf or an s3:// URI."
 
 
 def _option(name: str, kind: Any, metavar: str | None, text: str) -> inspect.Parameter:
-    option = typer.Option(
-        f"--{name.replace('_', '-')}", metavar=metavar, help=text, rich_help_panel="Model"
-    )
+    option = typer.Option(flag(name), metavar=metavar, help=text, rich_help_panel="Model")
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,

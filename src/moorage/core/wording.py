@@ -15,6 +15,11 @@ def shorten(text: str, most: int = 300) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
+def flag(name: str) -> str:
+    """The command-line option for a keyword."""
+    return "--" + name.replace("_", "-")
+
+
 def size(count: float) -> str:
     """A number of bytes, in the unit that reads best."""
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

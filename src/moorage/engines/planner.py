@@ -11,9 +11,9 @@ from moorage.artifact.resolve import find_gguf, resolve, resolve_gguf
 from moorage.artifact.script import Script
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN
-from moorage.catalog.problems.loading import ENGINE_UNSUITED, INVALID_OPTION, MISSING_EXTRA
+from moorage.catalog.problems.loading import ENGINE_UNSUITED, MISSING_EXTRA, invalid_option
 from moorage.core.options import ModelOptions
-from moorage.core.wording import cause
+from moorage.core.wording import cause, flag
 from moorage.engines.registry import all_engines, default_engine, named_engine
 from moorage.engines.spec import EngineSpec
 from moorage.planning.machine import Host
@@ -47,11 +47,9 @@ def plan_default_model(scripted: ScriptPlan) -> Plan:
 
 def require_able_to_run_hooks(options: ModelOptions, script: Script | None) -> None:
     if script and (spec := named_engine(options)) and not spec.default_for:
-        raise INVALID_OPTION.error(
-            option=f"--engine {spec.name}",
-            reason=f"{script.path.name} has hooks, which are given a transformers pipeline.",
-            hint="Leave it out, or take the script out of the model's folder.",
-        )
+        reason = f"{script.path.name} has hooks, which are given a transformers pipeline."
+        hint = "Leave it out, or take the script out of the model's folder."
+        raise invalid_option(f"--engine {spec.name}", reason, hint)
 
 
 def with_engine(plan: PlanT, host: Host) -> PlanT:
@@ -96,16 +94,14 @@ def _plan_checkpoint(
 ) -> Plan:
     model = resolve(top, options, command, reader)
     if options.quantize and "quantization_config" in model.config:
-        reason = "this checkpoint is already quantised."
-        raise INVALID_OPTION.error(option="--quantize", reason=reason, hint="Leave it out.")
+        raise invalid_option("--quantize", "this checkpoint is already quantised.")
     return Plan(options, model, choose_task(model, options.task))
 
 
 def _plan_gguf(path: Path, options: ModelOptions, reader: ModelReader) -> GgufPlan:
     model = resolve_gguf(path, options, reader)
     if options.base and not model.default_adapter:
-        reason = f"{options.model} is a whole model, not an adapter."
-        raise INVALID_OPTION.error(option="--base", reason=reason, hint="Leave it out.")
+        raise invalid_option("--base", f"{options.model} is a whole model, not an adapter.")
     require_within_positions(options.max_context, model.header.number("{}.context_length"))
     return GgufPlan(options, model, gguf_task(model.header, bool(model.projector), options.task))
 
@@ -124,7 +120,7 @@ def _refuse_checkpoint_options(options: ModelOptions) -> None:
         if given:
             able = " or ".join(s.title for s in all_engines().values() if "gguf" in s.formats)
             reason = f"a GGUF file runs in {able}, at the precision that it has."
-            raise INVALID_OPTION.error(option=option, reason=reason, hint="Leave it out.")
+            raise invalid_option(option, reason)
 
 
 def _refuse_gguf_options(options: ModelOptions) -> None:
@@ -134,11 +130,9 @@ def _refuse_gguf_options(options: ModelOptions) -> None:
         ("--mmproj", options.mmproj),
     ):
         if given:
-            raise INVALID_OPTION.error(
-                option=option,
-                reason=f"it is for GGUF files, and {options.model} is none.",
-                hint="Leave it out, or name a GGUF file: model.gguf, or owner/repo:Q4_K_M.",
-            )
+            reason = f"it is for GGUF files, and {options.model} is none."
+            hint = "Leave it out, or name a GGUF file: model.gguf, or owner/repo:Q4_K_M."
+            raise invalid_option(option, reason, hint)
 
 
 def _asked_engine(options: ModelOptions) -> tuple[EngineSpec, str] | None:
@@ -190,11 +184,9 @@ def _assign(plan: PlanT, spec: EngineSpec, reason: str) -> PlanT:
     for other in all_engines().values():
         for option in other.own_options if other is not spec else ():
             if getattr(plan.options, option):
-                raise INVALID_OPTION.error(
-                    option=f"--{option.replace('_', '-')}",
-                    reason=f"it is for {other.title}, and the engine is {spec.name}, {reason}.",
-                    hint=f"Leave it out, or add --engine {other.name}.",
-                )
+                why = f"it is for {other.title}, and the engine is {spec.name}, {reason}."
+                hint = f"Leave it out, or add --engine {other.name}."
+                raise invalid_option(flag(option), why, hint)
     if error := spec.missing_extra(plan.options):
         raise error
     return replace(plan, engine=spec.name, engine_reason=reason)

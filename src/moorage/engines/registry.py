@@ -4,7 +4,7 @@ from functools import cache
 
 from moorage.artifact.package import Manifest
 from moorage.catalog.plugins import discover
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_value
 from moorage.core.options import ModelOptions
 from moorage.core.wording import choices
 from moorage.engines.spec import EngineSpec
@@ -19,7 +19,7 @@ def all_engines() -> dict[str, EngineSpec]:
 def get_engine(name: str) -> EngineSpec:
     if name not in all_engines():
         hint = choices(name, ["auto", *all_engines()])
-        raise INVALID_OPTION.error(option="--engine", reason=f"{name!r} is not valid.", hint=hint)
+        raise invalid_value("--engine", name, hint)
     return all_engines()[name]
 
 

@@ -8,7 +8,7 @@ import sys
 from importlib.metadata import version
 from typing import Any
 
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.tasks import Task, get_task
 from moorage.core.wording import some
 from moorage.handlers.script_media import current_request
@@ -37,11 +37,9 @@ def load_old(plan: Plan) -> Any:
     from sagemaker_huggingface_inference_toolkit.transformers_utils import get_pipeline
 
     if plan.model.adapters or plan.options.quantize:
-        raise INVALID_OPTION.error(
-            option="An adapter or quantisation",
-            reason=f"it needs transformers 5, and the script runs on {version('transformers')}.",
-            hint="Remove the pin from code/requirements.txt, or load the model in model_fn.",
-        )
+        reason = f"it needs transformers 5, and the script runs on {version('transformers')}."
+        hint = "Remove the pin from code/requirements.txt, or load the model in model_fn."
+        raise invalid_option("An adapter or quantisation", reason, hint)
     os.environ["HF_TASK"] = plan.task.name
     return get_pipeline(plan.task.name, 0 if torch.cuda.is_available() else -1, plan.model.folder)
 

@@ -8,7 +8,7 @@ from typing import Any
 from moorage.artifact.configs import declared_dtype
 from moorage.artifact.gguf_header import GgufHeader
 from moorage.artifact.model import GgufModel, Model
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.options import DType, Quantization
 from moorage.core.wording import size
@@ -136,11 +136,8 @@ def cache_tokens(
 
 def require_within_positions(max_context: int | None, positions: int | None) -> None:
     if max_context and positions and max_context > positions:
-        raise INVALID_OPTION.error(
-            option="--max-context",
-            reason=f"{max_context} is more than the model's {positions} positions.",
-            hint=f"Use at most --max-context {positions}.",
-        )
+        reason = f"{max_context} is more than the model's {positions} positions."
+        raise invalid_option("--max-context", reason, f"Use at most --max-context {positions}.")
 
 
 def context_in_cache(

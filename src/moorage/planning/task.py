@@ -5,7 +5,7 @@ from typing import Any
 
 from moorage.artifact.gguf_header import GgufHeader
 from moorage.artifact.model import Model
-from moorage.catalog.problems.loading import INVALID_OPTION, TASK_MISMATCH
+from moorage.catalog.problems.loading import TASK_MISMATCH, invalid_option
 from moorage.catalog.tasks import TASKS, Task, find_task, infer_task
 
 
@@ -41,5 +41,5 @@ def gguf_task(header: GgufHeader, has_projector: bool, requested: str | None) ->
         return TASKS["feature-extraction"]
     if task and task.family == "vision" and not has_projector:
         reason, hint = f"{task.name} needs the model's projector.", "Add --mmproj FILE."
-        raise INVALID_OPTION.error(option="--task", reason=reason, hint=hint)
+        raise invalid_option("--task", reason, hint)
     return TASKS["image-text-to-text" if has_projector else "text-generation"]

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from moorage.catalog.problems.batching import ENDPOINT_REFUSED, ENDPOINT_UNUSABLE
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.problems.payload import CONTEXT_EXCEEDED
 from moorage.catalog.tasks import Task
 from moorage.core.events import Failed, Result
@@ -131,11 +131,8 @@ def base_url(url: str) -> httpx.URL:
         if parsed.scheme in ("http", "https") and parsed.host and not parsed.query:
             path = re.sub(r"/(chat/completions|embeddings)$", "", parsed.path.rstrip("/"))
             return parsed.copy_with(path=f"{path or '/v1'}/")
-    raise INVALID_OPTION.error(
-        option="--endpoint",
-        reason="it is not an http(s) URL without a query.",
-        hint="Give one such as http://localhost:8080/v1.",
-    )
+    reason = "it is not an http(s) URL without a query."
+    raise invalid_option("--endpoint", reason, "Give one such as http://localhost:8080/v1.")
 
 
 def _body(request: Generate) -> Json:

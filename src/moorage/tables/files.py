@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from moorage.artifact.cache import cache_root
 from moorage.catalog.problems.files import FILE_UNREADABLE, PATH_NOT_FOUND
-from moorage.catalog.problems.loading import INVALID_OPTION, MISSING_EXTRA
+from moorage.catalog.problems.loading import MISSING_EXTRA, invalid_option
 from moorage.catalog.problems.table_files import TABLE_DISK_FULL, TABLE_FORMAT, TABLE_NOT_WRITTEN
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause, choices
@@ -74,7 +74,7 @@ def open_table(
         ):
             if value is not None and kind not in kinds:
                 reason = f"it does not apply to {path.name}, whose format is {kind}."
-                raise INVALID_OPTION.error(option=option, reason=reason, hint="Leave it out.")
+                raise invalid_option(option, reason)
         if kind == "parquet":
             _require_library("pyarrow", "Reading Parquet")
             from moorage.tables.formats.parquet import ParquetTable

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moorage.catalog.plugins import discover
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option, invalid_value
 from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.wording import choices
@@ -60,8 +60,7 @@ class Target(ABC):
         raise self._unsupported("deploy or manage endpoints", hint)
 
     def _unsupported(self, action: str, hint: str) -> MoorageError:
-        reason = f"the {self.name} target cannot {action}."
-        return INVALID_OPTION.error(option="--target", reason=reason, hint=hint)
+        return invalid_option("--target", f"the {self.name} target cannot {action}.", hint)
 
 
 @cache
@@ -71,8 +70,7 @@ def all_targets() -> dict[str, Target]:
 
 def get_target(name: str) -> Target:
     if name not in all_targets():
-        hint = choices(str(name), all_targets())
-        raise INVALID_OPTION.error(option="--target", reason=f"{name!r} is not valid.", hint=hint)
+        raise invalid_value("--target", name, choices(str(name), all_targets()))
     return all_targets()[name]
 
 

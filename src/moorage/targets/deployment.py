@@ -13,7 +13,7 @@ from typing import Any
 from moorage.artifact.package import Manifest
 from moorage.catalog.instances import Instance
 from moorage.catalog.problems.deploying import LEFT_BEHIND
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.servers import BOOLEANS
 from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of
@@ -150,7 +150,7 @@ def propose_instance(
         found = cheapest_that_fits(model, load, target, suits or suits_moorage)
     if not found:
         reason = "none with a known price fits." if sized else "the model's size is unknown."
-        raise INVALID_OPTION.error(option="--instance", reason=reason, hint="Name one.")
+        raise invalid_option("--instance", reason, "Name one.")
     context.deployment.instance = found.name
     return found
 

@@ -1,6 +1,7 @@
 """Problems with options, and with loading a model whose files are whole."""
 
 from moorage.catalog.problem import Problem
+from moorage.core.findings import MoorageError
 
 INVALID_OPTION = Problem(
     "invalid-option",
@@ -153,3 +154,11 @@ MISSING_LIBRARY = Problem(
     about="The model or its code needs a library or program that is not installed.",
     remedy="Install it. For an endpoint, add it to code/requirements.txt or to pip_requirements.",
 )
+
+
+def invalid_option(option: str, reason: str, hint: str = "Leave it out.") -> MoorageError:
+    return INVALID_OPTION.error(option=option, reason=reason, hint=hint)
+
+
+def invalid_value(option: str, value: object, hint: str) -> MoorageError:
+    return invalid_option(option, f"{value!r} is not valid.", hint)

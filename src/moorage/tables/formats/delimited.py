@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.problems.table_files import (
     EXTRA_CELLS,
     ROW_TOO_LONG,
@@ -72,7 +72,7 @@ def _parse_delimiter(name: str) -> str:
     if len(delimiter) != 1 or delimiter in '"\r\n':
         reason = f"{name!r} cannot separate cells."
         hint = "Give one character, such as ';', or the word tab."
-        raise INVALID_OPTION.error(option="--delimiter", reason=reason, hint=hint)
+        raise invalid_option("--delimiter", reason, hint)
     return delimiter
 
 

@@ -12,7 +12,7 @@ from typing import Self, TextIO
 
 import chardet
 
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.problems.table_files import TABLE_ENCODING
 
 log = logging.getLogger(__name__)
@@ -35,11 +35,8 @@ class TextFile:
         try:
             "a".encode(encoding)
         except (LookupError, ValueError):
-            raise INVALID_OPTION.error(
-                option="--encoding",
-                reason=f"'{encoding}' is no text encoding.",
-                hint="Use a name such as utf-8, utf-16, cp1252 or shift_jis.",
-            ) from None
+            hint = "Use a name such as utf-8, utf-16, cp1252 or shift_jis."
+            raise invalid_option("--encoding", f"'{encoding}' is no text encoding.", hint) from None
         return cls(path, codecs.lookup(encoding).name)
 
     @contextmanager

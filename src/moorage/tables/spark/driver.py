@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage.catalog.problems.batching import SPARK_JOB_FAILED, SPARK_UNAVAILABLE
-from moorage.catalog.problems.loading import INVALID_OPTION, MISSING_EXTRA
+from moorage.catalog.problems.loading import MISSING_EXTRA, invalid_option
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.logs import debugging
 from moorage.core.options import ModelOptions
@@ -122,7 +122,7 @@ def _task(config: ExecutorConfig, partition: list[InputRow]) -> list[RowResult] 
 def _require_spark(master: str) -> None:
     if not _MASTER.fullmatch(master):
         hint = "Give local[N], spark://HOST:PORT, yarn or k8s://URL."
-        raise INVALID_OPTION.error(option="--spark", reason=f"{master!r} is no master.", hint=hint)
+        raise invalid_option("--spark", f"{master!r} is no master.", hint)
     if find_spec("pyspark") is None:
         raise MISSING_EXTRA.error(feature="--spark", package="'moorage[spark]'")
     home = os.environ.get("JAVA_HOME")
@@ -145,7 +145,7 @@ def _spark_context(master: str) -> Iterator[Any]:
         yield found
     else:
         reason = f"this process has a session on {found.master} already."
-        raise INVALID_OPTION.error(option="--spark", reason=reason, hint="Name it, or stop it.")
+        raise invalid_option("--spark", reason, "Name it, or stop it.")
 
 
 def _start_context(master: str) -> Any:

@@ -9,18 +9,13 @@ from typing import Any
 
 from moorage.catalog.platforms import DATABRICKS
 from moorage.catalog.problems.deploying import DEPLOYMENT_FAILED, NO_SUCH_ENDPOINT, NOT_OURS
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.checks.context import CheckContext
 from moorage.core.findings import Finding, MoorageError, StatusError
 from moorage.engines.vllm.spec import SPEC as VLLM
 from moorage.targets.base import asks_for
 from moorage.targets.databricks import resources
-from moorage.targets.databricks.endpoint import (
-    ENDPOINTS,
-    EndpointState,
-    ServingEndpoint,
-    send,
-)
+from moorage.targets.databricks.endpoint import ENDPOINTS, EndpointState, ServingEndpoint, send
 from moorage.targets.databricks.registry import ModelRegistry
 from moorage.targets.databricks.workspace import Json, Workspace
 from moorage.targets.deployment import (
@@ -49,7 +44,7 @@ class DatabricksClient(DeploymentClient):
     def resolve(self, spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
         if asks_for(VLLM, context.options):
             reason = "it runs in AWS's image, and so only on SageMaker."
-            raise INVALID_OPTION.error(option="--engine vllm", reason=reason, hint="Leave it out.")
+            raise invalid_option("--engine vllm", reason)
         return replace(spec, instance=spec.instance or propose_instance(context))
 
     def plan(self, spec: DeploymentSpec) -> list[str]:

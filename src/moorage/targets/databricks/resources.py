@@ -6,7 +6,7 @@ import re
 
 from moorage.catalog.platforms import DATABRICKS
 from moorage.catalog.problems.deploying import LITERAL_SECRET
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.targets.databricks.workspace import Json
 from moorage.targets.deployment import OWNER_TAG, TASK_TAG, VERIFIED_TAG, DeploymentSpec, is_secret
 
@@ -24,16 +24,16 @@ def require_valid(spec: DeploymentSpec) -> None:
     if not _MODEL_NAME.fullmatch(str(model)):
         reason = f"'{model}' is not three names joined by dots." if model else "it is needed."
         hint = "Say where in Unity Catalog to register the model: CATALOG.SCHEMA.MODEL."
-        raise INVALID_OPTION.error(option="--uc-model", reason=reason, hint=hint)
+        raise invalid_option("--uc-model", reason, hint)
     if (count := len(spec.environment)) > DATABRICKS.max_variables:
         reason = f"Databricks takes {DATABRICKS.max_variables} variables, not {count}."
-        raise INVALID_OPTION.error(option="--env", reason=reason, hint="Leave some out.")
+        raise invalid_option("--env", reason, "Leave some out.")
     for name, value in spec.environment.items():
         if is_secret(name, value):
             raise LITERAL_SECRET.error(name=name)
         if value.startswith("{{secrets/") and not _SECRET_REFERENCE.fullmatch(value):
             reason, hint = f"{name} names no secret.", "Write {{secrets/SCOPE/KEY}}."
-            raise INVALID_OPTION.error(option="--env", reason=reason, hint=hint)
+            raise invalid_option("--env", reason, hint)
 
 
 def model_name(spec: DeploymentSpec) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from moorage.artifact.package import Manifest
 from moorage.catalog.platforms import DATABRICKS
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.problems.packages import SCRIPT_NOT_PORTABLE
 from moorage.catalog.tasks import Task, find_task
 from moorage.core.options import ModelOptions
@@ -43,10 +43,10 @@ class DatabricksTarget(Target):
     def validate_package(self, options: ModelOptions, output: Path) -> None:
         if is_archive(output):
             reason, hint = "an MLflow model is a folder.", "Leave out the .tar.gz."
-            raise INVALID_OPTION.error(option="--output", reason=reason, hint=hint)
+            raise invalid_option("--output", reason, hint)
         if asks_for(VLLM, options):
             reason = "vLLM is deployed in AWS's image for it, and only to SageMaker."
-            raise INVALID_OPTION.error(option="--engine vllm", reason=reason, hint="Leave it out.")
+            raise invalid_option("--engine vllm", reason)
 
     def package(
         self, model: PackageContents, scratch: Path, *, bundle_wheels: bool

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage.catalog.problems.deploying import CLOUD_REFUSED
-from moorage.catalog.problems.loading import INVALID_OPTION, MISSING_EXTRA
+from moorage.catalog.problems.loading import MISSING_EXTRA, invalid_option
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause
 from moorage.targets.deployment import diagnose
@@ -76,7 +76,7 @@ class Aws:
             self.region: str = self._session.region_name
         if not self.region:
             reason, hint = "AWS's config names none.", "Add it, such as --region us-east-1."
-            raise INVALID_OPTION.error(option="--region", reason=reason, hint=hint)
+            raise invalid_option("--region", reason, hint)
         self._clients: Json = {}
         self._lock = threading.Lock()
         self._transfers: set[Any] = set()

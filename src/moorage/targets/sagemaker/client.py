@@ -12,7 +12,7 @@ from moorage.catalog.instances import find_instance
 from moorage.catalog.platforms import SAGEMAKER
 from moorage.catalog.problems.deploying import BUCKET_ELSEWHERE, DEPLOYMENT_FAILED, QUOTA_TOO_LOW
 from moorage.catalog.problems.files import PATH_NOT_FOUND
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.checks.context import CheckContext
 from moorage.core.findings import MoorageError
 from moorage.engines.vllm.spec import SPEC as VLLM
@@ -171,9 +171,7 @@ class SageMakerClient(DeploymentClient):
         except AwsError as error:
             if is_default and error.is_denial:
                 reason = f"{bucket} is not known to be this account's."
-                raise INVALID_OPTION.error(
-                    option="--bucket", reason=reason, hint="Name one."
-                ) from error
+                raise invalid_option("--bucket", reason, "Name one.") from error
             raise
         self._bucket_is_new = found is None
         if found is None and not is_default:

@@ -9,7 +9,7 @@ from packaging.version import Version
 from moorage.artifact.package import RUNTIME
 from moorage.artifact.script import find_script
 from moorage.catalog.containers import Container, find_container, toolkit_images
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.checks.rules import NOT_CHECKED
 from moorage.engines.registry import default_engine
 from moorage.targets.packing.contents import own_code
@@ -72,7 +72,7 @@ def _container(config: RehearsalConfig) -> Container | None:
     found = find_container(name) if name else None
     if name and not found:
         reason, hint = f"AWS has no inference image '{name}'.", f"Name one such as {CONTAINER}."
-        raise INVALID_OPTION.error(option="--container", reason=reason, hint=hint)
+        raise invalid_option("--container", reason, hint)
     return found
 
 

@@ -19,8 +19,8 @@ from moorage.catalog.containers import (
     toolkit_images,
 )
 from moorage.catalog.instances import Instance, ami_for
-from moorage.catalog.problems.loading import INVALID_OPTION
-from moorage.core.wording import choices
+from moorage.catalog.problems.loading import invalid_option
+from moorage.core.wording import choices, flag
 from moorage.targets.deployment import OWNER_TAG, DeploymentSpec
 from moorage.targets.sagemaker.aws import Json
 from moorage.targets.sagemaker.target import CONTAINER, ENVIRONMENT
@@ -37,34 +37,40 @@ _MIN_STARTUP_SECONDS, _BYTES_PER_SECOND = 600, 25_000_000
 
 def validate(spec: DeploymentSpec) -> None:
     settings = spec.settings
-
-    def refuse(name: str, reason: str, hint: str) -> Exception:
-        return INVALID_OPTION.error(option=f"--{name.replace('_', '-')}", reason=reason, hint=hint)
-
     if (mode := settings.get("mode", "realtime")) not in _MODES:
-        raise refuse("mode", f"'{mode}' is not valid.", choices(mode, _MODES))
+        raise invalid_option("--mode", f"'{mode}' is not valid.", choices(mode, _MODES))
     if not _ROLE.fullmatch(settings.get("role", "")):
         hint = "Give the execution role as arn:aws:iam::ACCOUNT:role/NAME."
-        raise refuse("role", "it is missing, or no role's ARN.", hint)
+        raise invalid_option("--role", "it is missing, or no role's ARN.", hint)
     if not _BUCKET.fullmatch(settings.get("bucket", "default")):
-        raise refuse("bucket", "it takes a bucket's name alone.", "Files go under moorage/NAME/.")
+        raise invalid_option(
+            "--bucket", "it takes a bucket's name alone.", "Files go under moorage/NAME/."
+        )
     if "image_uri" not in settings:
         if spec.instance and _GRAVITON.fullmatch(spec.instance.family):
             reason = f"{spec.instance.name} is ARM, and AWS's image is for x86-64."
-            raise refuse("instance", reason, "Choose another, such as ml.c7i.xlarge.")
+            raise invalid_option("--instance", reason, "Choose another, such as ml.c7i.xlarge.")
         if spec.environment.get("PYTHONPATH") and not spec.image_engine:
             reason = "PYTHONPATH is what starts Moorage in AWS's image."
-            raise refuse("env", reason, "Leave it out: a script's code/ is importable already.")
+            raise invalid_option(
+                "--env", reason, "Leave it out: a script's code/ is importable already."
+            )
     if mode == "serverless":
         for name in (*settings.keys() & _NEEDS_INSTANCES, *["instance"] * bool(spec.instance)):
-            raise refuse(name, "a serverless endpoint has no such setting.", "Leave it out.")
+            raise invalid_option(
+                flag(name), "a serverless endpoint has no such setting.", "Leave it out."
+            )
     elif "memory" in settings:
-        raise refuse("memory", "it is for serverless endpoints.", "Add --mode serverless.")
+        raise invalid_option(
+            "--memory", "it is for serverless endpoints.", "Add --mode serverless."
+        )
     if ("subnet" in settings) != ("security_group" in settings):
-        raise refuse("subnet", "it goes together with --security-group.", "Give both.")
+        raise invalid_option("--subnet", "it goes together with --security-group.", "Give both.")
     least = settings.get("instances", 1)
     if not 1 <= least <= settings.get("max_instances", least):
-        raise refuse("instances", f"{least} is not valid.", "Give 1 up to --max-instances.")
+        raise invalid_option(
+            "--instances", f"{least} is not valid.", "Give 1 up to --max-instances."
+        )
 
 
 def tags(name: str) -> list[Json]:
@@ -77,7 +83,7 @@ def image_uri(spec: DeploymentSpec, region: str) -> str:
     if region not in ACCOUNTS:
         reason = f"AWS's images are not known to be in '{region}'."
         hint = f"Name an image with --image-uri, or another region. {choices(region, ACCOUNTS)}"
-        raise INVALID_OPTION.error(option="--region", reason=reason, hint=hint)
+        raise invalid_option("--region", reason, hint)
     endpoints = botocore.regions.EndpointResolver(
         botocore.loaders.create_loader().load_data("endpoints")
     )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from moorage.artifact.package import RUNTIME
 from moorage.catalog import platforms
 from moorage.catalog.platforms import SAGEMAKER
-from moorage.catalog.problems.loading import INVALID_OPTION
+from moorage.catalog.problems.loading import invalid_option
 from moorage.core.options import ModelOptions
 from moorage.engines.vllm.spec import SPEC as VLLM
 from moorage.targets.base import Target, asks_for
@@ -47,7 +47,7 @@ class SageMakerTarget(Target):
         if asks_for(VLLM, options):
             reason = "vLLM runs in AWS's image for it, which takes no package."
             hint = "Leave it out, or use `moorage deploy MODEL --target sagemaker --engine vllm`."
-            raise INVALID_OPTION.error(option="--engine vllm", reason=reason, hint=hint)
+            raise invalid_option("--engine vllm", reason, hint)
 
     def package(
         self, model: PackageContents, scratch: Path, *, bundle_wheels: bool

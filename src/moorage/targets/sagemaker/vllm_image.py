@@ -10,10 +10,9 @@ from moorage.artifact.configs import read_json
 from moorage.artifact.package import MANIFEST, RUNTIME, StoredFile, sha256_of
 from moorage.artifact.resolve import named_adapter
 from moorage.catalog.instances import Instance
-from moorage.catalog.problems.loading import ENGINE_UNSUITED, INVALID_OPTION
+from moorage.catalog.problems.loading import ENGINE_UNSUITED, invalid_option
 from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of
-from moorage.core.findings import MoorageError
 from moorage.engines.registry import default_engine
 from moorage.engines.vllm.spec import SPEC as VLLM
 from moorage.engines.vllm.spec import divides, lora_rank
@@ -62,10 +61,10 @@ def resolve(spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
     too_old = gpu and gpu.capability < _MIN_CAPABILITY
     if "image_uri" not in spec.settings and (too_old or not on_gpu(instance)):
         reason = f"AWS's vLLM image needs a T4 or a newer GPU, and {instance.name} has none."
-        raise INVALID_OPTION.error(option="--instance", reason=reason, hint=hint)
+        raise invalid_option("--instance", reason, hint)
     if gpu and (options.tensor_parallel or 1) > instance.gpus:
         reason = f"--tensor-parallel is {options.tensor_parallel}, and it has {instance.gpus} GPU."
-        raise INVALID_OPTION.error(option="--instance", reason=reason, hint=hint)
+        raise invalid_option("--instance", reason, hint)
     own = _variables(spec.name, context, instance)
     if any(not named_adapter(option, "", (), None)[2] for option in options.adapter):
         own |= _ADAPTER_VARIABLES
@@ -83,13 +82,13 @@ def _require_deployable(context: CheckContext) -> None:
     """This uses only what the checks have read of the model. Packing finds the rest."""
     options, task, model = context.options, context.task, context.model
     if options.vllm:
-        raise _invalid("--vllm", "the endpoint runs the vLLM of AWS's image.")
+        raise invalid_option("--vllm", "the endpoint runs the vLLM of AWS's image.")
     if options.engine not in ("auto", VLLM.name):
-        raise _invalid("--tensor-parallel", f"it is for vLLM, not {options.engine}.")
+        raise invalid_option("--tensor-parallel", f"it is for vLLM, not {options.engine}.")
     if context.deployment.settings.get("mode") == "serverless":
-        raise _invalid("--mode serverless", "it has no GPU, which AWS's vLLM image needs.")
+        raise invalid_option("--mode serverless", "it has no GPU, which AWS's vLLM image needs.")
     if context.hooks:
-        raise _invalid("--engine vllm", "AWS's vLLM image runs no inference.py.")
+        raise invalid_option("--engine vllm", "AWS's vLLM image runs no inference.py.")
     ways, is_gguf = options.tensor_parallel or 1, bool(model and model.full_model.gguf)
     obstacles = {
         "is not given GGUF files here": is_gguf,
@@ -106,10 +105,6 @@ def _require_deployable(context: CheckContext) -> None:
 
 def _config(context: CheckContext) -> dict[str, object]:
     return context.model.full_model.text_config if context.model else {}
-
-
-def _invalid(option: str, reason: str) -> MoorageError:
-    return INVALID_OPTION.error(option=option, reason=reason, hint="Leave it out.")
 
 
 def _devices(context: CheckContext, instance: Instance) -> int:
@@ -160,11 +155,11 @@ def prepare(spec: DeploymentSpec, artifact: ModelArtifact) -> tuple[DeploymentSp
     """Link the files that vLLM reads into a new folder, with a manifest of their own."""
     manifest, top = artifact.manifest, artifact.scratch / "for-vllm"
     if name := manifest.default_adapter:
-        raise INVALID_OPTION.error(
-            option="--adapter",
-            reason=f"{name} could not be merged, and AWS's vLLM image answers from the base "
+        raise invalid_option(
+            "--adapter",
+            f"{name} could not be merged, and AWS's vLLM image answers from the base "
             "unless a request names an adapter.",
-            hint=f'Name the base as the model, add --adapter {name}=PATH, and send "model".',
+            f'Name the base as the model, add --adapter {name}=PATH, and send "model".',
         )
     files = {n: stored for n, stored in manifest.files.items() if not n.startswith(_LEFT_OUT)}
     for name in files:

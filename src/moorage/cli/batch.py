@@ -12,7 +12,7 @@ import typer
 
 import moorage
 from moorage.catalog.problems.loading import invalid_option
-from moorage.cli.model_options import MODEL_HELP, with_model_options
+from moorage.cli.model_options import MODEL_HELP, keywords, with_model_options
 
 if TYPE_CHECKING:
     from moorage.tables.runner import Progress
@@ -27,6 +27,7 @@ def _flag(metavar: str, text: str, panel: str | None = None) -> Any:
 
 @with_model_options
 def batch(
+    ctx: typer.Context,
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     table: Annotated[
         str, typer.Argument(metavar="INPUT", help="CSV, TSV, JSON Lines, Parquet or xlsx.")
@@ -56,31 +57,9 @@ def batch(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with _progress_display() as show:
-            result = moorage.batch(
-                model,
-                table,
-                prompt,
-                output=output,
-                system=system,
-                image_column=image_column,
-                schema=schema,
-                max_new_tokens=max_new_tokens,
-                temperature=temperature,
-                seed=seed,
-                parameters=dict(map(_parameter, parameter or ())),
-                truncate=truncate,
-                limit=limit,
-                restart=restart,
-                journal=journal,
-                sheet=sheet,
-                encoding=encoding,
-                delimiter=delimiter,
-                endpoint=endpoint,
-                spark=spark,
-                concurrency=concurrency,
-                on_progress=show,
-                **options,
-            )
+            given = keywords(ctx, but=["table", "parameter"])
+            parameters = dict(map(_parameter, parameter or ()))
+            result = moorage.batch(input=table, parameters=parameters, on_progress=show, **given)
     except KeyboardInterrupt:
         typer.echo("Interrupted. The same command goes on from the finished rows.", err=True)
         raise typer.Exit(130) from None

@@ -6,11 +6,12 @@ import typer
 
 import moorage
 from moorage.cli import reports
-from moorage.cli.model_options import with_model_options
+from moorage.cli.model_options import keywords, with_model_options
 
 
 @with_model_options
 def check(
+    ctx: typer.Context,
     paths: Annotated[
         list[str], typer.Argument(help="Models, scripts, notebooks and requirements files.")
     ],
@@ -25,16 +26,6 @@ def check(
     **options: Any,
 ) -> None:
     """Name every reason why a deployment will fail, without running anything."""
-    report = moorage.check(
-        *paths,
-        target=target,
-        instance=instance,
-        container=container,
-        runtime=runtime,
-        env=env or (),
-        payload=payload,
-        ignore=ignore or (),
-        **options,
-    )
+    report = moorage.check(*paths, **keywords(ctx, but=["paths", "as_json"]))
     reports.print_report(report, as_json)
     raise typer.Exit(0 if report.ok else 1)

@@ -9,7 +9,7 @@ import typer
 
 import moorage
 from moorage.cli import reports
-from moorage.cli.model_options import with_model_options
+from moorage.cli.model_options import keywords, with_model_options
 
 if TYPE_CHECKING:
     from moorage.targets.deployment import Status
@@ -30,6 +30,7 @@ def _databricks(text: str, *names: str) -> Any:
 
 @with_model_options
 def deploy(
+    ctx: typer.Context,
     model: Annotated[str, typer.Argument(help="A model, or a package that `pack` made.")],
     target: Target,
     name: Annotated[str, typer.Option(help="The endpoint's name.")],
@@ -59,9 +60,7 @@ def deploy(
     **options: Any,
 ) -> None:
     """Put a model behind a live endpoint, and prove that it answers."""
-    given = {key: value for key, value in locals().items() if value is not None}
-    del given["as_json"], given["options"]
-    deployed = moorage.deploy(**given, **options)
+    deployed = moorage.deploy(**keywords(ctx, but=["as_json"]))
     if as_json:
         typer.echo(json.dumps(asdict(deployed), indent=2))
     elif deployed.status:
@@ -75,6 +74,7 @@ def deploy(
 
 
 def invoke(
+    ctx: typer.Context,
     name: Name,
     target: Target,
     prompt: Annotated[str, typer.Argument(help="The question or the text.")] = "",
@@ -90,8 +90,7 @@ def invoke(
         written.append(text)
         print(text, end="", flush=True)
 
-    asked = {"image": image, "payload": payload, "region": region, "profile": profile}
-    answer = moorage.invoke(name, prompt, target=target, on_text=show, **asked)
+    answer = moorage.invoke(**keywords(ctx), on_text=show)
     print("" if written else answer.text)
 
 

@@ -1,7 +1,7 @@
-"""The options that every command which names a model takes, declared once."""
+"""The options that every command which names a model takes, and how options reach the API."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -49,3 +49,8 @@ def with_model_options(command: Command) -> Command:
     vars(command)["__signature__"] = signature.replace(parameters=[*own, *_OPTIONS])
     command.__annotations__ |= {option.name: option.annotation for option in _OPTIONS}
     return command
+
+
+def keywords(ctx: typer.Context, but: Collection[str] = ()) -> dict[str, Any]:
+    """The parameters that were given, as keywords for the function of the command's name."""
+    return {k: v for k, v in ctx.params.items() if v not in (None, (), []) and k not in but}

@@ -8,12 +8,13 @@ import typer
 
 import moorage
 from moorage.cli import reports
-from moorage.cli.model_options import MODEL_HELP, with_model_options
+from moorage.cli.model_options import MODEL_HELP, keywords, with_model_options
 from moorage.core.wording import size
 
 
 @with_model_options
 def pack(
+    ctx: typer.Context,
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     target: Annotated[str, typer.Option(help=reports.TARGET_HELP)],
     output: Annotated[str, typer.Option("--output", "-o", help="A folder, or a .tar.gz.")],
@@ -44,18 +45,7 @@ def pack(
         bar.update(task, completed=done, total=total)
 
     try:
-        package = moorage.pack(
-            model,
-            target=target,
-            output=output,
-            instance=instance,
-            keep_adapters=keep_adapters,
-            bundle_wheels=bundle_wheels,
-            force=force,
-            ignore=ignore or (),
-            on_progress=show,
-            **options,
-        )
+        package = moorage.pack(**keywords(ctx), on_progress=show)
     finally:
         bar.live.stop()
     for finding in package.findings if force else ():

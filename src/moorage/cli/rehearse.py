@@ -8,6 +8,7 @@ import typer
 
 import moorage
 from moorage.cli import reports
+from moorage.cli.model_options import keywords
 from moorage.core.wording import shorten, size
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ _LOG_LINES = 25
 
 
 def rehearse(
+    ctx: typer.Context,
     package: Annotated[
         str, typer.Argument(help="A package, or your own model.tar.gz, folder or MLflow model.")
     ],
@@ -33,17 +35,7 @@ def rehearse(
     as_json: reports.AsJson = False,
 ) -> None:
     """Run a package on this machine as its platform will, and judge the answer."""
-    result = moorage.rehearse(
-        package,
-        target=target,
-        instance=instance,
-        container=container,
-        runtime=runtime,
-        env=env or (),
-        payload=payload,
-        ignore=ignore or (),
-        cpu=cpu,
-    )
+    result = moorage.rehearse(**keywords(ctx, but=["as_json"]))
     if result.server and not as_json:
         if result.latency_seconds is None:
             for line in result.log.splitlines()[-_LOG_LINES:]:

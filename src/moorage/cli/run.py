@@ -6,11 +6,12 @@ from typing import Annotated, Any
 import typer
 
 import moorage
-from moorage.cli.model_options import MODEL_HELP, with_model_options
+from moorage.cli.model_options import MODEL_HELP, keywords, with_model_options
 
 
 @with_model_options
 def run(
+    ctx: typer.Context,
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     prompt: Annotated[str, typer.Argument(help="The question or the text.")] = "",
     image: Annotated[
@@ -29,16 +30,7 @@ def run(
         print(text, end="", flush=True)
 
     try:
-        answer = moorage.run(
-            model,
-            prompt,
-            image=image,
-            system=system,
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            on_text=show,
-            **options,
-        )
+        answer = moorage.run(**keywords(ctx), on_text=show)
     finally:
         if written:
             print(flush=True)

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 import typer
 
 import moorage
-from moorage.cli.model_options import MODEL_HELP, with_model_options
+from moorage.cli.model_options import MODEL_HELP, keywords, with_model_options
 
 
 @with_model_options
 def serve(
+    ctx: typer.Context,
     model: Annotated[
         str | None, typer.Argument(help=f"{MODEL_HELP} Else HF_MODEL_ID, or /opt/ml/model.")
     ] = None,
@@ -30,13 +31,4 @@ def serve(
     **options: Any,
 ) -> None:
     """Serve a model over HTTP, with SageMaker's and OpenAI's routes."""
-    moorage.serve(
-        model,
-        host=host,
-        port=port,
-        api_key=api_key,
-        max_requests=max_requests,
-        max_body=max_body,
-        allow_host=allow_host or (),
-        **options,
-    )
+    moorage.serve(**keywords(ctx))

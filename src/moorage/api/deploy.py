@@ -102,7 +102,7 @@ def deploy(
     settings = {k: v for k, v in offered.items() if v not in (None, (), []) and v is not False}
     client = connect(target, name, region, profile, **settings)
 
-    given = given_deployment(target, instance, None, "moorage", env, payload)
+    given = given_deployment(target, instance, runtime="moorage", env=env, payload=payload)
     options, ignored = model_options(model, keywords), ignored_codes(ignore)
     reader = ModelReader()
     context = gather([options.model], given, options, reader)

@@ -31,7 +31,7 @@ def invoke(
     if (payload is None) == (not prompt and image is None):
         reason, hint = "give a prompt or an image, or else a payload.", "Give one of them."
         raise invalid_option("PROMPT", reason, hint)
-    body = given_body(given_deployment(target, None, None, None, (), payload))
+    body = given_body(given_deployment(payload=payload))
     if body is None:
         picture, task = None if image is None else file_or_url(image), client.status(name).task
         made = prompt_body(find_task(task) if task else None, prompt, picture)

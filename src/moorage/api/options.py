@@ -101,7 +101,7 @@ def command_with_base(
     arguments = []
     for name, value in {**changed, **own}.items():
         for each in value if isinstance(value, tuple) else [value]:
-            if each is not None:
+            if each is not None and each is not False:
                 arguments += [flag(name)] if each is True else [flag(name), str(each)]
     return partial(_command, words, arguments)
 

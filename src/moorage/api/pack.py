@@ -63,9 +63,7 @@ def pack(
     options, ignored = model_options(model, keywords), ignored_codes(ignore)
     own = {"target": target, "output": os.fspath(output), "instance": instance}
     flags = {"keep_adapters": keep_adapters, "bundle_wheels": bundle_wheels, "force": force}
-    command = command_with_base(
-        ["pack", options.model], options, own | {k: v or None for k, v in flags.items()}
-    )
+    command = command_with_base(["pack", options.model], options, own | flags)
     config = PackConfig(
         target=get_target(target),
         options=options,
@@ -78,7 +76,7 @@ def pack(
     )
     validate(config)
 
-    given = given_deployment(target, instance, None, "moorage", (), None)
+    given = given_deployment(target, instance, runtime="moorage")
     checked = without(ignored, run_rules(gather([options.model], given, options, config.reader)))
     if not force:
         require_no_error(checked)

@@ -89,11 +89,9 @@ def run(
     # A separate thread can have its own event loop, even while a notebook's is running.
     with ThreadPoolExecutor(1) as thread:
         try:
-            loaded_image = (
-                thread.submit(asyncio.run, ctx.media.image(source)).result()
-                if source is not None
-                else None
-            )
+            loaded_image = None
+            if source is not None:
+                loaded_image = thread.submit(asyncio.run, ctx.media.image(source)).result()
             engine.start(launcher(plan))
             log.info("%s: %s", engine.info.name, engine.info.summary)
             if plan.task.generates:

@@ -1,4 +1,7 @@
-"""What this machine offers an engine, within a container's limits."""
+"""What this machine offers an engine, within a container's limits.
+
+psutil is imported where it is used, since `check` loads this module only for `Host`.
+"""
 
 import math
 import os
@@ -6,8 +9,6 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
-
-import psutil
 
 from moorage.catalog.instances import Instance
 
@@ -49,6 +50,8 @@ def _numbers(root: Path, *names: str) -> list[int]:
 
 
 def usable_cores(cgroup: Path = _CGROUP) -> int:
+    import psutil
+
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
@@ -64,6 +67,8 @@ def compute_threads() -> int:
 
 
 def free_memory(cgroup: Path = _CGROUP) -> int:
+    import psutil
+
     free = psutil.virtual_memory().available
     limit = _numbers(cgroup, "memory.max") or _numbers(cgroup, "memory/memory.limit_in_bytes")
     # The cgroup's own usage counts the page cache, which it would give up.

@@ -51,18 +51,19 @@ def prompt_body(task: Task | None, prompt: str, image: bytes | str | None) -> di
     if isinstance(image, bytes):
         image = "data:image/*;base64," + base64.b64encode(image).decode()
     if task and task.family in ("decoder", "vision"):
-        parts = [
-            {"type": "image_url", "image_url": {"url": image}},
-            {"type": "text", "text": prompt},
-        ]
         # Real-time endpoints cut an answer off after a minute.
-        return {
-            "messages": [{"role": "user", "content": parts if image else prompt}],
-            "max_tokens": 256,
-        }
+        return _chat(prompt, image) | {"max_tokens": 256}
     if image:
         return {"inputs": image} | ({"prompt": prompt} if prompt else {})
     return {"inputs": prompt}
+
+
+def _chat(prompt: str, image_url: str | None = None) -> dict[str, Any]:
+    parts = [
+        {"type": "image_url", "image_url": {"url": image_url}},
+        {"type": "text", "text": prompt},
+    ]
+    return {"messages": [{"role": "user", "content": parts if image_url else prompt}]}
 
 
 class SampleBodies:
@@ -95,15 +96,12 @@ class SampleBodies:
     def openai(self) -> dict[str, Any]:
         """A chat or a completion, for a model that generates."""
         sampling = {"max_tokens": _NEW_TOKENS, "temperature": 0}
-        content: Any = "Name three large harbours."
         if self.task and self.task.medium == "image":
-            content = [
-                {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{_picture()}"}},
-                {"type": "text", "text": "What is in this picture?"},
-            ]
-        elif self._model and not self._model.full_model.chat_template:
+            picture = f"data:image/png;base64,{_picture()}"
+            return _chat("What is in this picture?", picture) | sampling
+        if self._model and not self._model.full_model.chat_template:
             return {"prompt": SAMPLE_PROMPT, **sampling}
-        return {"messages": [{"role": "user", "content": content}], **sampling}
+        return _chat("Name three large harbours.") | sampling
 
     def by_adapter(self) -> dict[str, dict[str, Any]]:
         """Bodies for "base" and each adapter, whose answers differ if the weights differ at all."""

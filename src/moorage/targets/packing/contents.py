@@ -14,8 +14,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import IO
 
-from filelock import FileLock
-
 from moorage.artifact.cache import cache_root
 from moorage.artifact.package import (
     MANIFEST,
@@ -81,10 +79,14 @@ def own_code() -> Files:
 @contextmanager
 def staging(output: Path, sources: list[Path]) -> Iterator[Path]:
     """A scratch folder on the output's disk. One that a killed `pack` left is cleared first."""
+    # Imported here, since every command that takes --target imports this module.
+    from filelock import FileLock
+
     scratch = output.with_name(f".{output.name}.partial")
     lock = cache_root() / "locks" / hashlib.sha256(os.fsencode(output)).hexdigest()[:24]
     try:
-        _require_replaceable(output, sources)
+        if reason := _irreplaceable_reason(output, sources):
+            raise OUTPUT_TAKEN.error(output=output, reason=reason)
         lock.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock):
             shutil.rmtree(scratch, ignore_errors=True)
@@ -99,32 +101,27 @@ def staging(output: Path, sources: list[Path]) -> Iterator[Path]:
         raise FILE_UNREADABLE.error(output, cause=cause(error)) from error
 
 
-def _require_replaceable(output: Path, sources: list[Path]) -> None:
-    for source in sources:
-        if output.is_relative_to(source) or source.is_relative_to(output):
-            raise OUTPUT_TAKEN.error(
-                output=output, reason="is the model itself, lies in it or holds it"
-            )
+def _irreplaceable_reason(output: Path, sources: list[Path]) -> str | None:
+    if any(output.is_relative_to(source) or source.is_relative_to(output) for source in sources):
+        return "is the model itself, lies in it or holds it"
     if output.exists() and output.is_dir() == is_archive(output):
         kind = "a folder" if output.is_dir() else "a file, and only a .tar.gz is written as one"
-        raise OUTPUT_TAKEN.error(output=output, reason=f"is {kind}")
+        return f"is {kind}"
     if output.is_file():
         # A model.tar.gz may be a training job's only copy of a model.
         with output.open("rb") as file:
             if file.read(len(_OWN_ARCHIVE)) not in (b"", _OWN_ARCHIVE):
-                raise OUTPUT_TAKEN.error(output=output, reason="is no archive that Moorage packed")
+                return "is no archive that Moorage packed"
     if output.is_dir():
         if output.samefile("."):
-            reason = "is the current folder, which cannot be replaced in one step"
-            raise OUTPUT_TAKEN.error(output=output, reason=reason)
+            return "is the current folder, which cannot be replaced in one step"
         manifest = read_manifest(output)
         listed = {MANIFEST, *manifest.files} if manifest else set()
-        files = (path for path in output.rglob("*") if not path.is_dir() and path.suffix != ".pyc")
-        if other := next(
-            (p for p in files if p.relative_to(output).as_posix() not in listed), None
-        ):
-            reason = f"holds {other.relative_to(output)}, which is no part of a package"
-            raise OUTPUT_TAKEN.error(output=output, reason=reason)
+        for path in output.rglob("*"):
+            name = path.relative_to(output).as_posix()
+            if name not in listed and not path.is_dir() and path.suffix != ".pyc":
+                return f"holds {name}, which is no part of a package"
+    return None
 
 
 def require_apart(contents: PackageContents, output: Path) -> None:

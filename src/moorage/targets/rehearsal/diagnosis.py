@@ -105,8 +105,8 @@ def _logged(run: ServerRun, refusal: ServerReply | None) -> list[Finding]:
     # A missing path that exists outside the sandbox was left out of the package.
     for path in filter(os.path.exists, _NOT_FOUND.findall(f"{log}\n{last}")):
         own.setdefault(rehearsal.HIDDEN_PATH.code, rehearsal.HIDDEN_PATH.finding(path=path))
-    diagnose = explain_log(io.BytesIO(f"{log}\n{last}\n".encode()), "log")
-    return [*own.values(), *(finding for finding in diagnose if finding.code not in own)]
+    explained = explain_log(io.BytesIO(f"{log}\n{last}\n".encode()), "log")
+    return [*own.values(), *(finding for finding in explained if finding.code not in own)]
 
 
 def _message(refusal: ServerReply) -> str:

@@ -163,11 +163,7 @@ def wheels_for(environment: VirtualEnv, requirements: RequirementSet) -> Path:
         lacking = [line for line in wanted.splitlines() if line not in known]
         (listed := folder / "lacking.txt").write_text("\n".join(lacking), "utf-8")
         pip = [environment.python, "-I", "-m", "pip", "wheel", "--quiet", "--no-deps"]
-        _run(
-            [*pip, "--wheel-dir", folder, "-r", listed],
-            version,
-            RequirementSet("", requirements.folder),
-        )
+        _run([*pip, "--wheel-dir", folder, "-r", listed], version, requirements.folder)
 
     return cached_folder("wheels", (environment.folder, requirements), fill)
 
@@ -177,20 +173,16 @@ def _excluding(folder: Path, torch: bool) -> list[str]:
     return ["--excludes", str(folder / "excluded.txt")] if torch else []
 
 
-def _uv(
-    arguments: Sequence[str | Path], python: str, requirements: RequirementSet | None = None
+def _uv(arguments: Sequence[str | Path], python: str, given: RequirementSet | None = None) -> str:
+    command = [find_uv_bin(), *arguments, "--system-certs"]
+    return _run(command, python, given.folder, given.text) if given else _run(command, python)
+
+
+def _run(
+    command: Sequence[str | Path], python: str, folder: Path | None = None, stdin: str = ""
 ) -> str:
-    return _run(
-        [find_uv_bin(), *arguments, "--system-certs"], python, requirements or RequirementSet("")
-    )
-
-
-def _run(command: Sequence[str | Path], python: str, requirements: RequirementSet) -> str:
     # The working directory is avoided, since its project may have settings for uv.
-    folder = requirements.folder or "/"
-    done = subprocess.run(
-        command, cwd=folder, input=requirements.text, capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=folder or "/", input=stdin, capture_output=True, text=True)
     if done.returncode:
         start = re.search(r"^\s*(?:error|ERROR|\u00d7)", done.stderr, re.M)
         said = " ".join(done.stderr[start.start() if start else 0 :].split())

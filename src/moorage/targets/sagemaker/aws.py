@@ -32,13 +32,14 @@ _WITH_RETRIES = Config(
 )
 # A repeated request would be computed, and billed, twice. A stream may last eight minutes.
 _NO_RETRIES = Config(retries={"total_max_attempts": 1}, read_timeout=500)
-_ABSENT = (
+_NOT_FOUND = (
     "404",
     "NoSuchKey",
     "NoSuchBucket",
     "ResourceNotFoundException",
     "ObjectNotFoundException",
 )
+_ACCESS_DENIED = ("403", "AccessDenied", "AccessDeniedException")
 
 
 class AwsError(MoorageError):
@@ -48,14 +49,13 @@ class AwsError(MoorageError):
         self.code = str(response.get("Error", {}).get("Code", ""))
         self.aws_message = str(response.get("Error", {}).get("Message", ""))
 
-    @property
-    def is_absence(self) -> bool:
-        """SageMaker has no error code for a missing resource, so its message is matched."""
-        return self.code in _ABSENT or "Could not find" in self.aws_message
 
-    @property
-    def is_denial(self) -> bool:
-        return self.code in ("403", "AccessDenied", "AccessDeniedException")
+class AwsNotFoundError(AwsError):
+    """What a call names does not exist."""
+
+
+class AwsAccessDeniedError(AwsError):
+    """The caller lacks a permission."""
 
 
 @contextmanager
@@ -66,7 +66,13 @@ def translating_errors(call: str) -> Iterator[None]:
         hint = "It is safe to run the command again."
         otherwise = CLOUD_REFUSED.finding(call=call, cause=cause(error), hint=hint)
         finding = diagnose(cause(error), call, otherwise)
-        raise AwsError(finding, getattr(error, "response", None) or {}) from error
+        failure = AwsError(finding, getattr(error, "response", None) or {})
+        # SageMaker has no error code for a missing resource, so its message is matched.
+        if failure.code in _NOT_FOUND or "Could not find" in failure.aws_message:
+            failure = AwsNotFoundError(finding, failure.response)
+        elif failure.code in _ACCESS_DENIED:
+            failure = AwsAccessDeniedError(finding, failure.response)
+        raise failure from error
 
 
 class Aws:
@@ -90,10 +96,8 @@ class Aws:
         """None if what it names does not exist."""
         try:
             return self.call(service, operation, **params)
-        except AwsError as error:
-            if error.is_absence:
-                return None
-            raise
+        except AwsNotFoundError:
+            return None
 
     def items(self, service: str, operation: str, key: str, **params: Any) -> Iterator[Json]:
         with translating_errors(f"{service}:{operation}"):
@@ -141,6 +145,7 @@ class DryAws(Aws):
     def __init__(self, region: str) -> None:
         self.region = region
         self.calls: list[Json] = []
+        self._transfers = set()
         self._endpoint: Json | None = None
 
     def call(self, service: str, operation: str, **params: Any) -> Json:
@@ -158,9 +163,6 @@ class DryAws(Aws):
 
     def upload(self, path: Path, bucket: str, key: str, extra: Json) -> None:
         self.call("s3", "PutObject", Bucket=bucket, Key=key, **extra)
-
-    def cancel_transfers(self) -> None:
-        pass
 
     def announce(self, message: str) -> None:
         """A dry run reports no progress."""

@@ -36,7 +36,7 @@ from moorage.targets.deployment import (
 from moorage.targets.packing.contents import PackageContents, write_package
 from moorage.targets.sagemaker import endpoint as endpoints
 from moorage.targets.sagemaker import resources, vllm_image
-from moorage.targets.sagemaker.aws import Aws, AwsError, DryAws, Json
+from moorage.targets.sagemaker.aws import Aws, AwsAccessDeniedError, DryAws, Json
 from moorage.targets.sagemaker.endpoint import LogTail, SageMakerEndpoint, send
 from moorage.targets.sagemaker.storage import ARCHIVE, S3Storage
 
@@ -89,9 +89,7 @@ class SageMakerClient(DeploymentClient):
         for what, check in checks.items():
             try:
                 check(spec)
-            except AwsError as error:
-                if not error.is_denial:
-                    raise
+            except AwsAccessDeniedError:
                 lines.append(f"{what} was not checked: there is no permission to look")
         new = ", a new bucket" * self._bucket_is_new
         return [*lines, f"Files: s3://{bucket}/moorage/{spec.name}/{new}"]
@@ -168,8 +166,8 @@ class SageMakerClient(DeploymentClient):
         owner = {"ExpectedBucketOwner": _account(spec)} if is_default else {}
         try:
             found = self._aws.find("s3", "GetBucketLocation", Bucket=bucket, **owner)
-        except AwsError as error:
-            if is_default and error.is_denial:
+        except AwsAccessDeniedError as error:
+            if is_default:
                 reason = f"{bucket} is not known to be this account's."
                 raise invalid_option("--bucket", reason, "Name one.") from error
             raise
@@ -208,11 +206,8 @@ class Rollout:
     def __init__(
         self, aws: Aws, spec: DeploymentSpec, bucket: str, artifact: ModelArtifact
     ) -> None:
-        self._spec, self._artifact, self._endpoint = (
-            spec,
-            artifact,
-            SageMakerEndpoint(aws, spec.name),
-        )
+        self._spec, self._artifact = spec, artifact
+        self._endpoint = SageMakerEndpoint(aws, spec.name)
         self._storage = storage = S3Storage(aws, bucket, spec.name, spec.settings.get("kms_key"))
         self._key = storage.prefix(artifact.digest) + ("" if spec.instance else ARCHIVE)
         self.version = resources.version_of(

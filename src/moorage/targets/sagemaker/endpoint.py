@@ -5,6 +5,7 @@ import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from moorage.catalog.problems.deploying import (
     CLOUD_REFUSED,
@@ -16,7 +17,14 @@ from moorage.core.findings import MoorageError, StatusError
 from moorage.core.wording import shorten
 from moorage.targets.deployment import OWNER_TAG, diagnose, redact
 from moorage.targets.sagemaker import resources
-from moorage.targets.sagemaker.aws import Aws, AwsError, Json, translating_errors
+from moorage.targets.sagemaker.aws import (
+    Aws,
+    AwsAccessDeniedError,
+    AwsError,
+    AwsNotFoundError,
+    Json,
+    translating_errors,
+)
 from moorage.targets.sagemaker.storage import S3Storage, split_uri
 
 POLL_SECONDS = 10.0
@@ -44,14 +52,11 @@ class LogTail:
 
     def new_lines(self) -> Iterator[str]:
         asked = {"logGroupName": self._group, "startTime": self._start}
-        try:
+        with suppress(AwsNotFoundError):
             for event in self._aws.items("logs", "FilterLogEvents", "events", **asked):
                 if event["eventId"] not in self._seen:
                     self._seen[event["eventId"]] = event["timestamp"]
                     yield event["message"].rstrip()
-        except AwsError as error:
-            if not error.is_absence:
-                raise
         self._start = max(self._start, max(self._seen.values(), default=0) - _LATE_MILLISECONDS)
         self._seen = {key: at for key, at in self._seen.items() if at >= self._start}
 
@@ -138,9 +143,7 @@ class SageMakerEndpoint:
         asked = {"ServiceNamespace": "sagemaker"} | params
         try:
             return [*self.aws.items("application-autoscaling", f"Describe{kind}", kind, **asked)]
-        except AwsError as error:
-            if not error.is_denial:
-                raise
+        except AwsAccessDeniedError:
             return []
 
     def scale(self, counts: tuple[int, int] | None, is_async: bool = False) -> None:

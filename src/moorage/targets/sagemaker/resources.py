@@ -43,34 +43,28 @@ def validate(spec: DeploymentSpec) -> None:
         hint = "Give the execution role as arn:aws:iam::ACCOUNT:role/NAME."
         raise invalid_option("--role", "it is missing, or no role's ARN.", hint)
     if not _BUCKET.fullmatch(settings.get("bucket", "default")):
-        raise invalid_option(
-            "--bucket", "it takes a bucket's name alone.", "Files go under moorage/NAME/."
-        )
+        hint = "Files go under moorage/NAME/."
+        raise invalid_option("--bucket", "it takes a bucket's name alone.", hint)
     if "image_uri" not in settings:
         if spec.instance and _GRAVITON.fullmatch(spec.instance.family):
             reason = f"{spec.instance.name} is ARM, and AWS's image is for x86-64."
             raise invalid_option("--instance", reason, "Choose another, such as ml.c7i.xlarge.")
         if spec.environment.get("PYTHONPATH") and not spec.image_engine:
             reason = "PYTHONPATH is what starts Moorage in AWS's image."
-            raise invalid_option(
-                "--env", reason, "Leave it out: a script's code/ is importable already."
-            )
+            hint = "Leave it out: a script's code/ is importable already."
+            raise invalid_option("--env", reason, hint)
     if mode == "serverless":
         for name in (*settings.keys() & _NEEDS_INSTANCES, *["instance"] * bool(spec.instance)):
-            raise invalid_option(
-                flag(name), "a serverless endpoint has no such setting.", "Leave it out."
-            )
+            raise invalid_option(flag(name), "a serverless endpoint has no such setting.")
     elif "memory" in settings:
-        raise invalid_option(
-            "--memory", "it is for serverless endpoints.", "Add --mode serverless."
-        )
+        hint = "Add --mode serverless."
+        raise invalid_option("--memory", "it is for serverless endpoints.", hint)
     if ("subnet" in settings) != ("security_group" in settings):
         raise invalid_option("--subnet", "it goes together with --security-group.", "Give both.")
     least = settings.get("instances", 1)
     if not 1 <= least <= settings.get("max_instances", least):
-        raise invalid_option(
-            "--instances", f"{least} is not valid.", "Give 1 up to --max-instances."
-        )
+        hint = "Give 1 up to --max-instances."
+        raise invalid_option("--instances", f"{least} is not valid.", hint)
 
 
 def tags(name: str) -> list[Json]:

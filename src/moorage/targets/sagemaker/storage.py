@@ -9,7 +9,7 @@ from moorage.artifact.package import MANIFEST, parse_manifest
 from moorage.catalog.problems.deploying import CLOUD_REFUSED
 from moorage.core.wording import size
 from moorage.targets.deployment import ModelArtifact
-from moorage.targets.sagemaker.aws import Aws, AwsError, Json
+from moorage.targets.sagemaker.aws import Aws, AwsNotFoundError, Json
 
 ARCHIVE = "model.tar.gz"
 _UPLOAD_THREADS = 8
@@ -83,9 +83,7 @@ class S3Storage:
     def remove(self, prefix: str, but: str | None = None) -> int:
         try:
             keys = sorted(key for key in self.keys(prefix) if not (but and key.startswith(but)))
-        except AwsError as error:
-            if not error.is_absence:
-                raise
+        except AwsNotFoundError:
             return 0
         for start in range(0, len(keys), 1000):
             objects = [{"Key": key} for key in keys[start : start + 1000]]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from moorage.artifact.configs import read_json
+from moorage.artifact.configs import has_chat_template, read_json
 from moorage.artifact.package import MANIFEST, RUNTIME, StoredFile, sha256_of
 from moorage.artifact.resolve import named_adapter
 from moorage.catalog.instances import Instance
@@ -66,7 +66,7 @@ def resolve(spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
         reason = f"--tensor-parallel is {options.tensor_parallel}, and it has {instance.gpus} GPU."
         raise invalid_option("--instance", reason, hint)
     own = _variables(spec.name, context, instance)
-    if any(not named_adapter(option, "", (), None)[2] for option in options.adapter):
+    if any(not named_adapter(option)[2] for option in options.adapter):
         own |= _ADAPTER_VARIABLES
     return replace(
         spec,
@@ -180,8 +180,7 @@ def prepare(spec: DeploymentSpec, artifact: ModelArtifact) -> tuple[DeploymentSp
 
 def _additions(artifact: ModelArtifact) -> dict[str, str]:
     added, adapters = {}, artifact.manifest.adapters
-    declared = read_json(artifact.folder / "tokenizer_config.json").get("chat_template")
-    if not declared and not any(artifact.folder.glob("chat_template.*")):
+    if not has_chat_template(artifact.folder):
         added["chat_template.jinja"] = _PLAIN_TEMPLATE
     if adapters:
         configs = (

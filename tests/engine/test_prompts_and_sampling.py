@@ -83,15 +83,14 @@ def test_every_end_token_ends_the_answer_and_none_is_shown(tmp_path):
             assert (answer.reason, answer.new_tokens, answer.text) == ("eos", 1, "")
 
 
-def test_a_models_cutoffs_that_are_out_of_range_cut_nothing(engine, tmp_path):
+def test_a_models_cutoffs_that_are_out_of_range_cut_nothing(tmp_path):
     folder = tiny.save_decoder(tmp_path)
     (folder / "generation_config.json").write_text(
         '{"do_sample": true, "top_p": 5, "typical_p": 2, "min_p": -1}'
     )
-    with engine_for(folder) as sloppy:
-        assert ids_of(ask(sloppy, "Hi", seed=1)) == ids_of(
-            ask(engine, "Hi", seed=1, do_sample=True)
-        )
+    with engine_for(folder) as engine:
+        uncut = ask(engine, "Hi", seed=1, top_p=1, typical_p=1, min_p=0)
+        assert ids_of(ask(engine, "Hi", seed=1)) == ids_of(uncut)
 
 
 def test_eos_can_be_ignored_or_postponed(engine):

@@ -59,3 +59,9 @@ def test_the_functions_work_inside_a_notebooks_event_loop(tiny_llama):
 def test_the_public_surface_loads_without_torch():
     code = "import sys; from moorage import *; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_repeatable_option_that_is_left_out_counts_as_not_given(tiny_llama):
+    done = command("serve", tiny_llama, "--port", "0", env={"LORA_ADAPTERS": "french=./nowhere"})
+    assert done.returncode == 2
+    assert "./nowhere" in done.stderr

@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Much of a test's time is a process that imports libraries, on one core.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
-# Compiling every installed file takes minutes, and few of them are ever imported.
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 EXTRAS := batch,databricks,gguf,openvino,quantize,sagemaker,spark,dev
 
 .PHONY: setup demo test test-slow test-all test-vllm test-image lint wheel-check benchmark docs lock
@@ -12,8 +12,8 @@ setup: .venv/.installed
 
 .venv/.installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(PIP_INSTALL) --requirement requirements.lock
-	$(PIP_INSTALL) --no-build-isolation --editable '.[$(EXTRAS)]'
+	$(BIN)/python -m pip install --quiet --requirement requirements.lock
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$(EXTRAS)]'
 	touch $@
 
 demo: setup

@@ -23,7 +23,7 @@ def main() -> None:
     if stamp.is_file() and stamp.read_text("utf-8") == pins:
         return
     venv.create(folder, clear=(folder / "pyvenv.cfg").is_file(), symlinks=True, with_pip=True)
-    install = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--requirement"]
+    install = ["-m", "pip", "install", "--quiet", "--no-deps", "--requirement"]
     subprocess.run([folder / "bin/python", *install, LOCK], check=True)
 
     # Parts of vLLM look their version up under the official name.

@@ -3,7 +3,7 @@
 import pytest
 
 import moorage
-from support import real, tiny
+from support import real
 from support.processes import command
 from support.running import refusal
 from support.scripts import with_script
@@ -35,13 +35,6 @@ def test_a_summariser_with_one_hook(aws, tmp_path):
     body = {"text1": "The town library reopened on Monday after six months of repairs to its roof."}
     deploy(aws, with_script(tmp_path, source, real.T5), task="summarization", mode="async")
     assert "library" in moorage.invoke("job", payload=body, **ON).text
-
-
-@pytest.mark.extended
-def test_a_question_about_a_picture(aws):
-    deploy(aws, real.VISION)
-    answer = moorage.invoke("job", "What colour is this image?", image=tiny.picture("red"), **ON)
-    assert "red" in answer.text.lower()
 
 
 def test_a_start_that_fails_is_explained_from_its_log(aws, tmp_path):

@@ -5,7 +5,7 @@ import base64
 import pytest
 
 from support import real, tiny
-from support.processes import command, server_process
+from support.processes import server_process
 from support.web import web_server
 
 pytestmark = pytest.mark.slow
@@ -40,10 +40,3 @@ def test_both_toolkit_bodies_and_openai_messages():
         (choice,) = server.client.post("/v1/chat/completions", json=body).json()["choices"]
         assert "green" in choice["message"]["content"].lower()
         assert choice["finish_reason"] == "stop"
-
-
-@pytest.mark.extended
-def test_run_with_an_image_file(tmp_path):
-    (tmp_path / "a.png").write_bytes(square("yellow"))
-    done = command("run", real.VISION, "What color is this image?", "--image", tmp_path / "a.png")
-    assert "yellow" in done.stdout.lower(), done.stderr

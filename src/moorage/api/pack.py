@@ -59,7 +59,7 @@ def pack(
     on_progress: Callable[[int, int], object] | None = None,
     **keywords: Unpack[ModelKeywords],
 ) -> Package:
-    """Check `model`, and write it to `output`. `on_progress` gets bytes done and in all."""
+    """Check `model`, and write it to `output`. `on_progress` gets the bytes written and total."""
     options, ignored = model_options(model, keywords), ignored_codes(ignore)
     own = {"target": target, "output": os.fspath(output), "instance": instance}
     flags = {"keep_adapters": keep_adapters, "bundle_wheels": bundle_wheels, "force": force}

@@ -45,7 +45,7 @@ class Task:
     peft_task_type: str | None = None
     chat: bool = False  # The model takes chats, and keeps a KV cache.
     trained_head: bool = False  # A base model lacks the output layer that the task needs.
-    fallback: bool = False  # It is inferred when nothing else is, so the model may do others too.
+    fallback: bool = False  # It is inferred as a last resort, so other tasks may suit too.
     # If this is set, a vision-language model of any other type does the task by chatting.
     model_types: tuple[str, ...] = ()
 

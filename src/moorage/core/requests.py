@@ -22,7 +22,7 @@ GENERATE_OPTIONS: dict[str, Any] = {
     "eta_cutoff": 0.0,
     "max_time": None,
 }
-# These do nothing without beams, and those do nothing in greedy decoding.
+# BEAM_OPTIONS do nothing without beams, and SAMPLING_OPTIONS do nothing in greedy decoding.
 BEAM_OPTIONS = ("length_penalty", "early_stopping", "num_return_sequences", "renormalize_logits")
 SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "seed")
 _NEUTRAL = (
@@ -76,7 +76,7 @@ class Chat:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     continue_final_message: bool = False
-    template_options: Mapping[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def images(self) -> list[Image]:

@@ -31,13 +31,18 @@ TEXT_FIELDS = frozenset(
     {
         *("adapter", "stream", "truncate", "require_room", "prefix"),
         *("max_new_tokens", "max_length", "default_new_tokens", "stop", "eos_token_id"),
-        *("prompt_token_ids", "images", "tools", "continue_final_message", "template_options"),
+        *("prompt_token_ids", "images", "tools", "continue_final_message"),
+        "chat_template_kwargs",
     }
 )
 # An engine's own code and buffers, and a small cache.
 _WORKING_BYTES = 1_000_000_000
 # Where the name that clients use differs from the field's.
-_CLIENT_NAMES = dict.fromkeys(("source_language", "target_language"), "src_lang or tgt_lang")
+_CLIENT_NAMES = {
+    **dict.fromkeys(("source_language", "target_language"), "src_lang or tgt_lang"),
+    "grammar": "response_format, tool_choice or grammar",
+    "do_sample": "sampling (do_sample, or n above 1)",
+}
 
 
 class EngineSpec(ABC):

@@ -62,7 +62,7 @@ class Worker:
         loop.run()
 
     def _run_on_one_thread(self, engine: WorkerEngine[Any]) -> NoReturn:
-        """While steps hold the GIL, a listener thread would get only one read for each of them."""
+        """Read requests between steps, since a step holds the GIL and would starve a listener."""
         self._ready(engine.info, engine.admit)
         with suppress(EOFError, ConnectionError):
             while True:

@@ -17,7 +17,7 @@ _SPACE = rb"\s{1,120}+"
 
 
 class Rank(IntEnum):
-    """How much a message proves. Lower ranks are reported first."""
+    """How much a message proves. It sets the severity, and lower ranks are reported first."""
 
     CAUSE = 0
     LIKELY = 1  # The failure has other causes too.

@@ -12,6 +12,7 @@ from moorage.catalog.problems.gguf import CACHE_FULL, ENGINE_FAILED
 from moorage.catalog.problems.payload import INVALID_GRAMMAR, INVALID_PAYLOAD
 from moorage.catalog.problems.running import NON_FINITE_LOGITS
 from moorage.core.events import Delta, Event, Result
+from moorage.core.logs import debugging
 from moorage.core.requests import Chat, Embed, Generate, ModelRequest
 from moorage.core.wording import size
 from moorage.engines.llama_cpp import server
@@ -66,7 +67,7 @@ class LlamaCppEngine(ServerEngine[GgufPlan]):
         """It would take flags from these variables, and from a file in the user's own folder."""
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("LLAMA_", "AIP_"))}
         # An abort would run gdb, whose frames push the cause out of the crash log.
-        quiet = {} if os.environ.get("MOORAGE_DEBUG") else {"GGML_NO_BACKTRACE": "1"}
+        quiet = {} if debugging() else {"GGML_NO_BACKTRACE": "1"}
         return kept | quiet | {"XDG_CONFIG_HOME": str(folder)}
 
     async def connect(self, client: Client) -> None:

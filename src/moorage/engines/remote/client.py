@@ -93,8 +93,8 @@ def chat_body(chat: Chat) -> Json:
     body: Json = {"messages": [_message(message) for message in chat.messages]}
     if chat.tools:
         body["tools"] = [tool_spec(tool) for tool in chat.tools]
-    if chat.template_options:
-        body["chat_template_kwargs"] = dict(chat.template_options)
+    if chat.chat_template_kwargs:
+        body["chat_template_kwargs"] = dict(chat.chat_template_kwargs)
     return body
 
 

@@ -22,7 +22,7 @@ _RESERVED_OPTIONS = {
 
 def apply_template(templated: Any, chat: Chat, *, typed_parts: bool) -> str:
     """`templated` is the tokenizer or the processor, whichever has the template."""
-    for name in chat.template_options:
+    for name in chat.chat_template_kwargs:
         if name in _RESERVED_OPTIONS or name.startswith("return_"):
             raise INVALID_PAYLOAD.error(
                 reason=f"chat_template_kwargs cannot set '{name}'.",
@@ -41,7 +41,7 @@ def apply_template(templated: Any, chat: Chat, *, typed_parts: bool) -> str:
                 tokenize=False,
                 add_generation_prompt=not attempt.continue_final_message,
                 continue_final_message=attempt.continue_final_message,
-                **attempt.template_options,
+                **attempt.chat_template_kwargs,
             )
         # A template is a program, so a message that it rejects can raise any exception.
         except Exception as error:

@@ -60,7 +60,7 @@ class OutputProcessor:
         return self._stops.matched
 
     def add_text(self, piece: str, tokens: tuple[Token, ...] = (), *, hold: bool = False) -> None:
-        """`hold` keeps a piece for the next delta, because the last one must say that it is."""
+        """With `hold`, keep the piece for `finish`, which sends it in the delta marked `last`."""
         if self.first_token_seconds is None:
             self.first_token_seconds = time.monotonic() - self._created
         text = self._stops.feed(piece)

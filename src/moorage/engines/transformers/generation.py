@@ -33,8 +33,9 @@ from moorage.planning.machine import free_memory
 from moorage.planning.placement import cache_tokens, context_in_cache
 
 _PROBE = "The harbour was calm, and every boat came safely home before the light went."
+# The most prompt tokens in one step, much like vLLM's max_num_batched_tokens.
 _PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
-# Up to here a step waits on memory, so further tokens cost little.
+# Up to this many tokens a step is bound by memory bandwidth, so draft tokens are nearly free.
 _CHEAP_STEP_TOKENS = 8
 
 

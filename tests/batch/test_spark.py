@@ -66,7 +66,9 @@ def spark(variables):
         session = SparkSession.builder.master(MASTER).getOrCreate()
     eventually(lambda: session.sparkContext.defaultParallelism == 4)
     yield session
-    started = running("moorage.worker") + running("moorage.tables.spark.engine_server")
+    # Only below the executors, since a server that other tests share has a worker too.
+    modules = ("moorage.worker", "moorage.tables.spark.engine_server")
+    started = [each for parent in executors() for name in modules for each in running(name, parent)]
     session.stop()
     eventually(lambda: all(map(is_gone, started)))
 

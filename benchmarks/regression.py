@@ -1,19 +1,20 @@
 """The summarise workload on this checkout and on another one, such as a release, in the same run.
 
-Usage: PYTHONPATH=tests python benchmarks/regression.py OTHER/.venv/bin/moorage [--rounds N]
+Usage: PYTHONPATH=tests python benchmarks/regression.py OTHER/.venv/bin/moorage [SERVE OPTIONS]
 
 Prints this checkout's speed as a ratio to the other's, so a figure below 1 is a slowdown.
 """
 
 import argparse
+from contextlib import ExitStack
 from functools import partial
-from statistics import median
+from statistics import geometric_mean
 
 import peers
 from turns import speeds_in_turns
 from workload import MODEL, conversations
 
-from support import ggufs
+CLIENTS = (1, 16)
 
 
 def speed_ratio(pair: dict[str, peers.Peer], clients: int, seed: int) -> float:
@@ -26,28 +27,24 @@ def speed_ratio(pair: dict[str, peers.Peer], clients: int, seed: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", help="the moorage command of the other checkout")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    servers = {
-        "no flags": (MODEL,),
-        "transformers": (MODEL, "--engine", "transformers"),
-        "llama.cpp": (str(ggufs.of(MODEL)), "--engine", "llama.cpp"),
-    }
-    for name, flags in servers.items():
-        with (
-            peers.moorage(*flags) as this,
-            peers.moorage(*flags, command=(arguments.other,)) as other,
-        ):
-            pair = {"this": this, "other": other}
-            print(
-                f"{name}: starts in {this.start_seconds:.1f} s beside {other.start_seconds:.1f} s"
-            )
-            speed_ratio(pair, 4, seed=-1)  # Warms both up.
-            for clients in (1, 16):
-                seeds = range(clients, 100 * arguments.rounds, 100)
-                found = [speed_ratio(pair, clients, seed) for seed in seeds]
-                spread = f"{min(found):.2f} to {max(found):.2f}"
-                print(f"{name}, {clients} at once: {median(found):.2f} ({spread})", flush=True)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rounds", type=int, default=4, help="an even number")
+    arguments, options = parser.parse_known_args()
+    serve = partial(peers.moorage, arguments.model, *options)
+    servers = [("this", serve), ("other", partial(serve, command=(arguments.other,)))]
+    ratios: dict[int, list[float]] = {clients: [] for clients in CLIENTS}
+    for seed in range(0, 100 * arguments.rounds, 100):
+        with ExitStack() as stack:
+            pair = {name: stack.enter_context(start()) for name, start in servers}
+            speed_ratio(pair, 4, seed=-1)  # This warms both up.
+            for clients in CLIENTS:
+                ratios[clients].append(speed_ratio(pair, clients, seed + clients))
+        # Two servers of one checkout differ by a few percent, so each round starts new ones, in
+        # the other order.
+        servers.reverse()
+    for clients, found in ratios.items():
+        rounds = ", ".join(f"{ratio:.3f}" for ratio in found)
+        print(f"{clients} at once: {geometric_mean(found):.3f} (rounds: {rounds})")
 
 
 if __name__ == "__main__":

@@ -7,12 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moorage.engines.transformers.continuous_batching.blocked_cache import (
+from moorage.engines.continuous_batching.prompt_lookup import prompt_lookup
+from moorage.engines.continuous_batching.scheduler import Scheduler, Sequence
+from moorage.engines.transformers.runner.blocked_cache import (
     BLOCK_SIZE,
     BlockedKVCache,
 )
-from moorage.engines.transformers.continuous_batching.contiguous_cache import ContiguousKVCache
-from moorage.engines.transformers.continuous_batching.scheduler import Scheduler, Sequence
+from moorage.engines.transformers.runner.contiguous_cache import ContiguousKVCache
 
 KEY_SIZE, VALUE_SIZE, VOCABULARY, LONGEST = 16, 8, 3, 260
 
@@ -76,6 +77,7 @@ def test_a_cache_gives_causal_attention(
     while (step := scheduler.schedule()).chunks:
         for copy in step.prefix_copies:
             cache.copy_prefix(copy)
+        scheduler.add_draft_tokens(step, prompt_lookup)
         texts = [[*c.sequence.tokens[: c.end], *c.draft_tokens] for c in step.chunks]
         pairs = list(zip(step.chunks, texts, strict=True))
         inputs = projections.of(

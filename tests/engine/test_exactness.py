@@ -8,9 +8,9 @@ import transformers
 
 from moorage.core.requests import Chat, Generate, Message, Sampling
 from moorage.engines.transformers import generation, prepack
-from moorage.engines.transformers.continuous_batching import fused_llama
-from moorage.engines.transformers.continuous_batching.blocked_cache import BlockedKVCache
-from moorage.engines.transformers.continuous_batching.contiguous_cache import ContiguousKVCache
+from moorage.engines.transformers.runner import fused_llama
+from moorage.engines.transformers.runner.blocked_cache import BlockedKVCache
+from moorage.engines.transformers.runner.contiguous_cache import ContiguousKVCache
 from support import real, tiny
 from support.running import engine_for, ids_of, together
 

@@ -1,12 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.engines.transformers.continuous_batching.scheduler import Scheduler, Sequence
+from moorage.engines.continuous_batching.prompt_lookup import prompt_lookup
+from moorage.engines.continuous_batching.scheduler import Scheduler, Sequence
 
 
 def run_step(scheduler, cache=None):
     """Carry out a step on a cache of plain values, and give each sequence that is due a token."""
     step = scheduler.schedule()
+    scheduler.add_draft_tokens(step, prompt_lookup)
     if cache is not None:
         for p in step.prefix_copies:
             copied = cache[p.source : p.source + p.length]
@@ -42,7 +44,9 @@ arrivals = st.tuples(
 @given(st.lists(arrivals, max_size=12), st.integers(48, 120), st.integers(1, 6), st.integers(1, 16))
 def test_every_sequence_finishes_and_only_ever_reads_its_own_prefix(work, capacity, batch, chunk):
     scheduler, cache = (
-        Scheduler(capacity, batch, chunk, block_size=8, draft_token_budget=8),
+        Scheduler(
+            capacity, batch, chunk, block_size=8, draft_token_budget=8, prefix_cache_tokens=32
+        ),
         [None] * capacity,
     )
     sequences = []
@@ -106,4 +110,17 @@ def test_a_failed_sequence_leaves_no_prefix():
 def test_a_small_step_drafts_what_followed_the_same_ending_before():
     scheduler = Scheduler(1024, 8, prefill_tokens=100, draft_token_budget=16)
     scheduler.add(Sequence([1, 2, 3, 4, 5, 6, 7, 8, 1, 2, 3], 30))
-    assert scheduler.schedule().chunks[0].draft_tokens == (4, 5, 6)
+    assert run_step(scheduler).chunks[0].draft_tokens == (4, 5, 6)
+
+
+def test_cached_prefixes_take_no_more_of_the_cache_than_their_share():
+    scheduler = Scheduler(4096, 8, prefill_tokens=512, block_size=64, prefix_cache_tokens=192)
+
+    def reach(first_tokens):
+        for token in first_tokens:
+            scheduler.add(Sequence([token] * 30, 31))
+        return max(chunk.allocation.end for chunk in run_step(scheduler).chunks)
+
+    assert [reach([token]) for token in range(5)] == [64, 128, 192, 64, 128]
+    assert reach(range(10, 15)) == 320
+    assert max(reach([token]) for token in range(20, 40)) == 320

@@ -35,6 +35,14 @@ TEXT_FIELDS = frozenset(
         "chat_template_kwargs",
     }
 )
+# The fields that `Sampler` honours, for an engine that gives it logits.
+SAMPLER_FIELDS = frozenset(
+    {
+        *("do_sample", "temperature", "seed", "top_k", "top_p", "min_p", "typical_p"),
+        *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
+        *("min_new_tokens", "min_length", "ignore_eos", "logprobs", "grammar"),
+    }
+)
 # An engine's own code and buffers, and a small cache.
 _WORKING_BYTES = 1_000_000_000
 # Where the name that clients use differs from the field's.

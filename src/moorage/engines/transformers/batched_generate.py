@@ -7,7 +7,7 @@ continuous batching.
 
 import logging
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
@@ -20,17 +20,13 @@ from moorage.catalog.problems.payload import INVALID_PAYLOAD
 from moorage.core.requests import GENERATE_OPTIONS
 from moorage.core.wording import shorten
 from moorage.engines.text.output_processor import SampledToken
+from moorage.engines.text.sampler import RequestState, explain_non_finite_score, sample_next_token
 from moorage.engines.text.sampling_params import LEAST_TEMPERATURE
 from moorage.engines.text.stop import StopFilter
-from moorage.engines.transformers.engine import BatchQueue
+from moorage.engines.text.vocabulary import Vocabulary
+from moorage.engines.transformers.engine import BatchQueue, TransformersEngine
 from moorage.engines.transformers.errors import explain_error
-from moorage.engines.transformers.load import LoadedModel
-from moorage.engines.transformers.sampler import (
-    RequestState,
-    explain_non_finite_score,
-    sample_next_tokens,
-)
-from moorage.engines.transformers.spec import LOGITS_WARPERS
+from moorage.engines.transformers.inputs import TensorInputProcessor
 
 # Padded prompt tokens in one batch, which bounds the memory of its prefill.
 _BATCH_TOKENS = 16_384
@@ -67,13 +63,19 @@ def _without_length_warnings() -> Iterator[None]:
 
 
 class BatchedGenerate:
-    def __init__(self, loaded: LoadedModel, between_tokens: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        engine: TransformersEngine,
+        inputs: Mapping[str | None, TensorInputProcessor],
+        between_tokens: Callable[[], object],
+    ) -> None:
         """`between_tokens` lets other work go on during a batch; it may change the adapter."""
-        self._loaded, self._between_tokens = loaded, between_tokens
+        self._engine, self._loaded = engine, engine.loaded
+        self._inputs, self._between_tokens = inputs, between_tokens
         self.queue: BatchQueue[RequestState] = BatchQueue(
             lambda state: state.output.finished, self._fits
         )
-        config = loaded.model.config
+        config = self._loaded.model.config
         self._has_position_table = not config.is_encoder_decoder and not hasattr(
             config.get_text_config(), "rope_parameters"
         )
@@ -120,10 +122,11 @@ class BatchedGenerate:
                 state.output.finish("length")
 
     def _sample(self, states: list[RequestState]) -> None:
-        pad = states[0].inputs.vocabulary.pad_id
+        pad = self._inputs[states[0].adapter].vocabulary.pad_id
 
         def choose(_: Tensor, scores: Tensor) -> Tensor:
-            sampled = sample_next_tokens(states, scores, self._loaded)
+            rows = zip(states, scores.float().numpy(force=True), strict=True)
+            sampled = [sample_next_token(state, row, self._engine) for state, row in rows]
             tokens = [pad if token is None else token for token in sampled]
             only = torch.full_like(scores, float("-inf"))
             only[range(len(states)), tokens] = 0
@@ -132,7 +135,7 @@ class BatchedGenerate:
         self._generate(states, choose, lambda: [state.output.finished for state in states], {})
 
     def _search(self, states: list[RequestState]) -> None:
-        params, vocabulary = states[0].params, states[0].inputs.vocabulary
+        params, vocabulary = states[0].params, self._inputs[states[0].adapter].vocabulary
         widths = []
 
         def watch(ids: Tensor, scores: Tensor) -> Tensor:
@@ -140,7 +143,7 @@ class BatchedGenerate:
             maxima = scores.reshape(len(states), -1).amax(1).tolist()
             for state, best in zip(states, maxima, strict=True):
                 if not math.isfinite(best):
-                    state.fail(explain_non_finite_score(best, self._loaded))
+                    state.fail(explain_non_finite_score(best, self._engine))
             # Something to draw from, so that a failed row cannot raise for the whole batch.
             scores = scores.where(scores.amax(1, keepdim=True).isfinite(), 0)
             scores[:, vocabulary.size :] = float("-inf")
@@ -156,7 +159,7 @@ class BatchedGenerate:
         )
         for state, rows in zip(states, sequences[:, widths[0] :].chunk(len(states)), strict=True):
             best, *others = rows.tolist()
-            state.output.other_texts = tuple(_decode(state, ids) for ids in others)
+            state.output.other_texts = tuple(_decode(state, vocabulary, ids) for ids in others)
             for token in best:
                 if not state.output.finished:
                     state.output.add_token(SampledToken(token))
@@ -176,7 +179,7 @@ class BatchedGenerate:
             self._loaded.adapters.activate(first.adapter)
             return torch.tensor(done(), device=ids.device).expand(len(ids))
 
-        inputs = first.inputs.collate([state.prompt for state in states])
+        inputs = self._inputs[first.adapter].collate([state.prompt for state in states])
         for name, value in inputs.items():
             if isinstance(value, Tensor):
                 inputs[name] = value.to(
@@ -184,7 +187,7 @@ class BatchedGenerate:
                 )
         self._loaded.adapters.activate(first.adapter)
         options = _NEUTRAL | first.params.generate_options | options
-        options["pad_token_id"] = first.inputs.vocabulary.pad_id
+        options["pad_token_id"] = self._inputs[first.adapter].vocabulary.pad_id
         if model.config.model_type == "blip":  # Its own generate passes these two on.
             del options["eos_token_id"], options["pad_token_id"]
         sequences: Tensor = model.generate(
@@ -205,7 +208,7 @@ def _search_options(state: RequestState) -> dict[str, Any]:
         "eos_token_id": sorted(params.eos_token_id) or None,
     }
     if params.do_sample:
-        names = ("do_sample", "temperature", "top_k", *LOGITS_WARPERS)
+        names = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p")
         options |= {name: getattr(params, name) for name in names}
         options["temperature"] = max(params.temperature, LEAST_TEMPERATURE)
     return options
@@ -224,8 +227,7 @@ def _batch_key(state: RequestState) -> Hashable:
     return state.adapter, state.prompt.kind, repr(sorted(options.items()))
 
 
-def _decode(state: RequestState, ids: list[int]) -> str:
-    vocabulary = state.inputs.vocabulary
+def _decode(state: RequestState, vocabulary: Vocabulary, ids: list[int]) -> str:
     answer = takewhile(lambda token: token not in state.params.eos_token_id, ids)
     text = vocabulary.decode([token for token in answer if token not in vocabulary.special_ids])
     stops = StopFilter(state.params.stop)

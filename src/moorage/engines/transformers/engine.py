@@ -36,6 +36,9 @@ class TransformersEngine(WorkerEngine[Plan]):
     def explain_error(self, error: BaseException) -> Finding:
         return explain_error(error)
 
+    def explain_non_finite(self) -> Finding:
+        return self.loaded.non_finite
+
     @torch.inference_mode()
     def activate_default_adapter(self) -> None:
         """Leave the model as a script that calls it directly expects it."""

@@ -5,21 +5,14 @@ import torch
 from moorage.artifact.lora import change_to_base
 from moorage.core.requests import Generate, ModelRequest
 from moorage.core.wording import size
+from moorage.engines.continuous_batching.batcher import ContinuousBatcher
+from moorage.engines.continuous_batching.scheduler import Scheduler
 from moorage.engines.protocol import RequestHandle
 from moorage.engines.text.grammar import GrammarCompiler
+from moorage.engines.text.sampler import request_state
 from moorage.engines.text.sampling_params import model_defaults
 from moorage.engines.text.vocabulary import Vocabulary
 from moorage.engines.transformers.batched_generate import BatchedGenerate
-from moorage.engines.transformers.continuous_batching.batcher import ContinuousBatcher
-from moorage.engines.transformers.continuous_batching.contiguous_cache import ContiguousKVCache
-from moorage.engines.transformers.continuous_batching.eligibility import (
-    IneligibleError,
-    cache_class,
-    check_eligibility,
-    fastest_forward,
-)
-from moorage.engines.transformers.continuous_batching.model_runner import model_forward
-from moorage.engines.transformers.continuous_batching.scheduler import Scheduler
 from moorage.engines.transformers.engine import TransformersEngine
 from moorage.engines.transformers.inputs import (
     Seq2SeqInputProcessor,
@@ -28,7 +21,14 @@ from moorage.engines.transformers.inputs import (
 )
 from moorage.engines.transformers.load import LoadedModel
 from moorage.engines.transformers.prepack import prepack_for_cpu
-from moorage.engines.transformers.sampler import RequestState, Sampler
+from moorage.engines.transformers.runner.contiguous_cache import ContiguousKVCache
+from moorage.engines.transformers.runner.eligibility import (
+    IneligibleError,
+    cache_class,
+    check_eligibility,
+    fastest_forward,
+)
+from moorage.engines.transformers.runner.model_runner import TransformersRunner, model_forward
 from moorage.planning.machine import free_memory
 from moorage.planning.placement import cache_tokens, context_in_cache
 
@@ -63,23 +63,21 @@ class GenerationEngine(TransformersEngine):
         self._continuous = (
             self._continuous_batcher(vocabularies[None]) if self._family == "decoder" else None
         )
-        self._batched = BatchedGenerate(
-            loaded, self._continuous.step if self._continuous else lambda: None
-        )
         self._inputs = {
             name: self._input_processor(name, each) for name, each in vocabularies.items()
         }
         self._grammars = {name: GrammarCompiler(each) for name, each in vocabularies.items()}
+        self._batched = BatchedGenerate(
+            self, self._inputs, self._continuous.step if self._continuous else lambda: None
+        )
 
     def add_request(self, request: ModelRequest, handle: RequestHandle) -> None:
         assert isinstance(request, Generate)
         adapter = self.adapter_for(request)
-        inputs = self._inputs[adapter]
-        prompt, params, output = inputs.process(request, handle)
-        matcher = self._grammars[adapter].compile(request.grammar) if request.grammar else None
-        seen = () if inputs.is_encoder_decoder else prompt.ids
-        sampler = Sampler(params, seen, request.logprobs, matcher)
-        state = RequestState(adapter, inputs, prompt, params, sampler, output)
+        state = request_state(
+            request, handle, adapter, self._inputs[adapter], self._grammars[adapter]
+        )
+        params, output = state.params, state.output
         if adapter is None:
             output.notices += self._base_notices
         if self._continuous and not params.generate_options:
@@ -143,4 +141,5 @@ class GenerationEngine(TransformersEngine):
             if loaded.scripted
             else fastest_forward(loaded.model, samples, probe)
         )
-        return ContinuousBatcher(loaded, forward_fn, kind(samples, capacity), scheduler)
+        runner = TransformersRunner(forward_fn, kind(samples, capacity), loaded.adapters)
+        return ContinuousBatcher(self, runner, scheduler)

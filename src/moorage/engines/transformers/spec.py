@@ -7,27 +7,21 @@ from moorage.core.findings import MoorageError
 from moorage.core.options import ModelOptions
 from moorage.core.requests import BEAM_OPTIONS, GENERATE_OPTIONS
 from moorage.engines.protocol import WorkerEngine
-from moorage.engines.spec import TEXT_FIELDS, WorkerSpec
+from moorage.engines.spec import SAMPLER_FIELDS, TEXT_FIELDS, WorkerSpec
 from moorage.planning.plan import Plan
-
-# The fields that transformers' own classes apply, in the order in which `generate` applies them.
-LOGITS_WARPERS = {
-    "top_p": "TopPLogitsWarper",
-    "min_p": "MinPLogitsWarper",
-    "typical_p": "TypicalLogitsWarper",
-}
 
 
 class TransformersSpec(WorkerSpec):
     name = title = "transformers"
     default_for = "checkpoint"
-    request_fields = TEXT_FIELDS | {
-        *("do_sample", "temperature", "top_k", "seed", *LOGITS_WARPERS),
-        *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
-        *("min_new_tokens", "min_length", "ignore_eos", "logprobs", "grammar"),
-        *("source_language", "target_language", *GENERATE_OPTIONS, *BEAM_OPTIONS),
-        *("pooled", "parameters"),
-    }
+    request_fields = (
+        TEXT_FIELDS
+        | SAMPLER_FIELDS
+        | {
+            *("source_language", "target_language", *GENERATE_OPTIONS, *BEAM_OPTIONS),
+            *("pooled", "parameters"),
+        }
+    )
     module = package = "torch"
 
     def missing_extra(self, options: ModelOptions) -> MoorageError | None:

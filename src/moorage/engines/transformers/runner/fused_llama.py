@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moorage.engines.transformers.continuous_batching.attention import AttentionFn
 from moorage.engines.transformers.prepack import Packed, PackedLinear, SiblingLinear
+from moorage.engines.transformers.runner.attention import AttentionFn
 
 _LLAMA_MODULES = {
     f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")

@@ -7,24 +7,25 @@ import torch
 from torch import Tensor
 
 from moorage.core.wording import cause
-from moorage.engines.transformers.continuous_batching.attention import (
+from moorage.engines.continuous_batching.scheduler import Scheduler, Sequence
+from moorage.engines.text.sampler import Array
+from moorage.engines.transformers.load import LoadedModel
+from moorage.engines.transformers.runner.attention import (
     KVCache,
     KVSamples,
     use_attention,
 )
-from moorage.engines.transformers.continuous_batching.blocked_cache import (
+from moorage.engines.transformers.runner.blocked_cache import (
     BLOCK_SIZE,
     BlockedKVCache,
 )
-from moorage.engines.transformers.continuous_batching.contiguous_cache import ContiguousKVCache
-from moorage.engines.transformers.continuous_batching.fused_llama import FusedLlama, is_packed_llama
-from moorage.engines.transformers.continuous_batching.model_runner import (
+from moorage.engines.transformers.runner.contiguous_cache import ContiguousKVCache
+from moorage.engines.transformers.runner.fused_llama import FusedLlama, is_packed_llama
+from moorage.engines.transformers.runner.model_runner import (
     ForwardFn,
-    execute_model,
+    TransformersRunner,
     model_forward,
 )
-from moorage.engines.transformers.continuous_batching.scheduler import Scheduler, Sequence
-from moorage.engines.transformers.load import LoadedModel
 
 _UNSUPPORTED_ATTENTION = {
     "softcap": "caps its attention scores",
@@ -74,9 +75,8 @@ def fastest_forward(model: Any, samples: KVSamples, probe: list[int]) -> Forward
     with suppress(AttributeError, RuntimeError, TypeError):
         if is_packed_llama(model):
             forward_fn, cache = FusedLlama(model), cache_class(samples)(samples, BLOCK_SIZE)
-            if not _differs(
-                model, probe, execute_model(forward_fn, cache, scheduler.schedule().chunks)[1][0]
-            ):
+            runner = TransformersRunner(forward_fn, cache, None)
+            if not _differs(model, probe, runner.execute_model(scheduler.schedule().chunks)[0]):
                 return forward_fn
     return model_forward(model)
 
@@ -132,15 +132,15 @@ def _compare_with_plain_forward(model: Any, samples: KVSamples, probe: list[int]
         capacity=2 * BLOCK_SIZE, max_batch=2, prefill_tokens=7, block_size=BLOCK_SIZE
     )
     cache = cache_class(samples)(samples, 2 * BLOCK_SIZE)
+    runner = TransformersRunner(model_forward(model), cache, None)
     texts = {Sequence(ids[:-2], len(ids)): ids for ids in (probe[:12], probe[:12][:2:-1])}
     for sequence in texts:
         scheduler.add(sequence)
     while (step := scheduler.schedule()).chunks:
         for copy in step.prefix_copies:
             cache.copy_prefix(copy)
-        for chunk, logits in zip(
-            *execute_model(model_forward(model), cache, step.chunks), strict=True
-        ):
+        ready = [chunk for chunk in step.chunks if chunk.needs_logits]
+        for chunk, logits in zip(ready, runner.execute_model(step.chunks), strict=True):
             sequence, whole = chunk.sequence, texts[chunk.sequence]
             if len(sequence.tokens) < len(whole):
                 sequence.tokens.append(whole[len(sequence.tokens)])
@@ -150,9 +150,10 @@ def _compare_with_plain_forward(model: Any, samples: KVSamples, probe: list[int]
                 raise IneligibleError("gives other logits on a shared cache than by itself")
 
 
-def _differs(model: Any, tokens: list[int], logits: Tensor) -> bool:
+def _differs(model: Any, tokens: list[int], logits: Array) -> bool:
     ids = torch.tensor([tokens], device=model.device)
-    expected = model(input_ids=ids, use_cache=False).logits[0, -1].float()
+    expected = model(input_ids=ids, use_cache=False).logits[0, -1].float().cpu()
     # Rounding in 16 bits or fewer moves logits by a few percent; a wrong mask, by far more.
     exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
-    return bool((logits.float() - expected).norm() > (1e-3 if exact else 0.25) * expected.norm())
+    error = (torch.from_numpy(logits) - expected).norm()
+    return bool(error > (1e-3 if exact else 0.25) * expected.norm())

@@ -5,10 +5,10 @@ own tokens as a cached prefix, so growth, preemption and prefix reuse are one me
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from moorage.engines.transformers.continuous_batching.allocator import Allocation, KVCacheAllocator
-from moorage.engines.transformers.continuous_batching.prompt_lookup import propose_draft_tokens
+from moorage.engines.continuous_batching.allocator import Allocation, KVCacheAllocator
 
 
 @dataclass(eq=False, slots=True)
@@ -59,6 +59,10 @@ class SchedulerOutput:
     chunks: list[Chunk] = field(default_factory=list)
 
 
+# Drafts the tokens that may follow a chunk, up to a limit.
+Proposer = Callable[[Chunk, int], tuple[int, ...]]
+
+
 class Scheduler:
     def __init__(
         self,
@@ -67,13 +71,14 @@ class Scheduler:
         prefill_tokens: int,
         block_size: int = 512,
         draft_token_budget: int = 0,
+        prefix_cache_tokens: int | None = None,
     ):
         """`prefill_tokens` bounds the prompt tokens of a step, and so the pause in any stream.
 
-        A step of fewer than `draft_token_budget` tokens is filled up with draft tokens.
+        A step of fewer than `draft_token_budget` tokens may be filled up with draft tokens.
         """
         self._draft_token_budget = draft_token_budget
-        self.allocator = KVCacheAllocator(capacity)
+        self.allocator = KVCacheAllocator(capacity, prefix_cache_tokens)
         self._max_batch, self._prefill_tokens = max_batch, prefill_tokens
         self._block_size = block_size
         self._waiting: deque[Sequence] = deque()
@@ -117,19 +122,20 @@ class Scheduler:
 
         for chunk in step.chunks:
             chunk.allocation.filled = chunk.end
-        self._add_draft_tokens(step)
         return step
 
     def accept_draft_token(self, chunk: Chunk) -> None:
         """One more of the chunk's draft tokens has been appended to its sequence."""
         chunk.allocation.filled += 1
 
-    def _add_draft_tokens(self, step: SchedulerOutput) -> None:
+    def add_draft_tokens(self, step: SchedulerOutput, propose: Proposer) -> None:
+        """The busier the step, the fewer it gets, since then they are no longer nearly free."""
         budget = self._draft_token_budget - sum(chunk.count for chunk in step.chunks)
         for index, chunk in enumerate(step.chunks):
-            if budget > 0 and chunk.needs_logits:
-                free = min(chunk.allocation.size, chunk.sequence.max_length - 1) - chunk.end
-                draft_tokens = propose_draft_tokens(chunk.sequence.tokens, min(budget, free))
+            free = min(chunk.allocation.size, chunk.sequence.max_length - 1) - chunk.end
+            share = -(-budget // (len(step.chunks) - index))
+            if min(share, free) > 0 and chunk.needs_logits:
+                draft_tokens = propose(chunk, min(share, free))
                 step.chunks[index] = replace(
                     chunk, count=chunk.count + len(draft_tokens), draft_tokens=draft_tokens
                 )

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from torch import Tensor
 from transformers import AttentionInterface
 
-from moorage.engines.transformers.continuous_batching.scheduler import Chunk, PrefixCopy
+from moorage.engines.continuous_batching.scheduler import Chunk, PrefixCopy
 
 AttentionFn = Callable[..., Tensor]
 # A key and a value of each layer, from which a cache takes its shapes, dtypes and devices.

@@ -4,11 +4,14 @@ Summaries, extractions and edits copy from their prompt. A memory-bound step ver
 tokens at almost no cost, and accepts only those that the model would have chosen anyway.
 """
 
+from moorage.engines.continuous_batching.scheduler import Chunk
+
 # How many tokens to draft, indexed by the length of the n-gram that matched.
 _DRAFT_LENGTHS = (0, 0, 2, 3, 5)
 
 
-def propose_draft_tokens(tokens: list[int], limit: int) -> tuple[int, ...]:
+def prompt_lookup(chunk: Chunk, limit: int) -> tuple[int, ...]:
+    tokens = chunk.sequence.tokens
     last, longest = len(tokens) - 1, len(_DRAFT_LENGTHS) - 1
     best = matched = 0
     at = tokens.index(tokens[last])
@@ -19,4 +22,4 @@ def propose_draft_tokens(tokens: list[int], limit: int) -> tuple[int, ...]:
         if length >= matched:
             best, matched = at, length
         at = tokens.index(tokens[last], at + 1)
-    return tuple(tokens[best + 1 : best + 1 + max(0, min(limit, _DRAFT_LENGTHS[matched]))])
+    return tuple(tokens[best + 1 : best + 1 + min(limit, _DRAFT_LENGTHS[matched])])

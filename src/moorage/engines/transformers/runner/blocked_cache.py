@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from moorage.engines.transformers.continuous_batching.attention import (
+from moorage.engines.continuous_batching.scheduler import Chunk, PrefixCopy
+from moorage.engines.transformers.runner.attention import (
     AttentionFn,
     KVSamples,
     slot_mapping,
 )
-from moorage.engines.transformers.continuous_batching.scheduler import Chunk, PrefixCopy
 
 # Allocations must start at a multiple of it.
 BLOCK_SIZE = 64

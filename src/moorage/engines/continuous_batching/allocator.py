@@ -23,8 +23,11 @@ class Allocation:
 class KVCacheAllocator:
     """A released allocation stays as a cached prefix until its space is needed."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, prefix_cache_tokens: int | None = None) -> None:
+        """Beyond `prefix_cache_tokens`, the used part grows only for requests that are running."""
         self.capacity = capacity
+        # A position takes memory from its first use on, so the used ones are used again first.
+        self._used = capacity if prefix_cache_tokens is None else min(capacity, prefix_cache_tokens)
         self.allocations: list[Allocation] = []  # by start
         self._evictable: dict[Allocation, None] = {}  # least recently used first
 
@@ -43,14 +46,12 @@ class KVCacheAllocator:
         return best, longest
 
     def can_allocate(self, size: int) -> bool:
-        return (
-            self._first_gap(size, (e for e in self.allocations if e not in self._evictable))
-            is not None
-        )
+        return self._least_end(size) <= self.capacity
 
     def allocate(self, size: int, tokens: list[int], adapter: str | None) -> Allocation:
         """Call only when `can_allocate`."""
-        while (start := self._first_gap(size, self.allocations)) is None:
+        self._used = max(self._used, self._least_end(size))
+        while (start := self._first_gap(size, self.allocations)) + size > self._used:
             self.discard(next(iter(self._evictable)))
         allocation = Allocation(start, size, tokens, adapter)
         bisect.insort(self.allocations, allocation, key=lambda other: other.start)
@@ -70,13 +71,18 @@ class KVCacheAllocator:
         elif allocation in self._evictable and 2 * length > allocation.filled:
             self._evictable[allocation] = self._evictable.pop(allocation)
 
-    def _first_gap(self, size: int, taken: Iterable[Allocation]) -> int | None:
+    def _least_end(self, size: int) -> int:
+        """Where a new allocation would end if every cached prefix were dropped."""
+        running = (each for each in self.allocations if each not in self._evictable)
+        return self._first_gap(size, running) + size
+
+    def _first_gap(self, size: int, taken: Iterable[Allocation]) -> int:
         start = 0
         for allocation in taken:
             if allocation.start - start >= size:
                 return start
             start = allocation.end
-        return start if self.capacity - start >= size else None
+        return start
 
 
 def _common_length(one: list[int], other: list[int]) -> int:

@@ -1,0 +1,1 @@
+"""Continuous batching and speculative decoding, for any engine that can run a model's step."""

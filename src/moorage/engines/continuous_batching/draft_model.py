@@ -1,0 +1,65 @@
+"""Speculative decoding with a small model, which drafts the tokens that a large one verifies.
+
+Its KV cache is laid out as the large model's, so one scheduler serves both. It runs only when a
+step has room for draft tokens, and first catches up with the tokens that it has missed.
+"""
+
+import numpy
+
+from moorage.engines.continuous_batching.model_runner import ModelRunner
+from moorage.engines.continuous_batching.prompt_lookup import prompt_lookup
+from moorage.engines.continuous_batching.scheduler import Chunk, PrefixCopy, Sequence
+from moorage.engines.text.sampler import Array
+
+# Drafting stops once the small model gives its whole draft less than this probability.
+_LEAST_PROBABILITY = 0.3
+# Prompt lookup costs nothing, and is right more often where it drafts this many tokens.
+_GOOD_LOOKUP = 3
+# The most tokens that it catches up with in one step.
+_CATCH_UP_TOKENS = 1024
+
+
+class DraftModel:
+    def __init__(self, runner: ModelRunner, context: int, vocabulary_size: int) -> None:
+        """It reads and drafts only the first `vocabulary_size` tokens, which both models have."""
+        self._runner, self._context, self._vocabulary_size = runner, context, vocabulary_size
+        # The tokens whose keys and values are in its cache, by the start of their allocation.
+        self._cached: dict[int, list[int]] = {}
+
+    def copy_prefix(self, copy: PrefixCopy) -> None:
+        tokens = self._cached.get(copy.source, [])[: copy.length]
+        self._runner.copy_prefix(PrefixCopy(copy.start, copy.size, copy.source, len(tokens)))
+        # The scheduler never copies from an allocation that another one has overwritten.
+        self._cached[copy.start] = tokens
+
+    def __call__(self, chunk: Chunk, limit: int) -> tuple[int, ...]:
+        looked_up, tokens = prompt_lookup(chunk, limit), chunk.sequence.tokens
+        # While a prompt is computed, drafting would only delay the first token.
+        if chunk.count > 1 or len(looked_up) >= min(limit, _GOOD_LOOKUP):
+            return looked_up
+        if len(tokens) + limit > self._context:
+            return looked_up
+        drafted: list[int] = []
+        probability = 1.0
+        while len(drafted) < limit and probability >= _LEAST_PROBABILITY:
+            logits = self._next_logits(chunk, tokens + drafted)
+            if logits is None or not numpy.isfinite(logits[best := int(logits.argmax())]):
+                break
+            drafted.append(best)
+            probability /= numpy.exp(logits - logits[best]).sum()
+        return tuple(drafted) or looked_up
+
+    def _next_logits(self, chunk: Chunk, tokens: list[int]) -> Array | None:
+        """None while it is still catching up, or if it does not know one of the tokens."""
+        cached = self._cached[chunk.allocation.start]
+        # Only the end can differ: it holds the draft tokens that were rejected.
+        offset = min(len(cached), len(tokens) - 1)
+        while cached[:offset] != tokens[:offset]:
+            offset -= 1
+        new = tokens[offset : offset + _CATCH_UP_TOKENS]
+        if max(new) >= self._vocabulary_size:
+            return None
+        own = Chunk(Sequence(tokens, len(tokens)), chunk.allocation, offset, len(new))
+        logits = self._runner.execute_model([own])
+        cached[offset:] = new
+        return logits[0, : self._vocabulary_size] if own.needs_logits else None

@@ -1,1 +1,0 @@
-"""Continuous batching of transformers' own decoder classes, over one KV cache of fixed size."""

@@ -1,0 +1,1 @@
+"""Run a transformers model on the steps of continuous batching."""

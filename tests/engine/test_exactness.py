@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from moorage.core.requests import Chat, Generate, Message, Sampling
-from moorage.engines.transformers import generation, prepack
-from moorage.engines.transformers.runner import fused_llama
+from moorage.engines.transformers import prepack
+from moorage.engines.transformers.runner import create, fused_llama
 from moorage.engines.transformers.runner.blocked_cache import BlockedKVCache
 from moorage.engines.transformers.runner.contiguous_cache import ContiguousKVCache
 from support import real, tiny
@@ -57,8 +57,8 @@ def assert_equal_to_generate(engine, model, lengths=(1, 3, 17, 40, 90, 505, 700)
 @pytest.fixture(params=[BlockedKVCache, ContiguousKVCache])
 def either_cache(request, monkeypatch):
     """Only float32 is exact, and by itself it gets just one of the two."""
-    monkeypatch.setattr(generation, "cache_class", lambda _: request.param)
-    monkeypatch.setattr(generation, "ContiguousKVCache", request.param)
+    monkeypatch.setattr(create, "cache_class", lambda _: request.param)
+    monkeypatch.setattr(create, "ContiguousKVCache", request.param)
 
 
 @pytest.mark.parametrize("model_type", CONTINUOUS)
@@ -73,9 +73,9 @@ def test_continuous_batching_equals_generate(tmp_path, model_type, either_cache)
 
 @pytest.fixture
 def forward_fns(monkeypatch):
-    chosen, choose = [], generation.fastest_forward
+    chosen, choose = [], create.fastest_forward
     monkeypatch.setattr(
-        generation, "fastest_forward", lambda *facts: chosen.append(choose(*facts)) or chosen[-1]
+        create, "fastest_forward", lambda *facts: chosen.append(choose(*facts)) or chosen[-1]
     )
     return chosen
 
@@ -180,7 +180,13 @@ def test_a_repetition_penalty_equals_generates(tiny_llama):
 def test_weights_are_stored_in_16_bits_only_when_that_loses_nothing():
     weight = torch.randn(64, 32)
     assert prepack.choose_kernel(weight) is not prepack.fbgemm_half
-    assert prepack.choose_kernel(weight.bfloat16().float() * 1e6) is not prepack.fbgemm_half
+    for scale in (2**-30, 2**-6, 1, 2**20):
+        stored, x = weight.bfloat16().float() * scale, torch.randn(3, 32)
+        packed = prepack.choose_kernel(stored)(stored, stored[:, 0].contiguous())
+        assert prepack.choose_kernel(stored) is prepack.fbgemm_half
+        torch.testing.assert_close(
+            packed.multiply(x) / scale, (x @ stored.T + stored[:, 0]) / scale
+        )
 
 
 @pytest.fixture(scope="module")

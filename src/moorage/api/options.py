@@ -39,6 +39,7 @@ class ModelKeywords(TypedDict, total=False):
     llama_server: PathLike | None
     vllm: PathLike | None
     tensor_parallel: int | None
+    draft: PathLike | None
 
 
 def checked(name: str, value: Any, kind: Any, **bounds: Any) -> Any:
@@ -75,7 +76,7 @@ def model_options(model: PathLike, keywords: ModelKeywords) -> ModelOptions:
         given["trust_remote_code"] = checked("trust_remote_code", given["trust_remote_code"], bool)
     if "task" in given:
         find_task(given["task"])
-    for name in given.keys() & {"base", "mmproj", "llama_server", "vllm"}:
+    for name in given.keys() & {"base", "mmproj", "llama_server", "vllm", "draft"}:
         given[name] = os.fspath(given[name])
     given["adapter"] = _adapters(given.get("adapter", ()))
     return ModelOptions(os.fspath(model), **given)

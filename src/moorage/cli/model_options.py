@@ -33,6 +33,7 @@ _OPTIONS = (
     _option("quantize", str, "METHOD", "nf4 or int8."),
     _option("max_context", int, "TOKENS", "The most tokens of a prompt and its answer."),
     _option("engine", str, "ENGINE", "auto, transformers, llama.cpp, openvino or vllm."),
+    _option("draft", str, "MODEL", "A small model of the same family, to draft tokens."),
     _option("max_batch", int, "N", "The most requests computed together (32)."),
     _option("cache_memory", str, "SIZE", "The budget of the KV cache, such as 2GB."),
     _option("mmproj", str, "FILE", "A GGUF model's vision projector, if it is not beside it."),

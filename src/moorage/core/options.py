@@ -25,6 +25,7 @@ class ModelOptions:
     llama_server: str | None = None
     vllm: str | None = None
     tensor_parallel: int | None = None
+    draft: str | None = None
     # These two have no flag: they come from TGI's variables.
     max_input: int | None = None
     max_gpus: int | None = None

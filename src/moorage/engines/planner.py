@@ -86,7 +86,22 @@ def _plan_model(
         raise FILE_UNREADABLE.error(options.model, cause=cause(error)) from error
     # A package keeps its model's name, wherever it is mounted.
     model: Any = replace(plan.model, name=manifest.name) if manifest else plan.model
-    return replace(plan, model=model)
+    draft: Any = options.draft and _plan_draft(plan, options.draft, reader)
+    return replace(plan, model=model, draft=draft or None)
+
+
+def _plan_draft(plan: Plan | GgufPlan, source: str, reader: ModelReader) -> Plan | GgufPlan:
+    if plan.task.family not in ("decoder", "vision"):
+        raise invalid_option("--draft", f"it speeds up decoders, and this is {plan.task.name}.")
+    dtype, trusted = plan.options.dtype, plan.options.trust_remote_code
+    options = ModelOptions(source, dtype=dtype, trust_remote_code=trusted)
+    draft = _plan_model(options, lambda _: "Give --draft a whole model.", reader)
+    hint = "Name a small model of the same family, in the same format."
+    if draft.task.family != "decoder" or draft.adapter_names:
+        raise invalid_option("--draft", f"{source} is not a whole text-generation model.", hint)
+    if draft.format != plan.format:
+        raise invalid_option("--draft", "only one of the two models is a GGUF file.", hint)
+    return draft
 
 
 def _plan_checkpoint(
@@ -168,8 +183,13 @@ def _require_usable(spec: EngineSpec, plan: Plan | GgufPlan, host: Host) -> None
 def _unsupported_reason(spec: EngineSpec, plan: Plan | GgufPlan, host: Host) -> str | None:
     if plan.format not in spec.formats:
         return f"is not given {'GGUF files' if plan.format == 'gguf' else 'checkpoints'} here"
+    if plan.draft and not spec.takes_draft:
+        return "takes no --draft"
     try:
-        return spec.unsupported_reason(plan, host)
+        why_not = spec.unsupported_reason(plan, host)
+        if plan.draft and not why_not and (why_not := spec.unsupported_reason(plan.draft, host)):
+            return f"{why_not} (for the draft model)"
+        return why_not
     except OSError as error:
         raise FILE_UNREADABLE.error(plan.options.model, cause=cause(error)) from error
 

@@ -125,6 +125,7 @@ class BaseEngine(ABC, Generic[PlanT]):
     @property
     def info(self) -> EngineInfo:
         plan, adapters = self.plan, self.plan.adapter_names
+        drafts = f", with drafts by {plan.draft.model.name}" if plan.draft else ""
         return EngineInfo(
             name=plan.model.name,
             task=plan.task,
@@ -132,7 +133,7 @@ class BaseEngine(ABC, Generic[PlanT]):
             aliases=(plan.options.model,),
             context=self.context,
             default_beams=self.default_beams,
-            summary=f"{plan.task.name}, {self.summary()}",
+            summary=f"{plan.task.name}, {self.summary()}{drafts}",
         )
 
     def adapter_for(self, request: ModelRequest) -> str | None:

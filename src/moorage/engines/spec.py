@@ -77,6 +77,9 @@ class EngineSpec(ABC):
     # Whether the default engine is started beside it, to answer the requests that it refuses.
     falls_back_per_request = False
 
+    # Whether it speeds a model up with the draft model of its plan.
+    takes_draft = False
+
     # The library that must be importable, and the package that provides it.
     module: str | None = None
     package = ""

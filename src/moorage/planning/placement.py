@@ -7,11 +7,13 @@ from typing import Any
 
 from moorage.artifact.configs import declared_dtype
 from moorage.artifact.gguf_header import GgufHeader
-from moorage.artifact.model import GgufModel, Model
+from moorage.artifact.lora import change_to_base
+from moorage.artifact.model import Adapter, GgufModel, Model
 from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.options import DType, Quantization
 from moorage.core.wording import size
+from moorage.planning.plan import Plan
 
 PARAMETER_BYTES = {"float32": 4.0, "bfloat16": 2.0, "float16": 2.0, "int8": 1.1, "nf4": 0.65}
 # Left free on each GPU beside the weights, for activations and a small cache.
@@ -21,6 +23,8 @@ LLAMA_CPP_OVERHEAD = 400_000_000
 _TYPICAL_REQUEST_TOKENS = 512
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "attention")
 _LEAST_CONTEXT = 64
+# In RAM, the cache grows no further than this merely to keep the prompts of finished requests.
+_PREFIX_CACHE_BYTES = 1_000_000_000
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +56,21 @@ def choose_dtype(requested: DType, saved: str, hardware: Hardware) -> str:
     else:
         runs_well = saved == "bfloat16" and hardware.cpu_has_bfloat16
     return saved if runs_well else "float32"
+
+
+def keeps_16_bit_weights(plan: Plan) -> bool:
+    """Whether the transformers engine can store its matrices in 16 bits and compute in float32."""
+    model = plan.model
+    is_quantised = plan.options.quantize or "quantization_config" in model.config
+    has_16_bits = model.weights.dtype in ("float16", "bfloat16") and not is_quantised
+    return has_16_bits and plan.task.generates and all(map(only_adds_to_base, model.adapters))
+
+
+def only_adds_to_base(adapter: Adapter) -> bool:
+    """DoRA and its kin, and a LoRA on a parameter, compute with the base weight itself."""
+    config = adapter.config
+    reads_weights = any(map(config.get, ("use_dora", "target_parameters")))
+    return config.get("peft_type") == "LORA" and not reads_weights and not change_to_base(config)
 
 
 def weight_bytes(model: Model, dtype: str, quantize: Quantization | None) -> int:
@@ -132,6 +151,11 @@ def cache_tokens(
     if on_gpu:
         return min(int(0.7 * free) // token_bytes, max_batch * context)
     return min(free // 2 // token_bytes, max(context, max_batch * _TYPICAL_REQUEST_TOKENS))
+
+
+def prefix_cache_tokens(token_bytes: int, on_gpu: bool, budget: int | None) -> int | None:
+    """None if finished requests may keep all of the cache: a GPU's takes its memory at once."""
+    return None if on_gpu or budget else _PREFIX_CACHE_BYTES // max(1, token_bytes)
 
 
 def require_within_positions(max_context: int | None, positions: int | None) -> None:

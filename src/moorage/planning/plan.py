@@ -23,6 +23,8 @@ class Plan:
     # The engine's name once it is chosen, and a clause that says why.
     engine: str = ""
     engine_reason: str = ""
+    # The small model that drafts tokens for this one.
+    draft: "Plan | None" = None
 
     @property
     def adapter_names(self) -> tuple[str, ...]:
@@ -38,6 +40,7 @@ class GgufPlan:
     task: Task
     engine: str = ""
     engine_reason: str = ""
+    draft: "GgufPlan | None" = None
 
     @property
     def adapter_names(self) -> tuple[str, ...]:

@@ -4,12 +4,16 @@ Its KV cache is laid out as the large model's, so one scheduler serves both. It 
 step has room for draft tokens, and first catches up with the tokens that it has missed.
 """
 
+from collections.abc import Mapping
+
 import numpy
 
+from moorage.catalog.problems.loading import invalid_option
 from moorage.engines.continuous_batching.model_runner import ModelRunner
 from moorage.engines.continuous_batching.prompt_lookup import prompt_lookup
 from moorage.engines.continuous_batching.scheduler import Chunk, PrefixCopy, Sequence
 from moorage.engines.text.sampler import Array
+from moorage.engines.text.vocabulary import Vocabulary
 
 # Drafting stops once the small model gives its whole draft less than this probability.
 _LEAST_PROBABILITY = 0.3
@@ -19,10 +23,25 @@ _GOOD_LOOKUP = 3
 _CATCH_UP_TOKENS = 1024
 
 
+def require_same_tokens(draft: Mapping[str, int], target: Mapping[str, int]) -> None:
+    """A few added tokens may differ. With another tokenizer, no draft would ever be accepted."""
+    alike = sum(target.get(token) == id_ for token, id_ in draft.items())
+    if alike < 0.95 * max(len(draft), len(target)):
+        raise invalid_option(
+            "--draft",
+            f"its tokenizer differs from the model's: {alike:,} of {len(target):,} tokens agree.",
+            "Name a small model of the same family.",
+        )
+
+
 class DraftModel:
-    def __init__(self, runner: ModelRunner, context: int, vocabulary_size: int) -> None:
-        """It reads and drafts only the first `vocabulary_size` tokens, which both models have."""
-        self._runner, self._context, self._vocabulary_size = runner, context, vocabulary_size
+    def __init__(
+        self, runner: ModelRunner, context: int, own: Vocabulary, target: Vocabulary
+    ) -> None:
+        require_same_tokens(own.tokenizer.get_vocab(), target.tokenizer.get_vocab())
+        self._runner, self._context = runner, context
+        # It reads and drafts only the tokens for which both models have weights.
+        self._vocabulary_size = min(own.size, target.size)
         # The tokens whose keys and values are in its cache, by the start of their allocation.
         self._cached: dict[int, list[int]] = {}
 

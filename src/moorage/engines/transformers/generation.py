@@ -3,10 +3,9 @@
 import torch
 
 from moorage.artifact.lora import change_to_base
+from moorage.catalog.problems.loading import invalid_option
 from moorage.core.requests import Generate, ModelRequest
-from moorage.core.wording import size
 from moorage.engines.continuous_batching.batcher import ContinuousBatcher
-from moorage.engines.continuous_batching.scheduler import Scheduler
 from moorage.engines.protocol import RequestHandle
 from moorage.engines.text.grammar import GrammarCompiler
 from moorage.engines.text.sampler import request_state
@@ -21,22 +20,10 @@ from moorage.engines.transformers.inputs import (
 )
 from moorage.engines.transformers.load import LoadedModel
 from moorage.engines.transformers.prepack import prepack_for_cpu
-from moorage.engines.transformers.runner.contiguous_cache import ContiguousKVCache
+from moorage.engines.transformers.runner.create import create_batcher
 from moorage.engines.transformers.runner.eligibility import (
     IneligibleError,
-    cache_class,
-    check_eligibility,
-    fastest_forward,
 )
-from moorage.engines.transformers.runner.model_runner import TransformersRunner, model_forward
-from moorage.planning.machine import free_memory
-from moorage.planning.placement import cache_tokens, context_in_cache
-
-_PROBE = "The harbour was calm, and every boat came safely home before the light went."
-# The most prompt tokens in one step, much like vLLM's max_num_batched_tokens.
-_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
-# Up to this many tokens a step is bound by memory bandwidth, so draft tokens are nearly free.
-_CHEAP_STEP_TOKENS = 8
 
 
 class GenerationEngine(TransformersEngine):
@@ -54,15 +41,13 @@ class GenerationEngine(TransformersEngine):
             for adapter in loaded.plan.model.adapters
             if (change := change_to_base(adapter.config))
         )
-        vocabularies = {
-            name: Vocabulary(parts.tokenizer, *configs, loaded.adapters.vocabulary_size(name))
-            for name, parts in loaded.processors.items()
-        }
-        if self._family == "seq2seq":
-            prepack_for_cpu(loaded, fuse=False)
+        vocabularies = {name: loaded.vocabulary(name) for name in loaded.processors}
+        prepack_for_cpu(loaded)
         self._continuous = (
             self._continuous_batcher(vocabularies[None]) if self._family == "decoder" else None
         )
+        if loaded.plan.draft and not self._continuous:
+            raise invalid_option("--draft", f"it needs continuous batching, not {self.batching}.")
         self._inputs = {
             name: self._input_processor(name, each) for name, each in vocabularies.items()
         }
@@ -104,42 +89,8 @@ class GenerationEngine(TransformersEngine):
         return kind(self, vocabulary, self._defaults)
 
     def _continuous_batcher(self, vocabulary: Vocabulary) -> ContinuousBatcher | None:
-        """Prepack a decoder's weights, and allocate the KV cache if the model is eligible."""
-        loaded, options = self.loaded, self.loaded.plan.options
-        probe = [token % vocabulary.size for token in (vocabulary.encode(_PROBE) * 12)[:12]]
         try:
-            samples = check_eligibility(loaded, probe)
+            return create_batcher(self, vocabulary)
         except IneligibleError as reason:
             self.batching = f"batched generate, not continuous batching: this model {reason}"
-            prepack_for_cpu(loaded, fuse=False)
             return None
-        prepack_for_cpu(loaded, fuse=True)
-
-        gpus = {key.device for key, _ in samples if key.is_cuda}
-        free = (
-            len(gpus) * min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
-            if gpus
-            else free_memory()
-        )
-        limits = free, loaded.context, options.max_batch, bool(gpus), options.cache_memory
-        kind = cache_class(samples)
-        if cache_tokens(kind.token_bytes(samples), *limits) < loaded.context:
-            kind = ContiguousKVCache  # The whole context is worth more than speed.
-        token_bytes = kind.token_bytes(samples)
-        capacity = cache_tokens(token_bytes, *limits)
-        self.context = context_in_cache(loaded.context, options.max_context, capacity, token_bytes)
-        self.batching = f"continuous batching, {size(capacity * token_bytes)} of cache"
-        scheduler = Scheduler(
-            capacity,
-            options.max_batch,
-            _PREFILL_TOKENS["cuda" if gpus else "cpu"],
-            # bitsandbytes is fast only for one token at a time.
-            draft_token_budget=0 if options.quantize else _CHEAP_STEP_TOKENS,
-        )
-        forward_fn = (
-            model_forward(loaded.model)
-            if loaded.scripted
-            else fastest_forward(loaded.model, samples, probe)
-        )
-        runner = TransformersRunner(forward_fn, kind(samples, capacity), loaded.adapters)
-        return ContinuousBatcher(self, runner, scheduler)

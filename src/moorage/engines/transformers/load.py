@@ -4,6 +4,7 @@ import logging
 import pickle
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import permutations
@@ -20,6 +21,7 @@ from moorage.catalog.problems.running import GPU_COPY_CORRUPT, OUT_OF_MEMORY
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause, some
 from moorage.engines.text.processors import Processors, load_processors
+from moorage.engines.text.vocabulary import Vocabulary
 from moorage.engines.transformers.adapters import Adapters, label_count, read_weights
 from moorage.engines.transformers.errors import explain_non_finite, is_out_of_memory
 from moorage.planning.placement import (
@@ -27,6 +29,7 @@ from moorage.planning.placement import (
     Hardware,
     choose_dtype,
     choose_gpus,
+    keeps_16_bit_weights,
     require_within_positions,
     saved_dtype,
     weight_bytes,
@@ -36,6 +39,7 @@ from moorage.planning.plan import Plan
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
 # For models with no limit of their own, such as T5 and Mamba.
 _DEFAULT_CONTEXT = 4096
+_HEADS = ("lm_head", "embed_out")
 
 log = logging.getLogger(__name__)
 # On import, which PEFT brings about, it asks for an optional kernel that nothing here needs.
@@ -72,6 +76,11 @@ class LoadedModel:
     def context(self) -> int:
         return self.plan.options.max_context or self.position_limit or _DEFAULT_CONTEXT
 
+    def vocabulary(self, adapter: str | None) -> Vocabulary:
+        configs = self.model.config, self.model.generation_config
+        size = self.adapters.vocabulary_size(adapter)
+        return Vocabulary(self.processors[adapter].tokenizer, *configs, size)
+
     @property
     def placement(self) -> str:
         devices = sorted({str(parameter.device) for parameter in self.model.parameters()})
@@ -105,15 +114,17 @@ def _load(plan: Plan) -> LoadedModel:
         if labels := label_count(adapter_weights.values()):
             config.num_labels = labels
         processors = load_processors(plan, folder, config)
-        model, report = auto_class(plan, config).from_pretrained(
-            folder,
-            config=config,
-            trust_remote_code=plan.options.trust_remote_code,
-            output_loading_info=True,
-            # So that a mismatch is in the report, and can be named.
-            ignore_mismatched_sizes=True,
-            **_placement(plan),
-        )
+        placement = _placement(plan)
+        with _linear_weights_as_stored(plan, placement):
+            model, report = auto_class(plan, config).from_pretrained(
+                folder,
+                config=config,
+                trust_remote_code=plan.options.trust_remote_code,
+                output_loading_info=True,
+                # So that a mismatch is in the report, and can be named.
+                ignore_mismatched_sizes=True,
+                **placement,
+            )
     _require_every_weight(plan, model, report, adapter_weights)
     _require_every_layer_used(plan, model, report)
     if plan.options.quantize == "nf4":
@@ -170,6 +181,29 @@ def _placement(plan: Plan) -> dict[str, Any]:
             bnb_4bit_compute_dtype=arguments["dtype"],
         )
     return arguments
+
+
+def _linear_weights_as_stored(plan: Plan, placement: dict[str, Any]) -> AbstractContextManager[Any]:
+    """Leave 16-bit matrices in their files, for `prepack_for_cpu` to read one at a time.
+
+    Loaded in float32 with the rest, they would all be in memory at twice their size.
+    """
+    is_widened = placement["device_map"] == "cpu" and placement["dtype"] == torch.float32
+    # PEFT would round a layer that an adapter replaces to the dtype of the base's.
+    saved = (
+        name for each in plan.model.adapters for name in each.config.get("modules_to_save") or ()
+    )
+    replaces_layers = any(not re.search("embed|head|norm", name) for name in saved)
+    if not is_widened or replaces_layers or not keeps_16_bit_weights(plan):
+        return nullcontext()
+    stored = getattr(torch, saved_dtype(plan.model))
+
+    def narrow(_parent: Any, name: str, module: Any) -> None:
+        # transformers gives each tensor the dtype of its empty parameter. Adapters replace heads.
+        if type(module) is torch.nn.Linear and module.weight.is_meta and name not in _HEADS:
+            module.weight = torch.nn.Parameter(module.weight.to(stored))
+
+    return torch.nn.modules.module.register_module_module_registration_hook(narrow)
 
 
 def _keep_4bit_layout(model: Any) -> None:

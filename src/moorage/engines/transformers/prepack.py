@@ -6,6 +6,7 @@ private to torch, so each is tried against a plain product before it is used.
 
 import ctypes
 import logging
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from moorage.engines.transformers.load import LoadedModel
+from moorage.planning.placement import only_adds_to_base, saved_dtype
 
 log = logging.getLogger(__name__)
 # Layers that multiply the same input, and so can be one product.
@@ -49,14 +51,37 @@ def onednn(weight: Tensor, bias: Tensor | None) -> Packed:
 
 def fbgemm_half(weight: Tensor, bias: Tensor | None) -> Packed:
     """Stores 16 bits and computes in float32. Decoding waits on memory, which this halves."""
-    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    linear = torch.ops.quantized.linear_dynamic_fp16.default
-    return Packed(
-        lambda x: linear(x, packed),
-        lambda x: nn.functional.silu(linear(x, packed), inplace=True),
-        lambda x, other: linear(x, packed).mul_(other),
-        lambda: torch.ops.quantized.linear_unpack_fp16(packed)[0],
+    scale = _float16_scale(weight) or 1
+    packed = torch.ops.quantized.linear_prepack_fp16(
+        weight if scale == 1 else weight * scale, None if bias is None else bias * scale
     )
+    linear = torch.ops.quantized.linear_dynamic_fp16.default
+
+    def multiply(x: Tensor) -> Tensor:
+        product: Tensor = linear(x, packed)
+        return product if scale == 1 else product.div_(scale)
+
+    return Packed(
+        multiply,
+        lambda x: nn.functional.silu(multiply(x), inplace=True),
+        lambda x, other: multiply(x).mul_(other),
+        lambda: torch.ops.quantized.linear_unpack_fp16(packed)[0] / scale,
+    )
+
+
+def _float16_scale(weight: Tensor) -> float | None:
+    """A power of two by which float16 holds these weights, as it does for a 16-bit checkpoint.
+
+    No weight may move by more than float32 rounds the largest one.
+    """
+    largest = float(torch.stack(weight.aminmax()).abs().max())
+    allowed = largest * torch.finfo(torch.float32).eps
+    # bfloat16 reaches further than float16 at both ends. In parts, which stay in the CPU's cache.
+    for scale in (1, 2.0 ** (14 - math.frexp(largest)[1])):
+        parts = (part * scale for part in torch.split(weight.reshape(-1), 2**17))
+        if all(part.sub_(part.half()).abs_().max() <= allowed * scale for part in parts):
+            return scale
+    return None
 
 
 @cache
@@ -79,14 +104,11 @@ def kernel_works(kernel: Kernel, dtype: torch.dtype) -> bool:
 
 
 def choose_kernel(weight: Tensor) -> Kernel | None:
-    largest = torch.stack(weight.aminmax()).abs().max()
-    if not largest.isfinite():
+    if not torch.stack(weight.aminmax()).isfinite().all():
         return None  # Left where the search for broken weights can see it.
-    if weight.dtype == torch.float32 and kernel_works(fbgemm_half, weight.dtype):
-        # True of 16-bit checkpoints: nothing moves by more than float32 rounds the largest weight.
-        error = max(float((rows - rows.half()).abs_().max()) for rows in torch.split(weight, 4096))
-        if error <= largest * torch.finfo(torch.float32).eps:
-            return fbgemm_half
+    is_widened = weight.dtype == torch.float32 and kernel_works(fbgemm_half, weight.dtype)
+    if is_widened and _float16_scale(weight):
+        return fbgemm_half
     return onednn if kernel_works(onednn, weight.dtype) else None
 
 
@@ -126,41 +148,51 @@ class _SharedProduct:
         part = self._unclaimed.pop(index)
         if not self._unclaimed:
             self._input = None
-        return part
+        return part.contiguous()
 
     def weight(self, index: int) -> Tensor:
         return self.packed.unpack().split_with_sizes(self._widths)[index]
 
 
-def prepack_for_cpu(loaded: LoadedModel, *, fuse: bool) -> None:
-    """`fuse` is for models with standard attention layers, which take strided projections."""
+def prepack_for_cpu(loaded: LoadedModel) -> None:
+    """This also gives the model's dtype to any weight that was left as it is stored."""
     model: Any = loaded.model
-    # DoRA and its kin, and a LoRA on a parameter, compute with the base weight itself.
-    plain_lora = all(
-        adapter.config.get("peft_type") == "LORA"
-        and not any(map(adapter.config.get, ("use_dora", "target_parameters")))
-        for adapter in loaded.plan.model.adapters
-    )
-    if model.device.type != "cpu" or not plain_lora:
+    if model.device.type != "cpu" or not all(map(only_adds_to_base, loaded.plan.model.adapters)):
         return
-    swapped = loaded.adapters.replaced_weights
+    dtype, swapped = model.dtype, loaded.adapters.replaced_weights
+    # In cross-attention, the query has another input than the key and the value.
+    fuse = not model.config.is_encoder_decoder
     for path in [path for path, module in model.named_modules() if type(module) is not nn.Linear]:
         parent = model.get_submodule(path)
-        if ".lora_" in path or ".modules_to_save" in path:
-            continue
-        if not swapped & set(parent.parameters(recurse=False)):
-            _shorten_norm(parent)
-        left = [
-            name
-            for name, child in parent.named_children()
-            if type(child) is nn.Linear and not swapped & set(child.parameters())
-        ]
-        groups: list[Sequence[str]] = [_SIBLINGS] if fuse and _can_fuse(parent, left) else []
-        groups += [(name,) for name in left if not any(name in group for group in groups)]
-        for group in groups:
-            _pack(parent, group)
-        if groups:
+        plain = [name for name, child in parent.named_children() if type(child) is nn.Linear]
+        if ".lora_" not in path and ".modules_to_save" not in path:
+            if not swapped & set(parent.parameters(recurse=False)):
+                _shorten_norm(parent)
+            left = [name for name in plain if not swapped & set(getattr(parent, name).parameters())]
+            groups: list[Sequence[str]] = [_SIBLINGS] if fuse and _can_fuse(parent, left) else []
+            groups += [(name,) for name in left if not any(name in group for group in groups)]
+            for group in groups:
+                _pack(parent, group, dtype)
+        for name in plain:
+            if dtype == torch.float32 and type(layer := getattr(parent, name)) is nn.Linear:
+                layer.float()
+        if plain:
             _return_freed_memory()
+    if dtype == torch.float32 and not swapped and not loaded.scripted:
+        _narrow_embeddings(model.get_input_embeddings(), saved_dtype(loaded.plan.model))
+        _return_freed_memory()
+
+
+def _narrow_embeddings(embeddings: Any, saved: str) -> None:
+    """The table goes back to its 16 bits. As a buffer, it does not decide the model's dtype."""
+    if type(embeddings) is not nn.Embedding or saved not in ("float16", "bfloat16"):
+        return
+    table = embeddings.weight.data.to(getattr(torch, saved))
+    parts = zip(torch.split(table, 1024), torch.split(embeddings.weight, 1024), strict=True)
+    if all(torch.equal(narrow.float(), wide) for narrow, wide in parts):
+        del embeddings.weight
+        embeddings.register_buffer("weight", table)
+        vars(embeddings)["forward"] = lambda ids: nn.functional.embedding(ids, table).float()
 
 
 def _can_fuse(parent: nn.Module, available: list[str]) -> bool:
@@ -170,13 +202,14 @@ def _can_fuse(parent: nn.Module, available: list[str]) -> bool:
     return len({(layer.in_features, layer.bias is None) for layer in layers}) == 1
 
 
-def _pack(parent: nn.Module, names: Sequence[str]) -> None:
+def _pack(parent: nn.Module, names: Sequence[str], dtype: torch.dtype) -> None:
     layers = [getattr(parent, name) for name in names]
 
     def joined(tensors: list[Tensor]) -> Tensor:
         return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
     weight = joined([layer.weight.data for layer in layers])
+    weight = weight.float() if dtype == torch.float32 else weight
     if not (kernel := choose_kernel(weight)):
         return
     bias = None if layers[0].bias is None else joined([layer.bias.data for layer in layers])

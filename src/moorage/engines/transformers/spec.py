@@ -22,6 +22,7 @@ class TransformersSpec(WorkerSpec):
             *("pooled", "parameters"),
         }
     )
+    takes_draft = True
     module = package = "torch"
 
     def missing_extra(self, options: ModelOptions) -> MoorageError | None:

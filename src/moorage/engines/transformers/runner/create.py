@@ -1,0 +1,99 @@
+"""Choose a model's KV cache and forward pass, and size the cache to the machine."""
+
+import torch
+
+from moorage.catalog.problems.loading import invalid_option
+from moorage.core.wording import size
+from moorage.engines.continuous_batching.batcher import ContinuousBatcher
+from moorage.engines.continuous_batching.draft_model import DraftModel
+from moorage.engines.continuous_batching.scheduler import Scheduler
+from moorage.engines.text.vocabulary import Vocabulary
+from moorage.engines.transformers.engine import TransformersEngine
+from moorage.engines.transformers.load import LoadedModel, load_model
+from moorage.engines.transformers.prepack import prepack_for_cpu
+from moorage.engines.transformers.runner.contiguous_cache import ContiguousKVCache
+from moorage.engines.transformers.runner.eligibility import (
+    IneligibleError,
+    cache_class,
+    check_eligibility,
+    fastest_forward,
+)
+from moorage.engines.transformers.runner.model_runner import TransformersRunner, model_forward
+from moorage.planning.machine import free_memory
+from moorage.planning.placement import cache_tokens, context_in_cache, prefix_cache_tokens
+from moorage.planning.plan import Plan
+
+_PROBE = "The harbour was calm, and every boat came safely home before the light went."
+# The most prompt tokens in one step, much like vLLM's max_num_batched_tokens.
+_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
+# Up to this many tokens a step is bound by memory bandwidth, so draft tokens are nearly free.
+_CHEAP_STEP_TOKENS = 6
+
+
+class _RunnerFactory:
+    """Raises `IneligibleError` for a model that continuous batching cannot run."""
+
+    def __init__(self, loaded: LoadedModel, vocabulary: Vocabulary) -> None:
+        self.loaded, self.vocabulary = loaded, vocabulary
+        self._probe = [token % vocabulary.size for token in (vocabulary.encode(_PROBE) * 12)[:12]]
+        self._samples = check_eligibility(loaded, self._probe)
+        self.cache_class = cache_class(self._samples)
+        self.gpus = {key.device for key, _ in self._samples if key.is_cuda}
+
+    @property
+    def token_bytes(self) -> int:
+        return self.cache_class.token_bytes(self._samples)
+
+    def build(self, capacity: int) -> TransformersRunner:
+        model = self.loaded.model
+        forward_fn = (
+            model_forward(model)
+            if self.loaded.scripted
+            else fastest_forward(model, self._samples, self._probe)
+        )
+        cache = self.cache_class(self._samples, capacity)
+        return TransformersRunner(forward_fn, cache, self.loaded.adapters)
+
+
+def create_batcher(engine: TransformersEngine, vocabulary: Vocabulary) -> ContinuousBatcher:
+    """Also sets the engine's `context` and `batching`. Raises `IneligibleError`."""
+    loaded, options = engine.loaded, engine.plan.options
+    target = _RunnerFactory(loaded, vocabulary)
+    draft = _load_draft(engine.plan.draft) if engine.plan.draft else None
+
+    def token_bytes() -> int:
+        return target.token_bytes + (draft.token_bytes if draft else 0)
+
+    gpus = target.gpus
+    free = len(gpus) * min(torch.cuda.mem_get_info(g)[0] for g in gpus) if gpus else free_memory()
+    limits = free, loaded.context, options.max_batch, bool(gpus), options.cache_memory
+    if cache_tokens(token_bytes(), *limits) < loaded.context:
+        target.cache_class = ContiguousKVCache  # The whole context is worth more than speed.
+    capacity = cache_tokens(token_bytes(), *limits)
+    engine.context = context_in_cache(loaded.context, options.max_context, capacity, token_bytes())
+    engine.batching = f"continuous batching, up to {size(capacity * token_bytes())} of cache"
+    scheduler = Scheduler(
+        capacity,
+        options.max_batch,
+        _PREFILL_TOKENS["cuda" if gpus else "cpu"],
+        # On a GPU, bitsandbytes is fast only for one token at a time.
+        draft_token_budget=0 if options.quantize and gpus and not draft else _CHEAP_STEP_TOKENS,
+        prefix_cache_tokens=prefix_cache_tokens(token_bytes(), bool(gpus), options.cache_memory),
+    )
+    proposer = (
+        DraftModel(draft.build(capacity), draft.loaded.context, draft.vocabulary, vocabulary)
+        if draft
+        else None
+    )
+    return ContinuousBatcher(engine, target.build(capacity), scheduler, proposer)
+
+
+def _load_draft(plan: Plan) -> _RunnerFactory:
+    # Tensors that are made in inference mode cannot become a model's parameters.
+    with torch.inference_mode(False), torch.no_grad():
+        loaded = load_model(plan)
+    prepack_for_cpu(loaded)
+    try:
+        return _RunnerFactory(loaded, loaded.vocabulary(None))
+    except IneligibleError as reason:
+        raise invalid_option("--draft", f"{plan.model.name} {reason}.") from reason

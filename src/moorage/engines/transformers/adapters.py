@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from moorage.artifact.lora import change_to_base
+from moorage.artifact.lora import change_to_base, unmergeable_reason
 from moorage.artifact.model import Adapter
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH, PROMPT_ADAPTER, UNSUPPORTED_ADAPTER
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause, some
+from moorage.engines.transformers.multi_lora import MultiLora
 
 StateDict = dict[str, Tensor]
 
@@ -56,6 +58,12 @@ class Adapters:
         # Base weights that an adapter replaces, such as resized embeddings, for each name.
         self._replaced: dict[str | None, dict[torch.nn.Parameter, Tensor]] = {None: {}}
         self._vocabulary_sizes: dict[str | None, int | None] = {None: None}
+        self._plain_loras = [
+            self._keys[adapter.name]
+            for adapter in adapters
+            if not unmergeable_reason(adapter.config, weights[adapter.name])
+        ]
+        self._multi_lora: MultiLora | None = None
         if not adapters:
             return
         self._resize_vocabulary(weights)
@@ -77,6 +85,27 @@ class Adapters:
     def activate(self, name: str | None) -> None:
         if name != self._active:
             self._switch(name)
+
+    def enable_mixed_batches(self) -> None:
+        """Let plain LoRAs share a forward pass. Call it once the base's layers are final."""
+        if self._plain_loras and not self._multi_lora:
+            self.activate(None)
+            self._multi_lora = MultiLora(self._model, self._plain_loras)
+
+    def batch_key(self, name: str | None) -> str:
+        """Adapters with the same key can share a forward pass. The base model's key is empty."""
+        if name is None or (self._multi_lora and self._keys[name] in self._multi_lora.keys):
+            return ""
+        return self._keys[name]
+
+    def applied(self, names: Sequence[str | None]) -> AbstractContextManager[None]:
+        """For one forward pass, whose tokens have these adapters, all with one `batch_key`."""
+        if not self._multi_lora or self.batch_key(names[0]):
+            self.activate(names[0])
+            return nullcontext()
+        if self.batch_key(self._active):
+            self.activate(None)
+        return self._multi_lora.route([name and self._keys[name] for name in names])
 
     def _switch(self, name: str | None) -> None:
         tuner = self._peft.base_model

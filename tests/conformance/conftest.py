@@ -16,9 +16,8 @@ class Engine:
     def __init__(self, name):
         self.name, self.reads_gguf = name, name == "llama.cpp"
         self.flags = vllm.FLAGS if name == "vllm" else ("--engine", name)
-        # Of a prompt of 37 tokens that comes again. OpenVINO does not say what it has reused,
-        # and vLLM reuses blocks of 128.
-        self.reports_cached = 0 if name in ("openvino", "vllm") else 36
+        # Of a prompt of 37 tokens that comes again. vLLM reuses blocks of 128.
+        self.reports_cached = 0 if name == "vllm" else 36
 
     def serve(self, model, **keywords):
         if self.reads_gguf:

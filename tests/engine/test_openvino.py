@@ -1,23 +1,22 @@
-"""The graph against transformers' own model, and each trap of the pipeline."""
+"""The graph against transformers' own model, and the engine around it."""
 
 import json
 import shutil
-from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 import transformers
 
 from moorage.artifact.cache import cache_root
 from moorage.artifact.gguf_header import read_all_keys
-from moorage.core.events import Failed
 from moorage.core.requests import Generate, Grammar, Sampling
 from moorage.engines.openvino.gguf_tokenizer import tokenizer_of
 from moorage.engines.openvino.spec import SPEC
 from moorage.engines.protocol import RequestHandle
 from support import ggufs, real, tiny
 from support.processes import command, server_process
-from support.running import ids_of, loaded_engine, plan_for, refusal
+from support.running import engine_for, ids_of, loaded_engine, plan_for, refusal, together
 
 PROMPTS = [tuple(range(10, 10 + length)) for length in (3, 40, 75)]
 LLAMA3 = {
@@ -115,8 +114,25 @@ def test_int8_stays_close_and_is_a_quarter_of_the_size(tiny_llama):
     assert newest_size() < 0.3 * (tiny_llama / "model.safetensors").stat().st_size
 
 
-def test_a_gguf_file_is_read_directly(tiny_gguf):
-    assert_agrees(started(tiny_gguf), tiny.decoder(), 0.5)
+@pytest.mark.parametrize(
+    ("body", "head", "tolerance"),
+    [("F16", "F32", 2e-3), ("Q8_0", "Q8_0", 0.02), ("Q4_0", "Q4_0", 0.02), ("Q4_0", "Q5_1", 0.1)],
+)
+def test_a_gguf_file_gives_the_scores_of_its_own_weights(
+    tiny_llama, tmp_path, body, head, tolerance
+):
+    def kind(name):
+        return gguf.GGMLQuantizationType[head if "lm_head" in name else body]
+
+    model = tiny.decoder()
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            stored = gguf.quantize(weight.detach().numpy(), kind(name))
+            weight.data = torch.from_numpy(gguf.dequantize(stored, kind(name)))
+    engine = started(ggufs.write_llama(tiny_llama, tmp_path / "model.gguf", kind=kind))
+    # A CPU with bfloat16 or VNNI rounds the activations of a quantised model.
+    is_exact = "float32 arithmetic," in engine.info.summary
+    assert_agrees(engine, model, tolerance if is_exact else 0.5)
 
 
 def test_a_gguf_files_tokenizer_spells_as_the_models_own():
@@ -151,18 +167,13 @@ def test_a_request_may_fill_the_context_and_one_beyond_it_drops_no_other(engine)
     assert [each.prompt_tokens + each.new_tokens for each in finished] == [context] * 3
 
 
-def test_requests_with_one_opening_wait_for_the_first_to_read_it(tiny_llama):
+def test_a_shared_opening_is_computed_once_even_where_it_ends_inside_a_block(tiny_llama):
     engine, opening = started(tiny_llama), tuple(range(10, 210))
     requests = [greedy((*opening, last)) for last in (7, 8, 9)]
-    streams = [submitted(engine, replace(request, stream=True)) for request in requests]
-    engine.step()
-    assert [bool(events) for events in streams] == [True, False, False]
-    engine.step()
-    assert all(streams)
-    while engine.step():
-        pass
-    alone = [answers(started(tiny_llama), [request])[0] for request in requests[1:]]
-    assert [ids_of(events[-1]) for events in streams[1:]] == [*map(ids_of, alone)]
+    finished = answers(engine, requests[:1]) + answers(engine, requests[1:])
+    assert [answer.cached_tokens for answer in finished] == [0, 200, 200]
+    expected = [tiny.greedy(tiny.decoder(), [*r.prompt], 12, eos_token_id=None) for r in requests]
+    assert [*map(ids_of, finished)] == expected
 
 
 def test_weights_beyond_float16_stay_as_they_are(tmp_path):
@@ -175,11 +186,11 @@ def test_weights_beyond_float16_stay_as_they_are(tmp_path):
     assert_agrees(engine, reference)
 
 
-def test_a_seed_gives_the_same_scores_whether_or_not_its_prompt_is_new(engine):
+def test_a_seed_gives_the_same_answer_whether_or_not_its_prompt_is_new(engine):
     sampling = Sampling(temperature=1, seed=5, max_new_tokens=8, ignore_eos=True)
     for length in (7, 32, 45, 65):
         request = Generate(tuple(range(100 + length, 100 + 2 * length)), sampling, logprobs=0)
-        first, second = (answers(engine, [request])[0].tokens for _ in range(2))
+        first, second = (ids_of(answers(engine, [request])[0]) for _ in range(2))
         assert len(first) == 8 and first == second
 
 
@@ -195,10 +206,15 @@ def test_a_least_length_holds_back_the_end(engine):
     assert short.new_tokens == 1 and long.new_tokens > 5
 
 
-@pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty"])
-def test_a_penalty_that_it_would_turn_into_a_reward_is_not_given_to_it(engine, name):
-    (answer,) = answers(engine, [Generate("Hi", Sampling(max_new_tokens=2, **{name: 0.5}))])
-    assert answer.finding.code == "unsupported-parameter" and name in answer.finding.message
+def test_penalties_biases_and_alternatives_equal_the_transformers_engines(engine, tiny_llama):
+    sampling = Sampling(24, presence_penalty=0.5, frequency_penalty=0.3, logit_bias={9: 2.0})
+    request = Generate("Hi", sampling, logprobs=3)
+    with engine_for(tiny_llama) as other:
+        (expected,) = together(other, [request])
+    (answer,) = answers(engine, [request])
+    assert ids_of(answer) == ids_of(expected)
+    alternatives = [[t.id for t in each.tokens[0].alternatives] for each in (answer, expected)]
+    assert len(alternatives[0]) == 3 and alternatives[0] == alternatives[1]
 
 
 def test_a_cache_that_cannot_be_written_is_named(tiny_llama, tmp_path, monkeypatch):
@@ -208,39 +224,23 @@ def test_a_cache_that_cannot_be_written_is_named(tiny_llama, tmp_path, monkeypat
     assert finding.code == "file-unreadable" and "MOORAGE_CACHE" in finding.fix
 
 
-def test_a_step_that_raises_costs_only_the_request_with_the_grammar(engine, caplog):
-    held = Generate("Hi", grammar=Grammar("regex", "[a-z]{40}"), stream=True)
-    whole = answers(engine, [greedy("Hi", 30), held])
-    neighbours = [submitted(engine, request) for request in (greedy("Hi", 30), held)]
-    for _ in range(3):
-        engine.step()
-    # llguidance compiles this class, and the pipeline does not.
-    poison = Generate("Hi", grammar=Grammar("regex", r"(?i)\p{Greek}"))
-    for failure in answers(engine, [poison, poison]):
-        assert failure.finding.code == "unsupported-parameter"
-    assert [events[-1].text for events in neighbours] == [answer.text for answer in whole]
-    assert "".join(event.text for event in neighbours[1][:-1]) == whole[1].text
-    assert caplog.text.count("built anew") == 1
-
-
-def test_a_schema_is_met_or_refused_but_never_half_met(engine):
+def test_every_keyword_of_a_schema_is_met(engine):
     schema = {"type": "integer", "multipleOf": 7, "minimum": 100, "maximum": 999}
     requests = [
         Generate("Hi", Sampling(seed=seed, temperature=5), grammar=Grammar("json", schema))
         for seed in range(12)
     ]
-    for answer in answers(engine, requests):
-        if isinstance(answer, Failed):
-            assert answer.finding.code == "unsupported-parameter"
-        else:
-            assert json.loads(answer.text) % 7 == 0
+    assert {json.loads(answer.text) % 7 for answer in answers(engine, requests)} == {0}
 
 
-def test_a_records_punctuation_is_the_other_engines(engine):
-    fields = {"a": {"const": 1}, 'é"': {"const": "x"}}
-    schema = {"type": "object", "properties": fields, "required": [*fields]}
-    (answer,) = answers(engine, [Generate("Hi", grammar=Grammar("json", schema))])
-    assert answer.text == '{"a": 1, "é\\"": "x"}'
+def test_an_object_gets_only_the_properties_that_it_names_unless_it_needs_more(engine):
+    inner = {"type": "object", "properties": {'é"': {"const": "x"}}, "required": ['é"']}
+    named = {"type": "object", "properties": {"a": inner}, "required": ["a"]}
+    more = inner | {"required": ['é"', "b"]}
+    requests = [Generate("Hi", Sampling(60), grammar=Grammar("json", s)) for s in (named, more)]
+    closed, extended = answers(engine, requests)
+    assert closed.text == '{"a": {"é\\"": "x"}}'
+    assert '"b": ' in extended.text
 
 
 def test_it_is_chosen_unasked_runs_without_torch_and_hands_on_what_it_lacks(tiny_llama, tmp_path):

@@ -48,12 +48,12 @@ def _shape(writer, config):
     writer.add_head_count(config["num_attention_heads"])
 
 
-def write_llama(folder, out, **splitting):
-    """A Llama with a byte-level vocabulary, in Q8_0. Also SmolVLM's language model."""
+def write_llama(folder, out, kind=lambda _name: Q8_0, **splitting):
+    """A Llama with a byte-level vocabulary, or SmolVLM's language model."""
     config = _json(folder, "config.json")
     config = config.get("text_config", config)
     writer = gguf.GGUFWriter(out, "llama", **splitting)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind('').name}"])
     _shape(writer, config)
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
@@ -76,8 +76,8 @@ def write_llama(folder, out, **splitting):
         if target and weight.ndim == 1:
             writer.add_tensor(target, weight)
         elif target:
-            quantised = gguf.quantize(_paired(name, weight, config), Q8_0)
-            writer.add_tensor(target, quantised, raw_dtype=Q8_0)
+            quantised = gguf.quantize(_paired(name, weight, config), kind(name))
+            writer.add_tensor(target, quantised, raw_dtype=kind(name))
     _finish(writer)
     return Path(out)
 

@@ -73,8 +73,8 @@ def test_zero_and_the_parts_of_a_prompt_count_as_used():
     [
         (
             "openvino",
-            Generate("Hi", Sampling(logit_bias={1: 1}), logprobs=2),
-            "logit_bias, top_logprobs",
+            Generate("Hi", generate_options={"num_beams": 2}),
+            "num_beams",
         ),
         (
             "llama.cpp",

@@ -187,7 +187,7 @@ class WorkerEngine(BaseEngine[PlanT]):
     def add_request(self, request: ModelRequest, handle: RequestHandle) -> None:
         """Queue a request, or raise `MoorageError` to refuse it.
 
-        Unless the spec sets `holds_gil`, this is called on another thread than `step`.
+        This is called on another thread than `step`.
         """
 
     @abstractmethod

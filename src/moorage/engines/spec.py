@@ -145,8 +145,6 @@ class EngineSpec(ABC):
 class WorkerSpec(EngineSpec):
     """An engine that runs inside Moorage's worker process."""
 
-    # If a step never releases the GIL, the worker takes requests between steps, on one thread.
-    holds_gil = False
     # Modules that its libraries import where they can, and that it does not need.
     blocked_modules: Collection[str] = ()
 

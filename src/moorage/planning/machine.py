@@ -75,10 +75,14 @@ def free_memory(cgroup: Path = _CGROUP) -> int:
     return min(free, limit[0] - psutil.Process().memory_info().rss) if limit else free
 
 
-def cpu_has_bfloat16() -> bool:
+def cpu_has(instructions: str) -> bool:
     """On x86-64 Linux, and without loading an engine."""
     listing = Path("/proc/cpuinfo")
-    return listing.exists() and "avx512_bf16" in listing.read_text()
+    return listing.exists() and instructions in listing.read_text()
+
+
+def cpu_has_bfloat16() -> bool:
+    return cpu_has("avx512_bf16")
 
 
 def visible_gpus() -> list[str]:

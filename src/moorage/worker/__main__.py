@@ -8,13 +8,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from moorage.core.events import Delta, Event
 from moorage.core.findings import Finding
 from moorage.core.logs import log_to_stderr
 from moorage.core.requests import Request
-from moorage.engines.protocol import EngineInfo, RequestHandle, WorkerEngine, finding_of
+from moorage.engines.protocol import EngineInfo, RequestHandle, finding_of
 from moorage.engines.registry import get_engine
 from moorage.engines.spec import WorkerSpec
 from moorage.planning.plan import GgufPlan, Plan, ScriptPlan
@@ -31,6 +31,8 @@ class Worker:
 
     def run(self) -> None:
         plan = self._connection.recv()
+        # It starts before the model loads, so that even a loading worker ends with its front.
+        threading.Thread(target=self._listen, name="listener", daemon=True).start()
         try:
             if isinstance(plan, ScriptPlan):
                 self._run_script(plan)
@@ -40,7 +42,6 @@ class Worker:
             self._die(error)
 
     def _run_script(self, plan: ScriptPlan) -> None:
-        self._start_listener()
         from moorage.handlers.engine import ScriptEngine
 
         engine = ScriptEngine(plan, self._die)
@@ -51,36 +52,17 @@ class Worker:
         spec = get_engine(plan.engine)
         assert isinstance(spec, WorkerSpec)
         vars(sys)["modules"].update(dict.fromkeys(spec.blocked_modules))
-        if not spec.holds_gil:
-            self._start_listener()
         engine = spec.load(plan)
         engine.warm_up(engine.run_to_completion)
-        if spec.holds_gil:
-            self._run_on_one_thread(engine)
         loop = EngineLoop(engine)
         self._ready(loop.info, loop.admit)
         loop.run()
-
-    def _run_on_one_thread(self, engine: WorkerEngine[Any]) -> NoReturn:
-        """Read requests between steps, since a step holds the GIL and would starve a listener."""
-        self._ready(engine.info, engine.admit)
-        with suppress(EOFError, ConnectionError):
-            while True:
-                if not engine.step():
-                    self._connection.poll(None)
-                while self._connection.poll():
-                    self._handle(self._connection.recv())
-        os._exit(0)
 
     def _ready(self, info: EngineInfo, admit: Callable[[Request, RequestHandle], None]) -> None:
         self._admit = admit
         # A full collection over the libraries' million objects would stall a stream.
         gc.freeze()
         self._send(info)
-
-    def _start_listener(self) -> None:
-        """It starts before the model loads, so that even a loading worker ends with its front."""
-        threading.Thread(target=self._listen, name="listener", daemon=True).start()
 
     def _listen(self) -> None:
         try:

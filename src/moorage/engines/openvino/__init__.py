@@ -1,4 +1,4 @@
-"""OpenVINO GenAI's continuous-batching pipeline, for decoders on a CPU."""
+"""OpenVINO as the model runner of continuous batching, for decoders on a CPU."""
 
 import os
 

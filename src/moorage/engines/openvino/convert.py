@@ -1,4 +1,4 @@
-"""Convert a model into the form that the pipeline loads, and keep the result in the cache."""
+"""Convert a model into OpenVINO's format, and keep the result in the cache."""
 
 import logging
 import os
@@ -6,28 +6,31 @@ import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import openvino
-import transformers
 
 from moorage.artifact.cache import cache_root, cached_folder, require_space
 from moorage.artifact.gguf_header import read_all_keys
 from moorage.catalog.ggml import FILE_TYPES
 from moorage.catalog.problems.files import FILE_UNREADABLE
 from moorage.core.wording import cause
-from moorage.engines.openvino import gguf_tokenizer
+from moorage.engines.openvino.gguf_tensors import GgufTensors, config_of
+from moorage.engines.openvino.gguf_tokenizer import generation_config_of, tokenizer_of
 from moorage.engines.openvino.graph import DecoderGraph
 from moorage.engines.openvino.tensors import Tensors
 from moorage.engines.text.processors import load_without_weights
+from moorage.engines.text.vocabulary import Vocabulary
 from moorage.planning.placement import kv_values_per_token, saved_dtype
 from moorage.planning.plan import GgufPlan, Plan
 
 # Each is as large as its model, and takes seconds to make again.
 _KEPT_CONVERSIONS = 4
-# Room for the graph and the detokenizer.
+_GRAPH = "openvino_model.xml"
+# Room for the graph.
 _BESIDE_WEIGHTS = 50_000_000
 
 log = logging.getLogger(__name__)
@@ -38,10 +41,8 @@ class ConvertedModel:
     # Named as on a transformers model.
     config: Any
     generation_config: Any
-    tokenizer: Any
-    # Holds the detokenizer, from which the pipeline's grammars learn the vocabulary.
-    folder: Path
-    weights: Path
+    vocabulary: Vocabulary
+    path: Path
     weight_type: str
     # How many numbers the cache holds for a token.
     cache_width: int
@@ -56,44 +57,49 @@ def _from_checkpoint(plan: Plan) -> ConvertedModel:
     config, generation, processors = load_without_weights(plan)
     tokenizer = processors[model.default_adapter].tokenizer
 
-    def convert(into: Path) -> None:
-        log.info("Converting %s for OpenVINO, once", model.name)
-        require_space(into, model.weights.stored_bytes + _BESIDE_WEIGHTS, "The converted model")
-        # The graph borrows their memory, so they must outlive the saving.
-        tensors = Tensors(model, int8=int8)
-        graph = DecoderGraph(config, tensors).model()
-        openvino.save_model(graph, into / "openvino_model.xml", compress_to_fp16=False)
-        _write_detokenizer(tokenizer, into)
+    def tensors() -> Tensors:
+        return Tensors(model, int8=int8)
 
     folders = model.folder, *(adapter.folder for adapter in model.adapters)
     files = [*model.weights.files, *(f for each in folders for f in _own_files(each))]
-    converted = _cached("openvino", files, int8, convert)
-    width = kv_values_per_token(config.to_dict())
+    path = _converted(model.name, config, tensors, files, int8, model.weights.stored_bytes)
+    vocabulary = Vocabulary(tokenizer, config, generation, config.vocab_size)
     weight_type = "int8" if int8 else saved_dtype(model)
-    return ConvertedModel(config, generation, tokenizer, converted, converted, weight_type, width)
+    width = kv_values_per_token(config.to_dict())
+    return ConvertedModel(config, generation, vocabulary, path, weight_type, width)
 
 
 def _from_gguf(plan: GgufPlan) -> ConvertedModel:
-    header, path = plan.model.header, plan.model.parts[0]
-    keys = read_all_keys(path)
-    tokenizer = gguf_tokenizer.tokenizer_of(keys)
-    config = transformers.PreTrainedConfig(
-        vocab_size=header.vocabulary_size,
-        max_position_embeddings=header.number("{}.context_length"),
-    )
-
-    def link(into: Path) -> None:
-        _write_detokenizer(tokenizer, into)
-        # The pipeline knows a GGUF file by its suffix, and Ollama's have none.
-        (into / "model.gguf").symlink_to(path.resolve())
-
-    folder = _cached("openvino-gguf", [path], None, link)
-    generation = gguf_tokenizer.generation_config_of(keys)
+    header, file = plan.model.header, plan.model.parts[0]
+    keys, config = read_all_keys(file), config_of(header)
+    tokenizer, generation = tokenizer_of(keys), generation_config_of(keys)
+    tensors = partial(GgufTensors, file, config)
+    path = _converted(plan.model.name, config, tensors, [file], None, header.stored_bytes)
+    vocabulary = Vocabulary(tokenizer, config, generation, config.vocab_size)
     weight_type = FILE_TYPES[header.number("general.file_type")]
     width = kv_values_per_token(header)
-    return ConvertedModel(
-        config, generation, tokenizer, folder, folder / "model.gguf", weight_type, width
-    )
+    return ConvertedModel(config, generation, vocabulary, path, weight_type, width)
+
+
+def _converted(
+    name: str,
+    config: Any,
+    read: Callable[[], Tensors | GgufTensors],
+    files: Iterable[Path],
+    form: object,
+    stored_bytes: int,
+) -> Path:
+    """`files` and `form` identify the result in the cache."""
+
+    def convert(into: Path) -> None:
+        log.info("Converting %s for OpenVINO, once", name)
+        require_space(into, stored_bytes + _BESIDE_WEIGHTS, "The converted model")
+        # The graph borrows their memory, so they must outlive the saving.
+        tensors = read()
+        graph = DecoderGraph(config, tensors).model()
+        openvino.save_model(graph, into / _GRAPH, compress_to_fp16=False)
+
+    return _cached(files, form, convert) / _GRAPH
 
 
 def _own_files(folder: Path) -> list[Path]:
@@ -101,11 +107,11 @@ def _own_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.suffix in suffixes)
 
 
-def _cached(kind: str, files: Iterable[Path], form: object, fill: Callable[[Path], None]) -> Path:
+def _cached(files: Iterable[Path], form: object, fill: Callable[[Path], None]) -> Path:
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     converter = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     try:
-        folder = cached_folder(kind, (stamps, form, converter, version("openvino")), fill)
+        folder = cached_folder("openvino", (stamps, form, converter, version("openvino")), fill)
     except OSError as error:
         raise FILE_UNREADABLE.error(cache_root(), cause=cause(error)) from error
     # A cache that was filled when an image was built may be read-only.
@@ -116,10 +122,3 @@ def _cached(kind: str, files: Iterable[Path], form: object, fill: Callable[[Path
     for stale in sorted(others, key=os.path.getmtime)[:-_KEPT_CONVERSIONS]:
         shutil.rmtree(stale, ignore_errors=True)
     return folder
-
-
-def _write_detokenizer(tokenizer: Any, folder: Path) -> None:
-    from openvino_tokenizers import convert_tokenizer
-
-    _, detokenizer = convert_tokenizer(tokenizer, with_detokenizer=True)
-    openvino.save_model(detokenizer, folder / "openvino_detokenizer.xml")

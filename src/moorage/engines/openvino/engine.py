@@ -1,66 +1,67 @@
-"""The OpenVINO engine. A step holds the GIL, so one thread both takes requests and computes."""
+"""The OpenVINO engine: convert a model, size its KV cache to the machine, and batch requests."""
 
-import itertools
 import logging
-from collections import deque
-from contextlib import suppress
 from dataclasses import replace
 
 from moorage.artifact.model import BASE
-from moorage.catalog.problems.gguf import ENGINE_FAILED, ENGINE_REFUSED_MODEL
+from moorage.catalog.problems.gguf import ENGINE_REFUSED_MODEL
 from moorage.catalog.problems.running import NON_FINITE_LOGITS, OUT_OF_MEMORY
-from moorage.core.findings import MoorageError
+from moorage.core.findings import Finding, MoorageError
 from moorage.core.requests import Chat, Generate, Message, ModelRequest
-from moorage.core.wording import cause
-from moorage.engines.openvino.convert import convert_model
-from moorage.engines.openvino.pipeline import PipelineFactory
-from moorage.engines.openvino.request import PipelineRequest, generation_config, prefill_only_config
+from moorage.core.wording import cause, size
+from moorage.engines.continuous_batching.batcher import ContinuousBatcher
+from moorage.engines.continuous_batching.draft_model import DraftModel
+from moorage.engines.continuous_batching.scheduler import Scheduler
+from moorage.engines.openvino.convert import ConvertedModel, convert_model
+from moorage.engines.openvino.model_runner import OpenVinoRunner
 from moorage.engines.openvino.spec import SPEC
 from moorage.engines.protocol import RequestHandle, WorkerEngine
 from moorage.engines.text.grammar import GrammarCompiler
 from moorage.engines.text.input_processor import InputProcessor
+from moorage.engines.text.sampler import request_state
 from moorage.engines.text.sampling_params import model_defaults
-from moorage.engines.text.vocabulary import Vocabulary
+from moorage.planning.machine import cpu_has, cpu_has_bfloat16, free_memory
+from moorage.planning.placement import (
+    PARAMETER_BYTES,
+    Hardware,
+    cache_tokens,
+    choose_dtype,
+    context_in_cache,
+    prefix_cache_tokens,
+    require_within_positions,
+)
 from moorage.planning.plan import GgufPlan, Plan
 
-_REMEMBERED_GRAMMARS = 256
-# Prompts that begin with this many tokens alike are worth reading once.
-_SHARED_PREFIX = 128
+_PREFILL_TOKENS = 512
+# Up to this many tokens a step is bound by memory bandwidth, so draft tokens are nearly free.
+_CHEAP_STEP_TOKENS = 6
+_QUANTISED = ("int8", "Q4_0", "Q8_0")
 
 log = logging.getLogger(__name__)
 
 
 class OpenVinoEngine(WorkerEngine[Plan | GgufPlan]):
-    non_finite = NON_FINITE_LOGITS.finding(
-        dtype=SPEC.title,
-        hint="Check that the config belongs to the weights, or try --engine transformers.",
-    )
-
     def __init__(self, plan: Plan | GgufPlan) -> None:
         super().__init__(SPEC, plan)
-        self._ids = itertools.count()
-        self._waiting: list[PipelineRequest] = []
-        self._running: list[PipelineRequest] = []
-        # Whether the pipeline can compile a grammar shows only in a step.
-        self._good_grammars: deque[str] = deque(maxlen=_REMEMBERED_GRAMMARS)
-        self._bad_grammars: deque[str] = deque(maxlen=_REMEMBERED_GRAMMARS)
         try:
-            model = convert_model(plan)
-            self._factory = PipelineFactory(plan, model)
-            self._pipeline = self._factory.build()
+            self._model = model = convert_model(plan)
+            self._batcher = self._create_batcher(convert_model(plan.draft) if plan.draft else None)
         except MoorageError:
             raise
         except Exception as error:
             log.debug("Loading failed", exc_info=error)
             raise _load_error(error) from error
-        self.context, configs = self._factory.context, (model.config, model.generation_config)
-        vocabulary = Vocabulary(model.tokenizer, *configs, model.config.vocab_size)
-        self._inputs = InputProcessor(self, vocabulary, model_defaults(*configs, plan.task.name))
-        self._grammars = GrammarCompiler(vocabulary, free_whitespace=True)
-        self._eos_id = min(vocabulary.eos_ids, default=0)
+        defaults = model_defaults(model.config, model.generation_config, plan.task.name)
+        self._inputs = InputProcessor(self, model.vocabulary, defaults)
+        self._grammars = GrammarCompiler(model.vocabulary)
 
     def summary(self) -> str:
-        return self._factory.summary
+        model, dtype = self._model, self._dtype(self._model)
+        return (
+            f"{model.weight_type} weights in OpenVINO, {dtype} arithmetic"
+            f"{' on 8-bit activations' * self._rounds_activations(model)}, context {self.context}, "
+            f"continuous batching, up to {size(self._cache_bytes)} of {dtype} cache"
+        )
 
     def warm_up_request(self) -> ModelRequest:
         request = super().warm_up_request()
@@ -74,97 +75,55 @@ class OpenVinoEngine(WorkerEngine[Plan | GgufPlan]):
         assert isinstance(request, Generate)
         if request.adapter == BASE and self.plan.model.default_adapter:
             raise SPEC.unsupported("a request for the base model, as its adapter is merged")
-        prompt, params, output = self._inputs.process(request, handle)
-        matcher = self._grammars.compile(request.grammar) if request.grammar else None
-        config = generation_config(request, params, self._eos_id)
-        grammar = repr(request.grammar) if request.grammar else None
-        seeded = config.do_sample and request.sampling.seed is not None
-        prefill = prefill_only_config(self._eos_id) if seeded else None
-        self._waiting.append(PipelineRequest(prompt.ids, config, output, matcher, grammar, prefill))
+        self._batcher.add(request_state(request, handle, None, self._inputs, self._grammars))
 
     def step(self) -> bool:
-        self._drop_finished()
-        if not self._waiting and not self._running:
-            return False
-        self._schedule()
-        try:
-            self._pipeline.step()
-        except RuntimeError as error:
-            self._recover(error)
-            return True
-        for state in self._running:
-            state.output.batch_size = max(state.output.batch_size, len(self._running))
-            try:
-                if state.prefill_config:
-                    state.start_if_prefilled(self._pipeline, self._ids)
-                else:
-                    state.read()
-            except Exception as error:
-                state.output.fail(self.explain_error(error))
-            if state.generated and self._is_untested(state) and state.grammar:
-                self._good_grammars.append(state.grammar)
-        self._drop_finished()
-        return True
+        return self._batcher.step()
 
-    def _is_untested(self, state: PipelineRequest) -> bool:
-        """Whether it has a grammar that no step has compiled yet."""
-        return state.grammar is not None and state.grammar not in self._good_grammars
+    def explain_non_finite(self) -> Finding:
+        hint = "Check that the config belongs to the weights, or try another --engine."
+        return NON_FINITE_LOGITS.finding(dtype=SPEC.title, hint=hint)
 
-    def _awaits_shared_prefix(self, state: PipelineRequest) -> bool:
-        """The pipeline reuses only what it had computed when a request was added."""
-        if len(state.prompt) <= _SHARED_PREFIX:
-            return False
-        prefix = state.prompt[:_SHARED_PREFIX]
-        alike = [other for other in self._running if other.prompt[:_SHARED_PREFIX] == prefix]
-        return bool(alike) and not any(other.generated for other in alike)
+    def _create_batcher(self, draft: ConvertedModel | None) -> ContinuousBatcher:
+        model, options = self._model, self.plan.options
+        token_bytes = sum(
+            int(each.cache_width * PARAMETER_BYTES[self._dtype(each)])
+            for each in filter(None, (model, draft))
+        )
+        free = max(0, free_memory() - SPEC.memory_needed(self.plan, cpu_has_bfloat16()))
+        require_within_positions(options.max_context, model.config.max_position_embeddings)
+        wanted, budget = (
+            options.max_context or model.config.max_position_embeddings,
+            options.cache_memory,
+        )
+        capacity = cache_tokens(token_bytes, free, wanted, options.max_batch, False, budget)
+        self.context = context_in_cache(wanted, options.max_context, capacity, token_bytes)
+        self._cache_bytes = capacity * token_bytes
 
-    def _must_wait(self, state: PipelineRequest) -> bool:
-        if len(self._running) >= self.plan.options.max_batch or self._awaits_shared_prefix(state):
-            return True
-        # Only one untested grammar runs at a time, so that a step which raises has one suspect.
-        return self._is_untested(state) and any(map(self._is_untested, self._running))
+        def runner(each: ConvertedModel) -> OpenVinoRunner:
+            return OpenVinoRunner(each, self._dtype(each), self._rounds_activations(each), capacity)
 
-    def _schedule(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for state in waiting:
-            if state.grammar in self._bad_grammars:
-                state.output.fail(SPEC.unsupported("this schema or pattern").finding)
-            elif self._must_wait(state):
-                self._waiting.append(state)
-            else:
-                try:
-                    state.start(self._pipeline, next(self._ids))
-                except RuntimeError as error:
-                    state.output.fail(self.explain_error(error))
-                else:
-                    self._running.append(state)
+        scheduler = Scheduler(
+            capacity,
+            options.max_batch,
+            _PREFILL_TOKENS,
+            draft_token_budget=_CHEAP_STEP_TOKENS,
+            prefix_cache_tokens=prefix_cache_tokens(token_bytes, False, budget),
+        )
+        if not draft:
+            return ContinuousBatcher(self, runner(model), scheduler)
+        context = draft.config.max_position_embeddings
+        proposer = DraftModel(runner(draft), context, draft.vocabulary, model.vocabulary)
+        return ContinuousBatcher(self, runner(model), scheduler, proposer)
 
-    def _drop_finished(self) -> None:
-        for state in self._running:
-            if state.output.finished:
-                state.stop()
-        self._running = [state for state in self._running if not state.output.finished]
-        self._waiting = [state for state in self._waiting if not state.output.finished]
+    def _dtype(self, model: ConvertedModel) -> str:
+        saved = "bfloat16" if model.weight_type in _QUANTISED else model.weight_type
+        return choose_dtype(self.plan.options.dtype, saved, Hardware(cpu_has_bfloat16()))
 
-    def _recover(self, error: RuntimeError) -> None:
-        """After a step has raised, every later one would."""
-        log.warning("OpenVINO failed in a step, and is built anew: %s", cause(error))
-        suspects = [s.grammar for s in self._running if s.grammar and self._is_untested(s)]
-        self._bad_grammars += suspects
-        for state in self._running:
-            with suppress(RuntimeError):
-                state.stop()
-            state.interruptions += not suspects
-            # With no suspect, each gets one more try.
-            if state.interruptions > 1:
-                hint = "Try --engine transformers."
-                state.output.fail(
-                    ENGINE_FAILED.finding(engine="OpenVINO", cause=cause(error), hint=hint)
-                )
-        self._waiting, self._running = self._running + self._waiting, []
-        # The old one goes first: there may be no room for two.
-        self._pipeline = None
-        self._pipeline = self._factory.build()
+    def _rounds_activations(self, model: ConvertedModel) -> bool:
+        """As llama.cpp does for quantised weights; a --dtype that was asked for forbids it."""
+        is_allowed = model.weight_type in _QUANTISED and self.plan.options.dtype == "auto"
+        return is_allowed and self._dtype(model) == "float32" and cpu_has("_vnni")
 
 
 def _load_error(error: Exception) -> MoorageError:

@@ -1,7 +1,7 @@
 """Build a decoder of Llama's kind as an OpenVINO graph, straight from its tensors.
 
-The pipeline finds each layer's cache and attention by their shape in the graph, and replaces them
-with paged attention. So they are written as an exporter leaves them, although they never run.
+OpenVINO finds each layer's cache and attention by their shape in the graph, and replaces them with
+paged attention. So they are written as an exporter leaves them, although they never run.
 """
 
 import math
@@ -12,6 +12,7 @@ import openvino
 from openvino import opset13 as op
 from openvino.op.util import Variable, VariableInfo
 
+from moorage.engines.openvino.gguf_tensors import GgufTensors
 from moorage.engines.openvino.tensors import Array, Tensors
 
 
@@ -45,7 +46,7 @@ def _input(name: str, shape: list[int], kind: Any = numpy.int64) -> Any:
 
 
 class DecoderGraph:
-    def __init__(self, config: Any, tensors: Tensors) -> None:
+    def __init__(self, config: Any, tensors: Tensors | GgufTensors) -> None:
         """`config` is transformers' own, which has applied its defaults and old key names."""
         self._config, self._tensors, self._hidden_size = config, tensors, config.hidden_size
         self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
@@ -53,7 +54,7 @@ class DecoderGraph:
         self._inputs = [
             _input(n, [-1, -1]) for n in ("input_ids", "attention_mask", "position_ids")
         ]
-        self._inputs.append(_input("beam_idx", [-1], numpy.int32))
+        self._inputs += [_input(n, [-1], numpy.int32) for n in ("beam_idx", "logits_indices")]
         self._sinks: list[Any] = []
         inv_freq = rope_frequencies(config.rope_parameters, self._head_size)
         positions = op.unsqueeze(op.convert(self._inputs[2], numpy.float32), _ints(1))
@@ -74,6 +75,9 @@ class DecoderGraph:
             layer = f"model.layers.{index}"
             attended = self._self_attn(self._norm(hidden, f"{layer}.input_layernorm"), layer)
             hidden = op.add(hidden, self._scaled(attended, residual))
+            if index == config.num_hidden_layers - 1:
+                # Only the tokens that need logits go on. With paged attention, each is a row.
+                hidden = op.gather(hidden, self._inputs[4], numpy.int32(0))
             mlp = self._mlp(self._norm(hidden, f"{layer}.post_attention_layernorm"), layer)
             hidden = op.add(hidden, self._scaled(mlp, residual))
         if not config.tie_word_embeddings or tensors.differ("lm_head", "model.embed_tokens"):

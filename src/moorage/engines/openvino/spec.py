@@ -1,22 +1,21 @@
 """OpenVINO runs common decoders, and is the fastest engine on an x86 CPU."""
 
-from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from moorage.artifact.lora import is_plain_lora
 from moorage.artifact.model import GgufModel, Model
 from moorage.catalog.ggml import FILE_TYPES
+from moorage.core.options import ModelOptions
 from moorage.engines.protocol import WorkerEngine
-from moorage.engines.spec import TEXT_FIELDS, WorkerSpec
+from moorage.engines.spec import SAMPLER_FIELDS, TEXT_FIELDS, WorkerSpec
 from moorage.planning.machine import Host
 from moorage.planning.plan import GgufPlan, Plan
 
-# These fields are set as they are, under the same names.
-SAMPLING_FIELDS = ("temperature", "top_p", "min_p")
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite")
 _ROPE_TYPES = ("default", "linear", "llama3")
 _GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")
-# Its reader rounds the K types again, or widens them, and so changes the model or its size.
+# OpenVINO has no form for the K types. Converting them would change the model or its size.
 _GGUF_TYPES = ("F32", "F16", "Q4_0", "Q8_0")
 _GGUF_PRE_TOKENIZERS = ("gpt-2", "smollm", "llama-bpe", "qwen2")
 
@@ -26,16 +25,10 @@ class OpenVinoSpec(WorkerSpec):
     formats = ("checkpoint", "gguf")
     cpu_only = True
     preferred_on = "CPU"
-    # The pipeline has presence and frequency penalties too, but it adds them to a negative
-    # score, which makes a repeat likelier.
-    request_fields = TEXT_FIELDS | {
-        *("do_sample", "top_k", "seed", *SAMPLING_FIELDS, "repetition_penalty"),
-        *("min_new_tokens", "min_length", "ignore_eos", "logprobs", "grammar"),
-        *("source_language", "target_language"),
-    }
+    request_fields = TEXT_FIELDS | SAMPLER_FIELDS | {"source_language", "target_language"}
     falls_back_per_request = True
-    module, package = "openvino_genai", "openvino-genai"
-    holds_gil = True
+    module, package = "openvino", "openvino gguf"
+    takes_draft = True
     # transformers only tokenises here, and would spend seconds and memory on torch.
     blocked_modules = ("torch",)
 
@@ -62,16 +55,15 @@ class OpenVinoSpec(WorkerSpec):
             return "needs room for the weights twice while it loads"
         return None
 
+    def is_installed(self, options: ModelOptions) -> bool:
+        return super().is_installed(options) and find_spec("gguf") is not None
+
     @property
     def install_advice(self) -> str:
         return f"the openvino extra would be faster: pip install {self.package}"
 
     def lock_groups(self, *, quantized: bool = False) -> tuple[str, ...]:
         return ("tokenizing", "openvino")
-
-    def unsupported_fields(self, used: Mapping[str, Any]) -> list[str]:
-        # It gives the chosen token's logprob, but no alternatives.
-        return super().unsupported_fields(used) + ["top_logprobs"] * bool(used.get("logprobs"))
 
     def load(self, plan: Plan | GgufPlan) -> WorkerEngine[Plan | GgufPlan]:
         from moorage.engines.openvino.engine import OpenVinoEngine

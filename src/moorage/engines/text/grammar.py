@@ -15,8 +15,11 @@ JSON_STYLE = {
     "key_separator": ": ",
     "coerce_one_of": True,
 }
-# For checking what another engine has written.
-_FREE_STYLE = {"whitespace_pattern": r"[ \t\r\n]{1,64}", "coerce_one_of": True}
+
+_PLAIN_KEYWORDS = {
+    *("type", "properties", "required", "additionalProperties", "items", "minItems", "maxItems"),
+    *("anyOf", "$defs", "$schema", "title", "description", "default"),
+}
 
 
 class GrammarMatcher:
@@ -46,9 +49,8 @@ class GrammarMatcher:
 class GrammarCompiler:
     """Compiles grammars for one vocabulary, which is indexed when the first one comes."""
 
-    def __init__(self, vocabulary: Vocabulary, *, free_whitespace: bool = False) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._style = _FREE_STYLE if free_whitespace else JSON_STYLE
         self._index: Any = None
 
     def compile(self, grammar: Grammar) -> GrammarMatcher:
@@ -64,10 +66,40 @@ class GrammarCompiler:
             if grammar.kind == "regex":
                 compiled = LLMatcher.grammar_from_regex(grammar.value)
             else:
-                compiled = LLMatcher.grammar_from_json_schema(grammar.value, defaults=self._style)
-        except ValueError as error:
+                compiled = LLMatcher.grammar_from_json_schema(
+                    _closed(grammar.value), defaults=JSON_STYLE
+                )
+        except (ValueError, RecursionError) as error:
             raise INVALID_GRAMMAR.error(cause=shorten(str(error))) from error
         return GrammarMatcher(LLMatcher(self._index, compiled, log_level=0))
+
+
+def _closed(schema: Any) -> Any:
+    """Forbid the properties that an object does not name, since small models invent them."""
+
+    def close(node: Any) -> Any:
+        # Beside any other keyword, such as minProperties or allOf, further ones may be needed.
+        if not isinstance(node, dict) or node.keys() - _PLAIN_KEYWORDS:
+            return node
+        if "anyOf" in node and "properties" in node:
+            return node
+        node = dict(node)
+        for key in node.keys() & {"properties", "$defs"}:
+            if isinstance(node[key], dict):
+                node[key] = {name: close(each) for name, each in node[key].items()}
+        if isinstance(node.get("anyOf"), list):
+            node["anyOf"] = [*map(close, node["anyOf"])]
+        if "items" in node:
+            node["items"] = close(node["items"])
+        named, required = node.get("properties"), node.get("required", [])
+        is_record = isinstance(named, dict) and isinstance(required, list)
+        if is_record and named and set(map(str, required)) <= set(named):
+            node.setdefault("additionalProperties", False)
+        return node
+
+    text = schema if isinstance(schema, str) else json.dumps(schema)
+    # allOf may add properties to a definition that is closed here.
+    return text if '"allOf"' in text else json.dumps(close(json.loads(text)))
 
 
 def validate_grammar(grammar: Grammar, style: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from moorage.artifact.configs import loadable, read_json
 from moorage.catalog.problems.loading import MISSING_TOKENIZER
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause
+from moorage.engines.text.video_processor import optional_video_processor
 from moorage.planning.plan import Plan
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken", "tekken.json")
@@ -103,7 +104,8 @@ def _load(plan: Plan, folder: Path, tokenizer_folder: Path, config: Any) -> Proc
             raise MISSING_TOKENIZER.error(plan.model.folder, part="tokenizer", cause=absent)
         tokenizer = part("tokenizer", transformers.AutoTokenizer, tokenizer_folder, config=config)
     if task.asks_about_image:
-        processor = part("processor", transformers.AutoProcessor, folder)
+        with optional_video_processor():
+            processor = part("processor", transformers.AutoProcessor, folder)
         if not hasattr(processor, "image_processor"):
             processor = ImagesOnly(part("image processor", _auto_image(), folder), tokenizer)
         if tokenizer_folder != folder:

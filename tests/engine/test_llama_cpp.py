@@ -215,3 +215,18 @@ def test_a_step_on_a_cpu_is_short_but_has_room_for_every_slot(tiny_gguf, tmp_pat
     words = LlamaCppEngine(plan_for(tiny_gguf, max_batch=300)).command(tmp_path / "socket")
     step, slots = (int(words[words.index(flag) + 1]) for flag in ("--batch-size", "--parallel"))
     assert slots <= step == 256
+
+
+@pytest.mark.slow
+def test_a_draft_model_reaches_the_server_and_changes_no_answer(tiny_gguf, tmp_path):
+    draft = shutil.copy(tiny_gguf, tmp_path / "small.gguf")
+    body = {"prompt": "Hi", "max_tokens": 16, "temperature": 0, "ignore_eos": True}
+    answers = []
+    for flags in (), ("--draft", draft):
+        with server_process(tiny_gguf, "--engine", "llama.cpp", *flags) as server:
+            mapped = {part.path for part in server.worker().memory_maps()}
+            assert (str(draft) in mapped) == bool(flags)
+            answers.append(server.client.post("/v1/completions", json=body).json()["choices"][0])
+            scored = server.client.post("/v1/completions", json=body | {"logprobs": 1})
+            assert ("logprobs together with --draft" in scored.text) == bool(flags)
+    assert answers[0]["text"] == answers[1]["text"]

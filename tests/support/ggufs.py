@@ -149,13 +149,16 @@ def write_bert(folder, out):
 
 
 @cache
-def of(model):
+def of(model, kind="Q8_0"):
     """One of the real models, converted once."""
 
     def convert(out):
         folder = fetch(model)
-        (write_bert if model == real.EMBEDDER else write_llama)(folder, out / "model.gguf")
+        if model == real.EMBEDDER:
+            write_bert(folder, out / "model.gguf")
+        else:
+            write_llama(folder, out / "model.gguf", lambda _: gguf.GGMLQuantizationType[kind])
         if model == real.VISION:
             write_projector(folder, out / "mmproj-f32.gguf")
 
-    return cached_folder("test-ggufs", model, convert) / "model.gguf"
+    return cached_folder("test-ggufs", (model, kind), convert) / "model.gguf"

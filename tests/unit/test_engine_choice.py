@@ -85,7 +85,7 @@ def test_openvino_gets_only_one_plain_adapter_and_only_when_asked(tiny_llama, tm
 
 def test_an_engine_that_is_not_installed_is_named(tiny_llama, missing):
     missing |= {"openvino", "vllm"}
-    assert refusal(planned, tiny_llama, engine="openvino").fix == "pip install openvino-genai"
+    assert refusal(planned, tiny_llama, engine="openvino").fix == "pip install openvino gguf"
     for has_gpu, advice in (False, "openvino extra"), (True, "pip install vllm"):
         plan = planned(tiny_llama, replace(CPU, has_gpu=has_gpu))
         assert (plan.engine, advice in plan.engine_reason) == ("transformers", True)
@@ -113,7 +113,7 @@ def test_a_package_is_never_given_an_engine_that_it_cannot_install(tiny_llama):
 
 
 def test_the_specs_import_no_engines_library():
-    libraries = {"torch", "transformers", "openvino_genai", "xllamacpp", "PIL", "httpx"}
+    libraries = {"torch", "transformers", "openvino", "xllamacpp", "PIL", "httpx"}
     program = (
         "import sys; from moorage.engines.registry import all_engines; "
         f"print(len(all_engines()), *{libraries} & sys.modules.keys())"

@@ -26,7 +26,16 @@ _SWITCHES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag in ("model", "host", "mmproj", "lora", "pooling", "threads"):
+    for flag in (
+        "model",
+        "host",
+        "mmproj",
+        "lora",
+        "pooling",
+        "threads",
+        "model-draft",
+        "spec-type",
+    ):
         parser.add_argument(f"--{flag}", default="")
     for flag, name in _NUMBERS.items():
         parser.add_argument(f"--{flag}", dest=name, type=int)
@@ -42,6 +51,13 @@ def main() -> None:
     params.lora_adapters = [xllamacpp.CommonAdapterLoraInfo(path, 1.0) for path in adapters]
     if pooling := given.pop("pooling"):
         params.pooling_type = xllamacpp.llama_pooling_type[f"LLAMA_POOLING_TYPE_{pooling.upper()}"]
+    draft = params.speculative.draft
+    draft.mparams.path = given.pop("model_draft")
+    draft.cpuparams.n_threads = draft.cpuparams_batch.n_threads = params.cpuparams.n_threads
+    if kind := given.pop("spec_type").upper().replace("-", "_"):
+        params.speculative.types = [
+            xllamacpp.common_speculative_type[f"COMMON_SPECULATIVE_TYPE_{kind}"]
+        ]
     for name, value in given.items():
         if value is not None:
             setattr(params, name, value)

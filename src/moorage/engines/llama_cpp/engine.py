@@ -40,16 +40,15 @@ _BAN = -1e4
 class LlamaCppEngine(ServerEngine[GgufPlan]):
     context: int
     explain_crash = staticmethod(server.explain_crash)
-    non_finite = NON_FINITE_LOGITS.finding(
-        dtype=SPEC.title,
-        hint="The file is damaged, or was converted wrongly: take it again from its source.",
-    )
 
     def __init__(self, plan: GgufPlan) -> None:
         super().__init__(SPEC, plan)
         self._program = server.find_program(plan.options.llama_server)
         self._sizes = server.size_engine(plan, free_memory())
         self._defaults = gguf_defaults(plan.model.header.keys)
+        if not plan.draft:
+            hint = "The file is damaged, or was converted wrongly: take it again from its source."
+            self.non_finite = NON_FINITE_LOGITS.finding(dtype=SPEC.title, hint=hint)
 
     def summary(self) -> str:
         header, sizes = self.plan.model.header, self._sizes
@@ -88,6 +87,9 @@ class LlamaCppEngine(ServerEngine[GgufPlan]):
             raise self._explain_refusal(error) from error
 
     async def _generate(self, request: Generate, emit: Emit) -> None:
+        if self.plan.draft and request.logprobs is not None:
+            # While it speculates, it reports 0 for every token but the first.
+            raise SPEC.unsupported("logprobs together with --draft")
         prompt = await self._prompts.prepare(request)
         require_max_input(prompt.tokens, self.plan.options.max_input)
         params = SamplingParams.resolve(

@@ -97,7 +97,9 @@ def _missing_library(name: str) -> Finding:
 
 def size_engine(plan: GgufPlan, memory: int) -> LlamaCppSizes:
     options, header = plan.options, plan.model.header
-    token_bytes, weights = kv_bytes_per_token(header, "float16"), gguf_weight_bytes(plan.model)
+    models = [each.model for each in (plan, plan.draft) if each]
+    token_bytes = sum(kv_bytes_per_token(model.header, "float16") for model in models)
+    weights = sum(map(gguf_weight_bytes, models))
     usual = _USUAL_CONTEXT if plan.task.generates else _EMBEDDING_CONTEXT
     wanted = options.max_context or min(header.number("{}.context_length") or usual, usual)
     free = max(0, memory - weights - LLAMA_CPP_OVERHEAD)
@@ -145,6 +147,9 @@ def server_arguments(plan: GgufPlan, sizes: LlamaCppSizes, socket: Path) -> list
         for link, path in zip(links, model.adapters.values(), strict=True):
             link.symlink_to(path)
         flags |= {"lora": ",".join(map(str, links)), "lora-init-without-apply": True}
+    if plan.draft:
+        flags["model-draft"] = _utf8_path(plan.draft.model.parts, socket.parent / "draft")
+        flags["spec-type"] = "draft-simple"
     if not plan.task.generates:
         flags |= {"embedding": True, "batch-size": sizes.context, "ubatch-size": sizes.context}
         if not model.header.number("{}.pooling_type"):

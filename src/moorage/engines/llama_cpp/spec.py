@@ -24,6 +24,7 @@ class LlamaCppSpec(ServerSpec):
         *("logit_bias", "suppress_tokens", "min_new_tokens", "min_length", "ignore_eos"),
         *("logprobs", "grammar", "pooled"),
     }
+    takes_draft = True
     module: str = "xllamacpp"
     # The wheel's fields follow llama.cpp's C++, and change with it.
     package = "xllamacpp==2026.10.11549"

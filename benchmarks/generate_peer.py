@@ -8,13 +8,13 @@ import sys
 
 import torch
 import transformers
-from workload import MODEL, NEW_TOKENS
+from workload import NEW_TOKENS
 
 
 def main() -> None:
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+    model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
     print("ready", flush=True)
     for line in sys.stdin:
         tokens = 0

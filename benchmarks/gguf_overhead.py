@@ -26,8 +26,8 @@ TARGET = 0.95
 def bare_server(command: list[str]) -> Iterator[tuple[httpx.Client, int]]:
     with tempfile.TemporaryDirectory() as folder:
         socket = command[command.index("--host") + 1] = f"{folder}/bare.sock"
-        with over_socket(command, socket) as started:
-            yield started
+        with over_socket(command, socket) as (client, pid, _):
+            yield client, pid
 
 
 def main() -> None:

@@ -33,6 +33,32 @@ print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN
 """
 
 
+class PeakMemory:
+    """Watches a process and its children for their most anonymous memory at one time. Linux only.
+
+    That leaves out mapped files, whose pages the kernel takes back when it needs them.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self.anonymous = 0
+        threading.Thread(target=self._watch, args=[pid], daemon=True).start()
+
+    def _watch(self, pid: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            while processes := family(pid):
+                for _ in range(5):
+                    now = sum(_status_bytes(each.pid, "RssAnon", "RssShmem") for each in processes)
+                    self.anonymous = max(self.anonymous, now)
+                    time.sleep(0.2)
+
+
+def _status_bytes(pid: int, *keys: str) -> int:
+    with suppress(OSError):
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+        return sum(int(line.split()[1]) for line in lines if line.startswith(keys)) * 1024
+    return 0
+
+
 class Served:
     """`moorage serve ARGUMENTS`, until the block ends."""
 
@@ -42,6 +68,7 @@ class Served:
         self._process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         assert self._process.stderr
         self.pid = self._process.pid
+        self.memory = PeakMemory(self.pid)
         self.log: list[str] = []
         for line in self._process.stderr:
             self.log.append(line.strip())
@@ -66,31 +93,23 @@ class Served:
         self._process.wait()
 
 
-def peak_memory(pid: int) -> int:
-    """The sum of each process's own highest resident size, loading included. Linux only."""
-    total = 0
-    for process in family(pid):
-        status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-        total += sum(int(line.split()[1]) for line in status if "VmHWM" in line) * 1024
-    return total
-
-
 @contextmanager
 def over_socket(
     command: list[str], socket: str, environment: dict[str, str] | None = None
-) -> Iterator[tuple[httpx.Client, int]]:
-    """A peer's own server and its process id, once it is healthy."""
+) -> Iterator[tuple[httpx.Client, int, PeakMemory]]:
+    """A peer's own server, its process id and its memory, once it is healthy."""
     quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
     process = subprocess.Popen(command, env=environment, start_new_session=True, **quiet)
+    memory = PeakMemory(process.pid)
     transport = httpx.HTTPTransport(uds=socket, limits=httpx.Limits(max_keepalive_connections=0))
     try:
-        with httpx.Client(transport=transport, base_url="http://localhost", timeout=300) as client:
+        with httpx.Client(transport=transport, base_url="http://localhost", timeout=None) as client:
             while process.poll() is None:
                 with suppress(httpx.HTTPError):
                     client.get("/health").raise_for_status()
                     break
                 time.sleep(0.1)
-            yield client, process.pid
+            yield client, process.pid, memory
     finally:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()

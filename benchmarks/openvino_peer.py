@@ -10,17 +10,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from workload import MODEL, NEW_TOKENS
+from workload import NEW_TOKENS
 
 BUILD = Path(__file__).parents[1] / "build"
-EXPORTED = BUILD / "openvino-export"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 
-def export() -> None:
+def exported(model: str) -> Path:
     """The exporter pins an older transformers, so its environment lies over this one."""
-    if (EXPORTED / "openvino_detokenizer.xml").exists():
-        return
+    folder = BUILD / "openvino-export" / model
+    if (folder / "openvino_detokenizer.xml").exists():
+        return folder
     home = BUILD / "optimum"
     subprocess.run([sys.executable, "-m", "venv", home], check=True)
     next(home.glob("lib/*/site-packages")).joinpath("outer.pth").write_text(
@@ -31,7 +31,8 @@ def export() -> None:
     # Without its dependencies, one of which is torchvision.
     subprocess.run([*install, "--no-deps", "optimum-intel==2.2.0", "optimum~=2.3.0"], check=True)
     words = "export openvino --task text-generation-with-past --weight-format fp16 --model"
-    subprocess.run([home / "bin/optimum-cli", *words.split(), MODEL, EXPORTED], check=True)
+    subprocess.run([home / "bin/optimum-cli", *words.split(), model, folder], check=True)
+    return folder
 
 
 def main() -> None:
@@ -40,7 +41,7 @@ def main() -> None:
     schedule, config = openvino_genai.SchedulerConfig(), openvino_genai.GenerationConfig()
     schedule.cache_size, schedule.enable_prefix_caching = 1, True
     config.max_new_tokens, config.ignore_eos, config.apply_chat_template = NEW_TOKENS, True, False
-    pipeline = openvino_genai.ContinuousBatchingPipeline(EXPORTED, schedule, "CPU")
+    pipeline = openvino_genai.ContinuousBatchingPipeline(sys.argv[1], schedule, "CPU")
     tokenizer = pipeline.get_tokenizer()
     print("ready", flush=True)
     for line in sys.stdin:

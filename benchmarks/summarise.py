@@ -1,141 +1,175 @@
-"""Moorage's engines over HTTP, beside their peers. Prints a table, and draws the docs' chart.
+"""Moorage's engines over HTTP, beside their peers and the limit of the hardware.
 
-Usage: PYTHONPATH=tests python benchmarks/summarise.py [--rounds N] [--without WORD ...]
+Usage: PYTHONPATH=tests python benchmarks/summarise.py [--large] [--rounds N] [--only WORD ...]
 
-In every round all get the same documents, and take turns of a quarter of a second (turns.py).
+In every round all get the same work, and take turns of a quarter of a second (turns.py). Those
+that do not fit in memory together run in heats, each beside Moorage with no flags.
 """
 
 import argparse
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import limit
 import peers
-from harness import peak_memory, verdict
+from harness import verdict
 from turns import speeds_in_turns
-from workload import MODEL, Conversation, conversations, with_long_instruction
+from workload import (
+    LARGE_MODEL,
+    MODEL,
+    Conversation,
+    conversations,
+    free_writing,
+    with_long_instruction,
+)
 
-from support import ggufs
+from moorage.planning.machine import free_memory
 
-BASELINE, DEFAULT, OWN = "generate, one at a time", "Moorage, no flags", "Moorage, transformers"
-OPENVINO, VLLM = "OpenVINO GenAI, bare", "vLLM, bare"
-# Who, beside whom, at how many clients, and the least ratio.
-TARGETS = [
-    (DEFAULT, BASELINE, 16, 15),
-    (DEFAULT, BASELINE, 1, 3.5),
-    (DEFAULT, OPENVINO, 16, 0.95),
-    (DEFAULT, OPENVINO, 1, 0.95),
-    (DEFAULT, VLLM, 16, 1),
-    (DEFAULT, VLLM, 1, 1),
-    (OWN, BASELINE, 16, 10),
-]
-Figures = dict[tuple[str, object], list[float]]
+DEFAULT, GGUF, GENERATE = "Moorage, no flags", "Q8_0, no flags", "`generate`, one at a time"
+ENGINES = ("`--engine transformers`", "`--engine openvino`")
+GGUF_ENGINE = "Q8_0, `--engine llama.cpp`"
+BARE = (GENERATE, "OpenVINO GenAI alone", "llama.cpp alone, F16", "vLLM alone")
+FREE, ONE, MANY = "Free writing", "Summarise, 1 client", "Summarise, many clients"
+SHARED = "Shared prompt, many clients"
 
 
-def start(stack: ExitStack, without: list[str]) -> dict[str, peers.Peer]:
-    starts = {
-        BASELINE: peers.generate(),
-        DEFAULT: peers.moorage(MODEL),
-        OPENVINO: peers.bare_openvino(),
-        VLLM: peers.bare_vllm(),
-        OWN: peers.moorage(MODEL, "--engine", "transformers"),
-        "Moorage, int8": peers.moorage(MODEL, "--quantize", "int8"),
-        "Moorage, a Q8_0 file": peers.moorage(str(ggufs.of(MODEL))),
+@dataclass
+class Entrant:
+    start: Callable[[], AbstractContextManager[peers.Peer]]
+    # Roughly the gigabytes that it takes with the large model, on a CPU without bfloat16.
+    gigabytes: float
+    # By workload: tokens per second, and their ratios to Moorage with no flags in the same round.
+    speeds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    ratios: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    facts: str = ""
+
+
+def entrants_for(model: str, clients: int) -> dict[str, Entrant]:
+    ours, gguf = partial(peers.moorage, model), partial(peers.moorage_gguf, model)
+    draft = {"`--draft`": Entrant(partial(ours, "--draft", MODEL), 6)} if model != MODEL else {}
+    return {
+        DEFAULT: Entrant(ours, 6),
+        **draft,
+        ENGINES[0]: Entrant(partial(ours, "--engine", "transformers"), 6),
+        ENGINES[1]: Entrant(partial(ours, "--engine", "openvino"), 9),
+        "`--quantize int8`": Entrant(partial(ours, "--quantize", "int8"), 4),
+        GGUF: Entrant(gguf, 4),
+        GGUF_ENGINE: Entrant(partial(gguf, "--engine", "llama.cpp"), 5.5),
+        BARE[0]: Entrant(partial(peers.generate, model), 7.5),
+        BARE[1]: Entrant(partial(peers.bare_openvino, model), 8.5),
+        BARE[2]: Entrant(partial(peers.bare_llama_cpp, model, clients), 7),
+        BARE[3]: Entrant(partial(peers.bare_vllm, model), 11),
     }
-    kept = (name for name in starts if not any(word in name for word in without))
-    return {name: stack.enter_context(starts[name]) for name in kept}
 
 
-def measure(field: dict[str, peers.Peer], rounds: int) -> Figures:
-    figures: Figures = defaultdict(list)
-
-    def race(load: object, work: list[Conversation], clients: int) -> None:
-        # The baseline takes one request at a time, so a part of the work shows its speed.
-        part = sorted(work, key=lambda chat: len(chat[1]["content"]))[2::4]
-        shares = dict.fromkeys(field, work) | ({BASELINE: part} if clients > 1 else {})
-        entrants = {n: (p.pid, partial(p.write, shares[n], clients)) for n, p in field.items()}
-        for name, speed in speeds_in_turns(entrants).items():
-            figures[name, load].append(speed)
-
-    for name, peer in field.items():
-        peer.write(with_long_instruction(conversations(1, -1)), 1)
-        peer.write(conversations(1 if name == BASELINE else 16, -2), 16)
-    # Every seed is new, so the caches hold only the shared instruction.
-    for seed in range(0, 100 * rounds, 100):
-        race(1, conversations(4, seed + 1), 1)
-        race(16, conversations(16, seed + 16), 16)
-    for seed in range(0, 100 * max(1, rounds // 2), 100):
-        race("shared", with_long_instruction(conversations(16, seed + 50)), 16)
-        for name, peer in field.items():
-            for clients in (1, 16) if peer.first_token else ():
-                work = conversations(max(4, clients), seed + 60 + clients)
-                figures[name, f"first {clients}"].append(peer.first_token(work, clients))
-    return figures
+def heats(entrants: dict[str, Entrant], gigabytes: float) -> list[list[str]]:
+    found: list[list[str]] = []
+    for name in sorted(entrants.keys() - {DEFAULT}, key=lambda n: (-entrants[n].gigabytes, n)):
+        room = gigabytes - entrants[DEFAULT].gigabytes - entrants[name].gigabytes
+        fitting = (heat for heat in found if sum(entrants[n].gigabytes for n in heat) <= room)
+        if heat := next(fitting, None):
+            heat.append(name)
+        else:
+            found.append([name])
+    return found or [[]]
 
 
-def ratios(figures: Figures, one: str, other: str, load: object) -> list[float]:
-    return [a / b for a, b in zip(figures[one, load], figures[other, load], strict=True)]
+def workloads(clients: int, seed: int) -> dict[str, tuple[list[Conversation], int]]:
+    """Every seed gives new prompts, so the caches hold only the instruction."""
+    # With the large model, the long instruction would take minutes for each engine.
+    shared = with_long_instruction(conversations(clients, 100 * seed + 3))
+    return {
+        FREE: (free_writing(2, 2 * seed), 1),
+        ONE: (conversations(4, 100 * seed + 1), 1),
+        MANY: (conversations(clients, 100 * seed + 2), clients),
+    } | ({SHARED: (shared, clients)} if clients > 8 and seed == 0 else {})
 
 
-def report(field: dict[str, peers.Peer], figures: Figures) -> None:
-    print(
-        "| | 1 client | 16 clients | 16, shared prompt | First token, 1 and 16 | Start | Memory |"
-    )
-    print("|---" * 7 + "|")
-    for name, peer in field.items():
-        cells = [
-            f"{median(figures[name, load]):.0f} "
-            f"({median(ratios(figures, name, BASELINE, load)):.1f}x)"
-            for load in (1, 16, "shared")
-        ]
-        waits = (
-            f"{median(figures[name, f'first {n}']):.2f} s" for n in (1, 16) if peer.first_token
+def race(
+    entrants: dict[str, Entrant], field: dict[str, peers.Peer], clients: int, seed: int
+) -> None:
+    for load, (work, count) in workloads(clients, seed).items():
+        calls = {name: (p.pid, partial(p.write, work, count)) for name, p in field.items()}
+        if count > 1:
+            calls.pop(GENERATE, None)
+        speeds = speeds_in_turns(calls)
+        for name, speed in speeds.items():
+            entrants[name].speeds[load].append(speed)
+            entrants[name].ratios[load].append(speed / speeds[DEFAULT])
+        print(load, {name: round(speed, 2) for name, speed in speeds.items()}, flush=True)
+
+
+def measure(entrants: dict[str, Entrant], clients: int, rounds: int, gigabytes: float) -> None:
+    for heat in heats(entrants, gigabytes):
+        with ExitStack() as stack:
+            field = {n: stack.enter_context(entrants[n].start()) for n in (DEFAULT, *heat)}
+            for peer in field.values():
+                peer.write([[{"role": "user", "content": "Hello"}]], 1)
+            for seed in range(rounds):
+                race(entrants, field, clients, seed)
+            for name, peer in field.items():
+                memory = peer.memory.anonymous / 1e9
+                wait = (
+                    f"{peer.first_token(conversations(1, -1), 1):.2f} s" if peer.first_token else ""
+                )
+                entrants[name].facts = f"{wait} | {peer.start_seconds:.0f} s | {memory:.1f} GB"
+
+
+def report(model: str, entrants: dict[str, Entrant], clients: int) -> None:
+    loads = workloads(clients, 0)
+    titles = " | ".join(loads).replace("many", str(clients))
+    print(f"\n| | {titles} | First token | Start-up | Memory |")
+    print("|---" * (len(loads) + 4) + "|")
+    for name, each in entrants.items():
+        cells = (
+            f"{median(each.speeds[load]):.1f} ({median(each.ratios[load]):.2f})"
+            if each.speeds[load]
+            else ""
+            for load in loads
         )
-        memory = f"{peak_memory(peer.pid) / 1e9:.2f} GB"
-        cells += [", ".join(waits), f"{peer.start_seconds:.0f} s", memory]
-        print(f"| {name} | {' | '.join(cells)} |")
-    for one, other, clients, target in (t for t in TARGETS if {*t[:2]} <= field.keys()):
-        found = ratios(figures, one, other, clients)
-        print(
-            f"{one} beside {other}, {clients} at once: {median(found):.2f} ({min(found):.2f} to "
-            f"{max(found):.2f}); target {target} {verdict(median(found) >= target)}"
-        )
-    operations, bandwidth = limit.measure()
-    print(f"{operations / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s")
-    for clients in (1, 16):
-        most = limit.tokens_per_second(clients, operations, bandwidth)
-        share = median(figures[DEFAULT, clients]) / most
-        print(f"limit at {clients}: {most:.0f} tokens/s, of which {share:.0%} is reached")
+        print(f"| {name} | {' | '.join(cells)} | {each.facts} |")
+    machine = limit.measure()
+    limits = [limit.tokens_per_second(model, *loads[load], *machine) for load in (FREE, ONE, MANY)]
+    print(f"| The limit without draft tokens | {' | '.join(f'{x:.1f}' for x in limits)} |")
+    print(f"\n{machine[0] / 1e9:.0f} GFLOP/s, {machine[1] / 1e9:.0f} GB/s")
 
+    def judge(ours: str, others: tuple[str, ...], load: str, target: float) -> None:
+        ratios = {n: median(e.ratios[load]) for n, e in entrants.items() if e.ratios[load]}
+        if ours in ratios and (rivals := ratios.keys() & others):
+            best = max(rivals, key=ratios.get)
+            ratio = ratios[ours] / ratios[best]
+            print(f"{load}: {ours} beside {best}: {ratio:.2f}; target {target}", end=" ")
+            print(verdict(ratio >= target))
 
-def draw(names: list[str], figures: Figures) -> None:
-    from matplotlib import pyplot
-
-    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "moorage"}
-    figure, panels = pyplot.subplots(1, 2, sharey=True, figsize=(9, 3), layout="constrained")
-    colours = ["#1f6f9f" if name.startswith("Moorage") else "#999999" for name in names]
-    for panel, clients, title in zip(panels, (1, 16), ("1 client", "16 clients"), strict=True):
-        bars = panel.barh(names, [median(figures[name, clients]) for name in names], color=colours)
-        panel.bar_label(bars, fmt="%.0f", padding=3)
-        panel.set(title=title, xlabel="Output tokens per second")
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].invert_yaxis()
-    figure.savefig(Path(__file__).parents[1] / "docs/reference/speed.svg", metadata={"Date": None})
+    for load in (ONE, MANY):
+        judge(DEFAULT, ENGINES, load, 0.95)
+        judge(GGUF, (GGUF_ENGINE,), load, 0.95)
+    judge(DEFAULT, BARE, ONE, 1.25)
+    share = median(entrants[DEFAULT].speeds[FREE]) / limits[0]
+    aim = f"; target 75% {verdict(share >= 0.75)}" if model == LARGE_MODEL else ""
+    print(f"{FREE}: {share:.0%} of the limit{aim}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--large", action="store_true", help="the 1.7B model, not the 135M")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--without", nargs="+", default=[], help="words in the names of peers")
+    parser.add_argument("--only", nargs="+", default=[""], help="words in the names of entrants")
     arguments = parser.parse_args()
-    with ExitStack() as stack:
-        field = start(stack, arguments.without)
-        figures = measure(field, arguments.rounds)
-        report(field, figures)
-    draw(list(field), figures)
+    model, clients = (LARGE_MODEL, 8) if arguments.large else (MODEL, 16)
+    entrants = {
+        name: entrant
+        for name, entrant in entrants_for(model, clients).items()
+        if name == DEFAULT or any(word in name for word in arguments.only)
+    }
+    # The small model takes about a quarter as much.
+    gigabytes = 0.95 * free_memory() / 1e9 * (1 if arguments.large else 4)
+    measure(entrants, clients, arguments.rounds, gigabytes)
+    report(model, entrants, clients)
 
 
 if __name__ == "__main__":

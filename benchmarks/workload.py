@@ -4,8 +4,18 @@ import random
 from pydoc_data.topics import topics
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 NEW_TOKENS = 64
 INSTRUCTION = "You summarise documents in one sentence."
+_QUESTIONS = (
+    "Write a short story about a lighthouse keeper.",
+    "Explain how vaccines work.",
+    "What should I see in Lisbon, and why?",
+    "Write a letter that asks a neighbour to cut back a tree.",
+    "How do tides come about?",
+    "Give me advice for my first week in a new job.",
+    "Describe how bread is baked.",
+)
 
 Conversation = list[dict[str, str]]
 
@@ -24,6 +34,12 @@ def conversations(count: int, seed: int) -> list[Conversation]:
             [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": document}]
         )
     return result
+
+
+def free_writing(count: int, seed: int) -> list[Conversation]:
+    """Short questions, whose answers have nothing to copy from them."""
+    asked = (_QUESTIONS[(seed + index) % len(_QUESTIONS)] for index in range(count))
+    return [[{"role": "user", "content": question}] for question in asked]
 
 
 def with_long_instruction(work: list[Conversation]) -> list[Conversation]:

@@ -1,6 +1,7 @@
 """Write the reference pages that are generated from the source. `make docs` runs this."""
 
 import inspect
+import runpy
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,8 +10,10 @@ import typer
 from moorage.checks.registry import by_code
 from moorage.cli.main import app
 from moorage.core.findings import Category
+from moorage.engines.openvino.spec import MODEL_TYPES
 
-REFERENCE = Path(__file__).parents[1] / "docs/reference"
+ROOT = Path(__file__).parents[1]
+REFERENCE = ROOT / "docs/reference"
 
 _COMMANDS_INTRODUCTION = """\
 # Commands
@@ -45,6 +48,30 @@ moorage explain --code missing-shard
 
 `make docs` generates this page from the source."""
 
+_FAMILIES_INTRODUCTION = """\
+# Model families
+
+This page shows how each family of models is batched. To see the same for your own model, start it
+and read the line about the engine, which is also in `/v1/models`.
+
+```sh
+moorage serve HuggingFaceTB/SmolLM2-135M-Instruct --engine transformers
+```
+
+With [continuous batching](../development/continuous-batching.md), a request joins the running ones
+at the next token. With batched `generate`, it waits for the whole batch before it.
+
+The transformers engine does not choose by a model's name. At start-up it compares continuous
+batching with the model's own forward pass, and says why if it falls back. So a family that is not
+listed here may well be batched continuously too.
+
+The last column shows the model types that OpenVINO takes. It also looks at the config and the
+options, as [Engines](engines.md) explains.
+
+A test generates a tiny model of each family, checks its path in the transformers engine, and
+compares its greedy answers in float32 with those of transformers. `make docs` generates this page
+from that test's list, `tests/support/families.py`."""
+
 # The page in docs/guides that explains each command.
 _GUIDES = {
     **dict.fromkeys(("run", "serve"), "serve"),
@@ -56,7 +83,39 @@ _MODEL_PANEL = "Model"
 
 
 def generated_pages() -> dict[Path, str]:
-    return {REFERENCE / "commands.md": commands_page(), REFERENCE / "problems.md": problems_page()}
+    return {
+        REFERENCE / "commands.md": commands_page(),
+        REFERENCE / "families.md": families_page(),
+        REFERENCE / "problems.md": problems_page(),
+    }
+
+
+def families_page() -> str:
+    listed = runpy.run_path(str(ROOT / "tests/support/families.py"))
+    parts = [
+        _FAMILIES_INTRODUCTION,
+        "## Text models",
+        _families_table(listed["TEXT"]),
+        "## Vision-language models",
+        "The path is the same for requests with pictures and without.",
+        _families_table(listed["VISION"]),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _families_table(families: list[Any]) -> str:
+    rows = [
+        "| Family | `model_type` | Features | transformers | OpenVINO |",
+        "|---|---|---|---|---|",
+    ]
+    for family in families:
+        path = "Continuous batching"
+        if family.fallback:
+            path = f"Batched `generate`, because it {family.fallback}"
+        openvino = "Yes" if family.model_type in MODEL_TYPES else "No"
+        cells = family.name, f"`{family.model_type}`", family.features, path, openvino
+        rows.append("| " + " | ".join(cells) + " |")
+    return "\n".join(rows)
 
 
 def problems_page() -> str:

@@ -1,4 +1,4 @@
-"""Both caches give plain causal attention, whatever shares a step and whatever lay in memory."""
+"""Both caches give the attention that a layer asks for, whatever shares a step or lay in memory."""
 
 import random
 
@@ -9,13 +9,18 @@ from hypothesis import strategies as st
 
 from moorage.engines.continuous_batching.prompt_lookup import prompt_lookup
 from moorage.engines.continuous_batching.scheduler import Scheduler, Sequence
+from moorage.engines.text.input_processor import Placeholder
+from moorage.engines.transformers.runner import tiled_attention
+from moorage.engines.transformers.runner.attention import LayerSpec
 from moorage.engines.transformers.runner.blocked_cache import (
     BLOCK_SIZE,
     BlockedKVCache,
 )
 from moorage.engines.transformers.runner.contiguous_cache import ContiguousKVCache
+from moorage.engines.transformers.runner.masks import LayerMask
 
 KEY_SIZE, VALUE_SIZE, VOCABULARY, LONGEST = 16, 8, 3, 260
+PICTURES = (Placeholder(3, 6, "small"), Placeholder(30, 80, "large"))
 
 
 class Projections:
@@ -32,10 +37,24 @@ class Projections:
     def of(self, tokens, positions):
         return [part[tokens, positions].transpose(0, 1)[None] for part in self._parts]
 
-    def attended(self, tokens):
-        parts = (part.double() for part in self.of(tokens, list(range(len(tokens)))))
-        attend = torch.nn.functional.scaled_dot_product_attention
-        return attend(*parts, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
+    def attended(self, tokens, mask, pictures, softcap=None, s_aux=None):
+        query, key, value = (x[0].double() for x in self.of(tokens, list(range(len(tokens)))))
+        key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
+        k = torch.arange(len(tokens))
+        q = k[:, None]
+        seen = k <= q
+        for start, end, _ in pictures:
+            seen[start:end, start:end] = True
+        if size := mask.window:
+            seen &= k >= q // size * size if mask.chunked else k > q - size
+        scores = query @ key.mT / KEY_SIZE**0.5
+        if softcap:
+            scores = softcap * (scores / softcap).tanh()
+        scores = scores.masked_fill(~seen, -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if s_aux is not None:
+            total = total.logaddexp(s_aux.double().view(-1, 1, 1))
+        return ((scores - total).exp() @ value).transpose(0, 1)
 
 
 def poisoned(kind, samples, capacity):
@@ -50,6 +69,7 @@ def poisoned(kind, samples, capacity):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.04), (torch.float16, 0.005)]
 )
+@pytest.mark.parametrize("plain", [True, False], ids=["causal", "other"])
 @settings(max_examples=15)
 @given(
     heads=st.sampled_from([(2, 2), (6, 2), (3, 1)]),
@@ -62,17 +82,25 @@ def poisoned(kind, samples, capacity):
     capacity=st.sampled_from([LONGEST, 500, 1024]),
     prefill=st.sampled_from([5, 40, 512]),
     seed=st.integers(0, 1000),
+    mask=st.builds(LayerMask, st.sampled_from([None, 5, 70]), st.booleans(), st.booleans()),
+    softcap=st.sampled_from([None, 50.0]),
+    sinks=st.booleans(),
 )
-def test_a_cache_gives_causal_attention(
-    kind, dtype, tolerance, heads, work, capacity, prefill, seed
+def test_a_cache_gives_the_layers_attention(
+    kind, dtype, tolerance, plain, heads, work, capacity, prefill, seed, mask, softcap, sinks
 ):
     projections, chance = Projections(*heads, dtype), random.Random(seed)
-    cache = poisoned(kind, [tuple(projections.of([0], [0])[1:])], capacity)
-    scheduler = Scheduler(capacity, 3, prefill, BLOCK_SIZE, draft_token_budget=8)
+    options = {"softcap": softcap, "s_aux": torch.linspace(-5, 40, heads[0]) if sinks else None}
+    if plain:
+        mask, options = LayerMask(), {}
+    cache = poisoned(kind, [LayerSpec(*projections.of([0], [0])[1:], mask)], capacity)
+    both_ways = mask.bidirectional_pictures
+    scheduler = Scheduler(capacity, 3, prefill, BLOCK_SIZE, 8, whole_pictures=both_ways)
     opening = chance.choices(range(VOCABULARY), k=140)
     for shared, own, new in work:
         tokens = opening[:shared] + chance.choices(range(VOCABULARY), k=own)
-        scheduler.add(Sequence(tokens, len(tokens) + new))
+        pictures = tuple(each for each in PICTURES if both_ways and each.end <= len(tokens))
+        scheduler.add(Sequence(tokens, len(tokens) + new, placeholders=pictures))
     finished = 0
     while (step := scheduler.schedule()).chunks:
         for copy in step.prefix_copies:
@@ -84,8 +112,13 @@ def test_a_cache_gives_causal_attention(
             [token for chunk, text in pairs for token in text[chunk.offset :]],
             [position for chunk in step.chunks for position in range(chunk.offset, chunk.end)],
         )
-        expected = torch.cat([projections.attended(text)[c.offset :] for c, text in pairs])
-        output = cache.attention(step.chunks)(*inputs)
+        expected = torch.cat(
+            [
+                projections.attended(text, mask, c.sequence.placeholders, **options)[c.offset :]
+                for c, text in pairs
+            ]
+        )
+        output = cache.attention(step.chunks)(*inputs, **options)
         torch.testing.assert_close(output[0].double(), expected, atol=tolerance, rtol=0)
         for sequence in [chunk.sequence for chunk in step.chunks if chunk.needs_logits]:
             sequence.tokens.append(chance.randrange(VOCABULARY))
@@ -93,3 +126,40 @@ def test_a_cache_gives_causal_attention(
                 scheduler.remove(sequence)
                 finished += 1
     assert finished == len(work)
+
+
+def last_chunk(length, prefill):
+    scheduler = Scheduler(LONGEST, 1, prefill, BLOCK_SIZE)
+    scheduler.add(Sequence([0] * length, length))
+    while not (chunk := scheduler.schedule().chunks[0]).needs_logits:
+        pass
+    return chunk
+
+
+@pytest.mark.parametrize("kind", [ContiguousKVCache, BlockedKVCache])
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_layer_with_a_window_reads_nothing_before_it(kind, count):
+    projections, mask = Projections(2, 2, torch.float32), LayerMask(9)
+    cache = poisoned(kind, [LayerSpec(*projections.of([0], [0])[1:], mask)], LONGEST)
+    # The first two blocks are never computed, and so stay NaN.
+    for chunk in (last_chunk(200, 2 * BLOCK_SIZE), last_chunk(200 + count, 200)):
+        inputs = projections.of([0] * chunk.count, list(range(chunk.offset, chunk.end)))
+        output = cache.attention([chunk])(*inputs)
+    expected = projections.attended([0] * chunk.end, mask, ())[200:]
+    torch.testing.assert_close(output[0].double(), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [ContiguousKVCache, BlockedKVCache])
+def test_capped_scores_are_computed_a_bounded_number_at_a_time(kind, monkeypatch):
+    sizes, weights = [], tiled_attention.Scoring.weights
+    monkeypatch.setattr(tiled_attention, "_MAX_SCORES", 5000)
+    monkeypatch.setattr(
+        tiled_attention.Scoring, "weights", lambda *a: sizes.append(a[1].numel()) or weights(*a)
+    )
+    projections, tokens = Projections(6, 2, torch.float32), [0] * 250
+    cache = poisoned(kind, [LayerSpec(*projections.of([0], [0])[1:])], LONGEST)
+    inputs = projections.of(tokens, list(range(250)))
+    output = cache.attention([last_chunk(250, 512)])(*inputs, softcap=50.0)
+    expected = projections.attended(tokens, LayerMask(), (), softcap=50.0)
+    torch.testing.assert_close(output[0].double(), expected, atol=1e-3, rtol=0)
+    assert 0 < max(sizes) <= 5000

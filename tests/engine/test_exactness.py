@@ -11,28 +11,14 @@ from moorage.engines.transformers import prepack
 from moorage.engines.transformers.runner import create, fused_llama
 from moorage.engines.transformers.runner.blocked_cache import BlockedKVCache
 from moorage.engines.transformers.runner.contiguous_cache import ContiguousKVCache
-from support import real, tiny
+from support import families, real, tiny
 from support.running import engine_for, ids_of, together
 
+# test_families.py has every family. Between them, these use all that a cache can do.
 CONTINUOUS = {
-    "llama": {},
-    "qwen2": {},
-    "qwen3": {},
-    "mistral": {"sliding_window": None},
-    "mixtral": {"num_local_experts": 2},
-    "gemma": {},
-    "phi": {},
-    "phi3": {},
-    "granite": {"attention_multiplier": 0.4, "logits_scaling": 3.0, "residual_multiplier": 0.7},
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "olmo2": {},
-}
-FALLBACK = {
-    "mistral": ({"sliding_window": 16}, "sliding window of 16"),
-    "gemma2": ({"sliding_window": 4096}, "caps its attention scores"),
-    "gemma3_text": ({"sliding_window": 16}, "sliding window of 16"),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "other than full attention"),
-    "bloom": ({}, "attention interface"),
+    family.model_type: family.changes or {}
+    for family in families.TEXT
+    if family.model_type in ("llama", "gpt2", "gemma2", "gpt_oss", "llama4_text")
 }
 
 
@@ -64,6 +50,7 @@ def either_cache(request, monkeypatch):
 @pytest.mark.parametrize("model_type", CONTINUOUS)
 def test_continuous_batching_equals_generate(tmp_path, model_type, either_cache):
     model = tiny.decoder(model_type, **CONTINUOUS[model_type])
+    model.set_attn_implementation("eager")
     with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
         assert engine.info.summary.count("continuous batching,") == 1, engine.info.summary
         assert_equal_to_generate(engine, model)
@@ -95,6 +82,7 @@ def trained(model_type, stored=torch.float32, **changes):
         ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}),
         ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
+        ("mistral", {"sliding_window": 16}),
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {"num_key_value_heads": 4}),
     ],
@@ -118,16 +106,6 @@ def test_fused_layers_that_give_other_logits_are_not_used(tiny_llama, forward_fn
     with engine_for(tiny_llama, dtype="float32") as engine:
         assert not isinstance(forward_fns[0], fused_llama.FusedLlama)
         assert_equal_to_generate(engine, tiny.decoder(), (1, 17))
-
-
-@pytest.mark.parametrize("model_type", FALLBACK)
-def test_other_architectures_fall_back_say_so_and_equal_generate(tmp_path, model_type):
-    changes, reason = FALLBACK[model_type]
-    model = tiny.decoder(model_type, **changes)
-    with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
-        assert "batched generate" in engine.info.summary
-        assert reason in engine.info.summary
-        assert_equal_to_generate(engine, model, (1, 3, 17, 40, 90))
 
 
 def test_a_window_wider_than_the_context_is_no_obstacle(tmp_path):

@@ -38,6 +38,14 @@ SHAPE = {
     "eos_token_id": EOS,
     "pad_token_id": PAD,
 }
+VISION_SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 32,
+    "patch_size": 8,
+}
 
 
 @cache
@@ -104,16 +112,8 @@ def save_adapter(folder, model, base, seed=1, **options):
 def save_llava_next(folder):
     torch.manual_seed(0)
     grid = [[32, 64], [64, 32], [64, 64]]
-    vision = transformers.CLIPVisionConfig(
-        hidden_size=32,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        image_size=32,
-        patch_size=8,
-    )
     config = transformers.LlavaNextConfig(
-        vision_config=vision,
+        vision_config=transformers.CLIPVisionConfig(**VISION_SHAPE),
         text_config=transformers.LlamaConfig(**SHAPE),
         image_token_index=SPECIALS.index("<image>"),
         image_grid_pinpoints=grid,

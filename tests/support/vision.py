@@ -151,7 +151,44 @@ def save_gemma3(folder, **text):
     )
 
 
+def save_llava(folder):
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**tiny.VISION_SHAPE),
+        text_config=transformers.MistralConfig(**tiny.SHAPE, sliding_window=48),
+        image_token_index=tiny.SPECIALS.index("<image>"),
+    )
+    square = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+    own = transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil(**square),
+        tiny.tokenizer(None),
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=tiny.VICUNA_TEMPLATE,
+    )
+    return _save(folder, config, own)
+
+
+def save_idefics3(folder):
+    images = transformers.Idefics3ImageProcessorPil(
+        size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
+    )
+    own = transformers.Idefics3Processor(
+        images, tiny.tokenizer(None), image_seq_len=4, chat_template=_template("<image>")
+    )
+    config = transformers.Idefics3Config(
+        vision_config=tiny.VISION_SHAPE | {"initializer_range": 0.2},
+        text_config=TEXT | {"model_type": "llama"},
+        image_token_id=own.image_token_id,
+        pad_token_id=tiny.PAD,
+    )
+    return _save(folder, config, own)
+
+
 BUILDERS = {
+    "llava": save_llava,
+    "llava_next": tiny.save_llava_next,
+    "idefics3": save_idefics3,
     "qwen2_5_vl": save_qwen2_5_vl,
     "qwen3_vl": save_qwen3_vl,
     "qwen3_5": save_qwen3_5,
@@ -164,13 +201,14 @@ def processor(folder):
         return transformers.AutoProcessor.from_pretrained(folder)
 
 
-def greedy(folder, question, pictures=(), new_tokens=8):
+def greedy(folder, question, pictures=(), new_tokens=8, **options):
     """The reference: the ids that transformers' own generate gives for one turn."""
     own = processor(folder)
     parts = [*({"type": "image"} for _ in pictures), {"type": "text", "text": question}]
     text = own.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
     images = {"images": [list(pictures)]} if pictures else {}
-    inputs = own(text=[text], **images, add_special_tokens=False, return_tensors="pt")
+    opens = not text.startswith(own.tokenizer.bos_token)
+    inputs = own(text=[text], **images, add_special_tokens=opens, return_tensors="pt")
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
-    output = model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens)
+    output = model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens, **options)
     return output[0, inputs["input_ids"].shape[1] :].tolist()

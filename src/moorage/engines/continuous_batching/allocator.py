@@ -1,8 +1,11 @@
 """Allocate contiguous ranges of the KV cache, and keep finished ones as a prefix cache."""
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+
+# What the keys and values depend on besides the tokens, each with the first position it affects.
+ExtraKeys = frozenset[tuple[int, Hashable]]
 
 
 @dataclass(eq=False, slots=True)
@@ -14,6 +17,7 @@ class Allocation:
     tokens: list[int]
     adapter: str | None
     filled: int = 0
+    extra_keys: ExtraKeys = frozenset()
 
     @property
     def end(self) -> int:
@@ -32,7 +36,7 @@ class KVCacheAllocator:
         self._evictable: dict[Allocation, None] = {}  # least recently used first
 
     def longest_prefix(
-        self, tokens: list[int], adapter: str | None
+        self, tokens: list[int], adapter: str | None, extra_keys: ExtraKeys = frozenset()
     ) -> tuple[Allocation | None, int]:
         best, longest = None, 0
         for allocation in self.allocations:
@@ -40,7 +44,9 @@ class KVCacheAllocator:
                 min(allocation.filled, len(tokens)) > longest and allocation.adapter == adapter
             )
             if could_win and allocation.tokens[longest] == tokens[longest]:
-                length = min(_common_length(allocation.tokens, tokens), allocation.filled)
+                differing = (position for position, _ in allocation.extra_keys ^ extra_keys)
+                common = _common_length(allocation.tokens, tokens)
+                length = min(common, allocation.filled, *differing)
                 if length > longest:
                     best, longest = allocation, length
         return best, longest
@@ -48,12 +54,14 @@ class KVCacheAllocator:
     def can_allocate(self, size: int) -> bool:
         return self._least_end(size) <= self.capacity
 
-    def allocate(self, size: int, tokens: list[int], adapter: str | None) -> Allocation:
+    def allocate(
+        self, size: int, tokens: list[int], adapter: str | None, extra_keys: ExtraKeys = frozenset()
+    ) -> Allocation:
         """Call only when `can_allocate`."""
         self._used = max(self._used, self._least_end(size))
         while (start := self._first_gap(size, self.allocations)) + size > self._used:
             self.discard(next(iter(self._evictable)))
-        allocation = Allocation(start, size, tokens, adapter)
+        allocation = Allocation(start, size, tokens, adapter, extra_keys=extra_keys)
         bisect.insort(self.allocations, allocation, key=lambda other: other.start)
         return allocation
 

@@ -1,11 +1,13 @@
 """Continuous batching: requests join and leave between steps."""
 
 from collections import deque
+from collections.abc import Callable
 
 from moorage.engines.continuous_batching.draft_model import DraftModel
 from moorage.engines.continuous_batching.model_runner import ModelRunner
 from moorage.engines.continuous_batching.prompt_lookup import prompt_lookup
 from moorage.engines.continuous_batching.scheduler import Chunk, Scheduler, Sequence
+from moorage.engines.text.input_processor import Prompt
 from moorage.engines.text.sampler import Array, Explainer, RequestState, sample_next_token
 
 
@@ -16,10 +18,16 @@ class ContinuousBatcher:
         runner: ModelRunner,
         scheduler: Scheduler,
         draft: DraftModel | None = None,
+        encoder: Callable[[Chunk, Prompt], None] | None = None,
     ) -> None:
+        """`encoder` gives a chunk's sequence its `encoder_output`, if the chunk needs it."""
+        self._encoder = encoder
         self._engine, self._runner, self._scheduler, self._draft = engine, runner, scheduler, draft
         self._arrivals: deque[RequestState] = deque()
         self._states: dict[Sequence, RequestState] = {}
+
+    def accepts(self, prompt: Prompt) -> bool:
+        return not prompt.images or bool(self._encoder and prompt.placeholders)
 
     def add(self, state: RequestState) -> None:
         """Safe from any thread."""
@@ -31,6 +39,7 @@ class ContinuousBatcher:
             state = self._arrivals.popleft()
             longest = len(state.prompt.ids) + state.params.max_new_tokens
             sequence = Sequence(list(state.prompt.ids), longest, state.adapter)
+            sequence.placeholders = state.prompt.placeholders
             self._states[sequence] = state
             self._scheduler.add(sequence)
         for sequence in [s for s, state in self._states.items() if state.output.finished]:
@@ -42,9 +51,20 @@ class ContinuousBatcher:
             if self._draft:
                 self._draft.copy_prefix(copy)
         self._scheduler.add_draft_tokens(step, self._draft or prompt_lookup)
-        for chunks in self._runner.batches(step.chunks):
+        for chunks in self._runner.batches(list(filter(self._encode, step.chunks))):
             self._execute(chunks)
         return bool(step.chunks)
+
+    def _encode(self, chunk: Chunk) -> bool:
+        """False if its pictures cannot be encoded, which fails no other request."""
+        if self._encoder and chunk.sequence.placeholders:
+            state = self._states[chunk.sequence]
+            try:
+                self._encoder(chunk, state.prompt)
+            except Exception as error:
+                state.fail(self._engine.explain_error(error))
+                return False
+        return True
 
     def _execute(self, chunks: list[Chunk]) -> None:
         try:

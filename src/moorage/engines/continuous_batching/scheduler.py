@@ -1,14 +1,20 @@
 """Decide what each step computes. Works on token ids and positions, never on tensors.
 
 A sequence that outgrows its allocation frees it and queues again at the front. It then finds its
-own tokens as a cached prefix, so growth, preemption and prefix reuse are one mechanism.
+own tokens as a cached prefix, so growth, preemption and prefix reuse are one mechanism. So does
+one that passes LongRoPE's trained length, which finds no such prefix and is computed again.
 """
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from moorage.engines.continuous_batching.allocator import Allocation, KVCacheAllocator
+from moorage.engines.continuous_batching.allocator import Allocation, ExtraKeys, KVCacheAllocator
+from moorage.engines.text.input_processor import Placeholder
+
+# Past its trained length, LongRoPE changes the keys of every position from the first on.
+_LONG_ROPE = (0, "longrope")
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +26,15 @@ class Sequence:
     adapter: str | None = None
     # How much of the prompt was found in the cache; None until it is admitted.
     cached_tokens: int | None = None
+    placeholders: tuple[Placeholder, ...] = ()
+    # The engine's encoding of its pictures.
+    encoder_output: Any = None
+
+    def past_picture(self, length: int) -> int:
+        """The least length from this one on that does not end inside a picture."""
+        return next(
+            (each.end for each in self.placeholders if each.start < length < each.end), length
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,11 +87,16 @@ class Scheduler:
         block_size: int = 512,
         draft_token_budget: int = 0,
         prefix_cache_tokens: int | None = None,
+        trained_length: int | None = None,
+        whole_pictures: bool = False,
     ):
         """`prefill_tokens` bounds the prompt tokens of a step, and so the pause in any stream.
 
         A step of fewer than `draft_token_budget` tokens may be filled up with draft tokens.
+        `trained_length` is LongRoPE's. With `whole_pictures`, no chunk ends inside a picture,
+        as a model needs whose pictures attend in both directions.
         """
+        self._trained_length, self._whole_pictures = trained_length, whole_pictures
         self._draft_token_budget = draft_token_budget
         self.allocator = KVCacheAllocator(capacity, prefix_cache_tokens)
         self._max_batch, self._prefill_tokens = max_batch, prefill_tokens
@@ -101,7 +121,7 @@ class Scheduler:
         step = SchedulerOutput()
         prefilling = []
         for sequence, allocation in reversed(list(self._running.items())):
-            if len(sequence.tokens) > allocation.size:
+            if len(sequence.tokens) > self._room(allocation):
                 self.remove(sequence)
                 self._waiting.appendleft(sequence)
             elif len(sequence.tokens) - allocation.filled == 1:
@@ -132,7 +152,7 @@ class Scheduler:
         """The busier the step, the fewer it gets, since then they are no longer nearly free."""
         budget = self._draft_token_budget - sum(chunk.count for chunk in step.chunks)
         for index, chunk in enumerate(step.chunks):
-            free = min(chunk.allocation.size, chunk.sequence.max_length - 1) - chunk.end
+            free = min(self._room(chunk.allocation), chunk.sequence.max_length - 1) - chunk.end
             share = -(-budget // (len(step.chunks) - index))
             if min(share, free) > 0 and chunk.needs_logits:
                 draft_tokens = propose(chunk, min(share, free))
@@ -141,9 +161,22 @@ class Scheduler:
                 )
                 budget -= len(draft_tokens)
 
+    def _room(self, allocation: Allocation) -> int:
+        """How long its sequence can get before it must be admitted again."""
+        if self._trained_length is None or _LONG_ROPE in allocation.extra_keys:
+            return allocation.size
+        return min(allocation.size, self._trained_length)
+
+    def _extra_keys(self, sequence: Sequence) -> ExtraKeys:
+        keys = frozenset((each.start, each.key) for each in sequence.placeholders)
+        is_long = self._trained_length and len(sequence.tokens) > self._trained_length
+        return keys | {_LONG_ROPE} if is_long else keys
+
     def _add_chunk(self, step: SchedulerOutput, sequence: Sequence, limit: int) -> int:
         allocation = self._running[sequence]
         count = min(limit, len(sequence.tokens) - allocation.filled)
+        if self._whole_pictures:
+            count = sequence.past_picture(allocation.filled + count) - allocation.filled
         step.chunks.append(Chunk(sequence, allocation, allocation.filled, count))
         return count
 
@@ -155,12 +188,13 @@ class Scheduler:
         if not self.allocator.can_allocate(size):
             return None
         sequence = self._waiting.popleft()
+        keys = self._extra_keys(sequence)
         # The last token is always computed, since its logits are needed.
-        source, length = self.allocator.longest_prefix(sequence.tokens[:-1], sequence.adapter)
+        source, length = self.allocator.longest_prefix(sequence.tokens[:-1], sequence.adapter, keys)
         if source:
             self.allocator.touch(source, length)
         allocation = self._running[sequence] = self.allocator.allocate(
-            size, sequence.tokens, sequence.adapter
+            size, sequence.tokens, sequence.adapter, keys
         )
         allocation.filled = length
         step.prefix_copies.append(

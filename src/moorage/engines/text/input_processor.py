@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from moorage.catalog.problems.payload import INVALID_PAYLOAD, UNSUPPORTED_REQUEST
 from moorage.core.requests import Chat, Generate, Image
@@ -12,6 +12,14 @@ from moorage.engines.text.limits import cut_to_fit, refuse_huge, require_max_inp
 from moorage.engines.text.output_processor import TokenOutputProcessor
 from moorage.engines.text.sampling_params import SamplingParams
 from moorage.engines.text.vocabulary import Vocabulary
+
+
+class Placeholder(NamedTuple):
+    """A run of image tokens. Their ids are the same for every picture, and `key` is not."""
+
+    start: int
+    end: int
+    key: Hashable
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +34,7 @@ class Prompt:
     # Vision models are given these again for each batch, as pixels are too large to queue.
     text: str | None = None
     images: tuple[Image, ...] = ()
+    placeholders: tuple[Placeholder, ...] = ()
     # Only prompts of one kind can share a batch.
     kind: Hashable = None
 

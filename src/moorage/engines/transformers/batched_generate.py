@@ -26,7 +26,7 @@ from moorage.engines.text.stop import StopFilter
 from moorage.engines.text.vocabulary import Vocabulary
 from moorage.engines.transformers.engine import BatchQueue, TransformersEngine
 from moorage.engines.transformers.errors import explain_error
-from moorage.engines.transformers.inputs import TensorInputProcessor
+from moorage.engines.transformers.inputs import TensorInputProcessor, for_model
 
 # Padded prompt tokens in one batch, which bounds the memory of its prefill.
 _BATCH_TOKENS = 16_384
@@ -180,18 +180,13 @@ class BatchedGenerate:
             return torch.tensor(done(), device=ids.device).expand(len(ids))
 
         inputs = self._inputs[first.adapter].collate([state.prompt for state in states])
-        for name, value in inputs.items():
-            if isinstance(value, Tensor):
-                inputs[name] = value.to(
-                    model.device, model.dtype if value.is_floating_point() else None
-                )
         self._loaded.adapters.activate(first.adapter)
         options = _NEUTRAL | first.params.generate_options | options
         options["pad_token_id"] = self._inputs[first.adapter].vocabulary.pad_id
         if model.config.model_type == "blip":  # Its own generate passes these two on.
             del options["eos_token_id"], options["pad_token_id"]
         sequences: Tensor = model.generate(
-            **inputs,
+            **for_model(inputs, model),
             **options,
             max_new_tokens=max(state.params.max_new_tokens for state in states),
             logits_processor=LogitsProcessorList([process]),

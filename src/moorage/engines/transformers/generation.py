@@ -43,14 +43,14 @@ class GenerationEngine(TransformersEngine):
         )
         vocabularies = {name: loaded.vocabulary(name) for name in loaded.processors}
         prepack_for_cpu(loaded)
-        self._continuous = (
-            self._continuous_batcher(vocabularies[None]) if self._family == "decoder" else None
-        )
-        if loaded.plan.draft and not self._continuous:
-            raise invalid_option("--draft", f"it needs continuous batching, not {self.batching}.")
         self._inputs = {
             name: self._input_processor(name, each) for name, each in vocabularies.items()
         }
+        self._continuous = self._continuous_batcher() if self._family != "seq2seq" else None
+        if loaded.plan.draft and not self._continuous:
+            raise invalid_option("--draft", f"it needs continuous batching, not {self.batching}.")
+        for inputs in self._inputs.values():
+            inputs.context = self.context  # The cache may hold less than the model's context.
         self._grammars = {name: GrammarCompiler(each) for name, each in vocabularies.items()}
         self._batched = BatchedGenerate(
             self, self._inputs, self._continuous.step if self._continuous else lambda: None
@@ -65,10 +65,10 @@ class GenerationEngine(TransformersEngine):
         params, output = state.params, state.output
         if adapter is None:
             output.notices += self._base_notices
-        if self._continuous and not params.generate_options:
-            self._continuous.add(state)
-            return
-        if self._continuous:
+        if self._continuous and self._continuous.accepts(state.prompt):
+            if not params.generate_options:
+                self._continuous.add(state)
+                return
             lacking = ", ".join(params.generate_options)
             output.notices += (f"Served by batched generate, which alone has {lacking}.",)
         self._batched.queue.add(state)
@@ -88,9 +88,15 @@ class GenerationEngine(TransformersEngine):
         kind = Seq2SeqInputProcessor if self._family == "seq2seq" else TensorInputProcessor
         return kind(self, vocabulary, self._defaults)
 
-    def _continuous_batcher(self, vocabulary: Vocabulary) -> ContinuousBatcher | None:
+    def _continuous_batcher(self) -> ContinuousBatcher | None:
+        processor = self.loaded.processors[None].processor
         try:
-            return create_batcher(self, vocabulary)
+            if self.loaded.model.config.is_encoder_decoder:
+                raise IneligibleError("is an encoder-decoder")
+            # A captioner's own `generate` makes its prompt.
+            if self._family == "vision" and not getattr(processor, "chat_template", None):
+                raise IneligibleError("has no chat template to place its pictures")
+            return create_batcher(self, self._inputs)
         except IneligibleError as reason:
             self.batching = f"batched generate, not continuous batching: this model {reason}"
             return None

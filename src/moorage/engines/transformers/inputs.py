@@ -1,9 +1,11 @@
 """Prompts and padded batches for transformers' decoders, encoder-decoders and vision models."""
 
+import hashlib
 import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -15,10 +17,20 @@ from moorage.core.wording import cause, choices
 from moorage.engines.media import decode_image
 from moorage.engines.text.chat import apply_template, tools_as_text
 from moorage.engines.text.handwritten import DEFAULT_QUESTION, IMAGE_MARKERS, messages_about
-from moorage.engines.text.input_processor import InputProcessor, Prompt
+from moorage.engines.text.input_processor import InputProcessor, Placeholder, Prompt
 from moorage.engines.text.limits import refuse_huge, too_long
 from moorage.engines.text.vocabulary import Vocabulary
 from moorage.engines.transformers.engine import TransformersEngine
+
+
+def for_model(inputs: Mapping[str, Any], model: Any) -> dict[str, Any]:
+    """Move a batch to the model's device, and its pixels to the model's dtype."""
+    return {
+        name: value.to(model.device, model.dtype if value.is_floating_point() else None)
+        if isinstance(value, torch.Tensor)
+        else value
+        for name, value in inputs.items()
+    }
 
 
 class TensorInputProcessor(InputProcessor):
@@ -117,6 +129,7 @@ class VisionInputProcessor(TensorInputProcessor):
         self._reads_text = engine.loaded.model.config.model_type != "vision-encoder-decoder"
         self._has_template = bool(getattr(processor, "chat_template", None))
         self._image_token = str(getattr(processor, "image_token", "") or "")
+        self._image_token_id = getattr(engine.loaded.model.config, "image_token_id", None)
         self._markers = re.compile(
             "|".join(filter(None, (re.escape(self._image_token), IMAGE_MARKERS.pattern)))
         )
@@ -155,7 +168,9 @@ class VisionInputProcessor(TensorInputProcessor):
         ids = inputs["input_ids"][0].tolist() if "input_ids" in inputs else []
         if len(ids) >= self.context:
             raise too_long(len(ids), self.context)
-        return replace(prompt, ids=ids, notices=notices)
+        return replace(
+            prompt, ids=ids, notices=notices, placeholders=self._placeholders(ids, images)
+        )
 
     def collate(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         first = prompts[0]
@@ -172,6 +187,19 @@ class VisionInputProcessor(TensorInputProcessor):
             arguments["add_special_tokens"] = not (bos and first.text.startswith(bos))
         with self._lock:
             return dict(self._processor(**arguments))
+
+    def _placeholders(self, ids: list[int], images: Sequence[Image]) -> tuple[Placeholder, ...]:
+        runs, end = [], 0
+        for token, run in groupby(ids if images else ()):
+            start, end = end, end + len(list(run))
+            if token == self._image_token_id:
+                runs.append((start, end))
+        # Whether a picture is cut into tiles can depend on the others.
+        splits = self._splits(images)
+        digests = [(hashlib.sha256(image.data).digest(), splits) for image in images]
+        # Where tiles or neighbours hide which picture a run belongs to, it stands for them all.
+        keys = digests if len(runs) == len(images) else [tuple(digests)] * len(runs)
+        return tuple(Placeholder(*run, key) for run, key in zip(runs, keys, strict=True))
 
     def _cleaned(self, chat: Chat) -> list[Message]:
         """The template places the image tokens itself; any in the text would have no image."""

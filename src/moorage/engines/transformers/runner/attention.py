@@ -5,20 +5,20 @@ sequence each belongs to.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from moorage.engines.continuous_batching.scheduler import Chunk, PrefixCopy
+from moorage.engines.transformers.runner.masks import LayerMask, RequestedMask
 
 AttentionFn = Callable[..., Tensor]
-# A key and a value of each layer, from which a cache takes its shapes, dtypes and devices.
-KVSamples = list[tuple[Tensor, Tensor]]
 
-_NAME = "moorage_continuous_batching"
+# transformers makes no masks for the first, and describes them for the second.
+_NAME, _WITH_MASKS = "moorage_continuous_batching", "moorage_recording_masks"
 _current: ContextVar[AttentionFn] = ContextVar(_NAME)
 
 
@@ -27,25 +27,49 @@ def _dispatch(_module: Any, *tensors: Tensor, **options: Any) -> tuple[Tensor, N
 
 
 AttentionInterface.register(_NAME, _dispatch)
+AttentionInterface.register(_WITH_MASKS, _dispatch)
+AttentionMaskInterface.register(_WITH_MASKS, RequestedMask.record)
 
 
 @contextmanager
-def use_attention(config: Any, attend: AttentionFn) -> Iterator[None]:
-    """Route the model's attention to `attend` within the block, and restore it after."""
-    original, token = config._attn_implementation, _current.set(attend)
-    config._attn_implementation = _NAME
+def attention_implementation(config: Any, name: str) -> Iterator[None]:
+    original, config._attn_implementation = config._attn_implementation, name
     try:
         yield
     finally:
         config._attn_implementation = original
+
+
+def without_masks(model: Any) -> AbstractContextManager[None]:
+    """For a forward pass that ends before the decoder. A mask grows with the prompt's square."""
+    return attention_implementation(model.config.get_text_config(), _NAME)
+
+
+@contextmanager
+def use_attention(config: Any, attend: AttentionFn, record_masks: bool = False) -> Iterator[None]:
+    """Route the model's attention to `attend` within the block, and restore it after."""
+    token = _current.set(attend)
+    try:
+        with attention_implementation(config, _WITH_MASKS if record_masks else _NAME):
+            yield
+    finally:
         _current.reset(token)
 
 
+class LayerSpec(NamedTuple):
+    """One attention call of a forward pass."""
+
+    # From those of one token, a cache takes its shapes, dtypes and devices.
+    key: Tensor
+    value: Tensor
+    mask: LayerMask = LayerMask()
+
+
 class KVCache(Protocol):
-    def __init__(self, samples: KVSamples, capacity: int) -> None: ...
+    def __init__(self, specs: list[LayerSpec], capacity: int) -> None: ...
 
     @staticmethod
-    def token_bytes(samples: KVSamples) -> int: ...
+    def token_bytes(specs: list[LayerSpec]) -> int: ...
 
     def copy_prefix(self, copy: PrefixCopy) -> None: ...
 

@@ -15,9 +15,10 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from moorage.engines.continuous_batching.scheduler import Chunk, PrefixCopy
 from moorage.engines.transformers.runner.attention import (
     AttentionFn,
-    KVSamples,
+    LayerSpec,
     slot_mapping,
 )
+from moorage.engines.transformers.runner.tiled_attention import Scoring, TiledChunk
 
 # Allocations must start at a multiple of it.
 BLOCK_SIZE = 64
@@ -34,7 +35,8 @@ def _blocks(positions: int) -> int:
 class _Layer:
     """Keys are float32: a sum has the dtype of its rows, and 16 bits are too coarse for scores."""
 
-    def __init__(self, key: Tensor, value: Tensor, blocks: int) -> None:
+    def __init__(self, spec: LayerSpec, blocks: int) -> None:
+        key, value, self.mask = spec
         self.heads, self.blocks, size = key.shape[1], blocks, key.shape[3]
         # `empty` leaves pages untouched, so memory grows only with use.
         self.keys = key.new_empty(self.heads, blocks, size, BLOCK_SIZE, dtype=torch.float32)
@@ -45,12 +47,12 @@ class _Layer:
 
 
 class BlockedKVCache:
-    def __init__(self, samples: KVSamples, capacity: int) -> None:
-        self.layers = [_Layer(key, value, _blocks(capacity)) for key, value in samples]
+    def __init__(self, specs: list[LayerSpec], capacity: int) -> None:
+        self.layers = [_Layer(spec, _blocks(capacity)) for spec in specs]
 
     @staticmethod
-    def token_bytes(samples: KVSamples) -> int:
-        return sum(key.float().nbytes + value.nbytes for key, value in samples)
+    def token_bytes(specs: list[LayerSpec]) -> int:
+        return sum(spec.key.float().nbytes + spec.value.nbytes for spec in specs)
 
     def copy_prefix(self, copy: PrefixCopy) -> None:
         """Nothing is cleared, since what lies past a sequence's end never reaches its output."""
@@ -72,7 +74,7 @@ class _BlockedAttention:
         self._layers, self._chunks = iter(cache.layers), chunks
         self._positions = torch.tensor(slot_mapping(chunks))
         self._places = self._positions[None] // BLOCK_SIZE, self._positions[None] % BLOCK_SIZE
-        self._by_shape: dict[tuple[int, torch.Size], list[_DecodeGroup | _PrefillChunk]] = {}
+        self._by_kind: dict[object, list[_DecodeGroup | _PrefillChunk]] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
@@ -81,14 +83,18 @@ class _BlockedAttention:
         layer.keys_by_position.index_put_(self._places, key.transpose(1, 2).float())
         layer.values.index_copy_(1, self._positions, value[0])
         heads, tokens, size = shape = query.shape[1:]
-        if (layer.heads, shape) not in self._by_shape:
-            self._by_shape[layer.heads, shape] = self._parts(layer, heads)
-        rows, scale = query.transpose(1, 2).reshape(-1, size), options.get("scaling") or size**-0.5
-        outputs = [part.attend(rows, layer, scale) for part in self._by_shape[layer.heads, shape]]
+        scoring = Scoring.of(query, options)
+        kind = layer.heads, shape, layer.mask, scoring.is_plain
+        if not (parts := self._by_kind.get(kind)):
+            parts = self._by_kind[kind] = self._parts(layer, heads, scoring.is_plain)
+        rows = query.transpose(1, 2).reshape(-1, size)
+        outputs = [part.attend(rows, layer, scoring) for part in parts]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return output.reshape(1, tokens, heads, -1)
 
-    def _parts(self, layer: _Layer, heads: int) -> "list[_DecodeGroup | _PrefillChunk]":
+    def _parts(
+        self, layer: _Layer, heads: int, is_plain: bool
+    ) -> "list[_DecodeGroup | _PrefillChunk]":
         """Each part computes its own rows of the query, which has one for each token and head."""
         parts: list[_DecodeGroup | _PrefillChunk] = []
         row = 0
@@ -97,7 +103,7 @@ class _BlockedAttention:
             if chunks[0].count <= _MAX_DECODE_TOKENS:
                 parts.append(_DecodeGroup(chunks, row, heads, layer))
             else:
-                parts.append(_PrefillChunk(chunks[0], row, heads, layer))
+                parts.append(_PrefillChunk(chunks[0], row, heads, layer, is_plain))
             row += heads * sum(chunk.count for chunk in chunks)
         return parts
 
@@ -108,27 +114,37 @@ def _group_key(chunk: Chunk) -> object:
 
 
 class _PrefillChunk:
-    def __init__(self, chunk: Chunk, first_row: int, heads: int, layer: _Layer) -> None:
+    def __init__(
+        self, chunk: Chunk, first_row: int, heads: int, layer: _Layer, is_plain: bool
+    ) -> None:
         self._chunk, self._group = chunk, heads // layer.heads
         self._rows = slice(first_row, first_row + chunk.count * heads)
+        self._tiled: TiledChunk | None = None
+        if not is_plain or not layer.mask.is_causal_for(chunk):
+            self._tiled = TiledChunk(chunk, layer.mask, layer.values.device)
+            return
         # Every tile's mask is a part of this one.
         blocked = layer.values.new_full((_TILE, _TILE), float("-inf")).triu_(1)
         self._mask = pad(blocked.repeat_interleave(self._group, 0), (chunk.end, 0))
 
-    def attend(self, rows: Tensor, layer: _Layer, scale: float) -> Tensor:
+    def attend(self, rows: Tensor, layer: _Layer, scoring: Scoring) -> Tensor:
         chunk, start, group = self._chunk, self._chunk.allocation.start, self._group
-        own = layer.keys[None, :, start // BLOCK_SIZE : _blocks(start + chunk.end)].mT
-        keys = rows.new_empty(own.shape).copy_(own).flatten(2, 3)
-        values = layer.values[None, :, start:]
+        first_key = start + layer.mask.first_key(chunk.offset)
+        own = layer.keys[None, :, first_key // BLOCK_SIZE : _blocks(start + chunk.end)].mT
+        keys = rows.new_empty(own.shape).copy_(own).flatten(2, 3)[:, :, first_key % BLOCK_SIZE :]
+        values = layer.values[None, :, first_key:]
+        query = rows[self._rows].view(chunk.count, layer.heads, group, -1)
+        if self._tiled:
+            return self._tiled.attend(query, keys[0], values[0], scoring).flatten(0, 2)
         # Queries that share a KV head become one longer sequence of it.
-        query = rows[self._rows].view(1, chunk.count, layer.heads, group, -1).transpose(1, 2)
+        query = query.transpose(0, 1)[None]
         outputs = []
         for first in range(chunk.offset, chunk.end, _TILE):
             end = min(first + _TILE, chunk.end)
             tile = query[:, :, first - chunk.offset : end - chunk.offset].flatten(2, 3)
             mask = self._mask[: tile.shape[2], chunk.end - first :][:, :end]
             output = scaled_dot_product_attention(
-                tile, keys[:, :, :end], values[:, :, :end], mask, scale=scale
+                tile, keys[:, :, :end], values[:, :, :end], mask, scale=scoring.scale
             )
             outputs.append(output.view(layer.heads, end - first, group, -1).transpose(0, 1))
         return torch.cat(outputs).flatten(0, 2)
@@ -136,17 +152,23 @@ class _PrefillChunk:
 
 class _DecodeGroup:
     def __init__(self, chunks: Sequence[Chunk], first_row: int, heads: int, layer: _Layer) -> None:
-        spans = [
-            (c.allocation.start, end) for c in chunks for end in range(c.offset + 1, c.end + 1)
-        ]
-        width, size = _blocks(max(end for _, end in spans)) * BLOCK_SIZE, layer.keys.shape[2]
-        starts, lengths = torch.tensor(spans, dtype=torch.int32).repeat_interleave(heads, 0).T
+        spans = []
+        for chunk in chunks:
+            for first, end in layer.mask.key_ranges(chunk):
+                # The blocks before a token's window are skipped.
+                skipped = first - first % BLOCK_SIZE
+                spans.append((chunk.allocation.start + skipped, first - skipped, end - skipped))
+        width, size = _blocks(max(span[2] for span in spans)) * BLOCK_SIZE, layer.keys.shape[2]
+        by_row = torch.tensor(spans, dtype=torch.int32).repeat_interleave(heads, 0)
+        starts, unseen, lengths = by_row.T
         kv_heads = _range(len(starts)) % heads // (heads // layer.heads)
         firsts = kv_heads * (layer.blocks * BLOCK_SIZE) + starts
-        self._masked = _range(width) >= lengths[:, None]
+        past_end = _range(width) >= lengths[:, None]
+        masked = past_end | (_range(width) < unseen[:, None]) if layer.mask.window else past_end
+        self._masked = masked.view(-1, heads, 1, width)
 
         # A block of scores sums `size` rows of keys, or none if it lies past the sequence's end.
-        used = ~self._masked[:, ::BLOCK_SIZE]
+        used = ~past_end[:, ::BLOCK_SIZE]
         owners, blocks = used.nonzero().T.int()
         self._queries = owners + first_row
         self._keys = ((firsts[owners] // BLOCK_SIZE + blocks)[:, None] * size + _range(size)).view(
@@ -157,12 +179,10 @@ class _DecodeGroup:
         self._values = (firsts[:, None] + _range(width).minimum(lengths[:, None] - 1)).view(-1)
         self._value_bounds = _range(len(starts) + 1) * width
 
-    def attend(self, rows: Tensor, layer: _Layer, scale: float) -> Tensor:
-        weights = rows.index_select(0, self._queries).float().mul_(scale)
+    def attend(self, rows: Tensor, layer: _Layer, scoring: Scoring) -> Tensor:
+        weights = rows.index_select(0, self._queries).float().mul_(scoring.scale)
         scores = _sums(layer.key_rows, self._keys, self._key_bounds, weights)
-        probabilities = torch.where(self._masked, -torch.inf, scores.view_as(self._masked)).softmax(
-            -1
-        )
+        probabilities = scoring.weights(scores.view_as(self._masked), self._masked)
         return _sums(
             layer.value_rows, self._values, self._value_bounds, probabilities.to(rows.dtype)
         )
@@ -174,5 +194,5 @@ def _range(end: int) -> Tensor:
 
 def _sums(table: Tensor, rows: Tensor, bounds: Tensor, weights: Tensor) -> Tensor:
     return torch.embedding_bag(
-        table, rows, bounds, per_sample_weights=weights.view(-1), include_last_offset=True
+        table, rows, bounds, per_sample_weights=weights.reshape(-1), include_last_offset=True
     )[0]

@@ -1,7 +1,6 @@
 """A cache with a row for each position, which torch's own attention reads in place."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,24 +10,30 @@ from torch.nn.functional import scaled_dot_product_attention
 from moorage.engines.continuous_batching.scheduler import Chunk, PrefixCopy
 from moorage.engines.transformers.runner.attention import (
     AttentionFn,
-    KVSamples,
+    LayerSpec,
     slot_mapping,
 )
+from moorage.engines.transformers.runner.masks import LayerMask, outside
+from moorage.engines.transformers.runner.tiled_attention import Scoring, TiledChunk, eager_attention
+
+# Neighbours share a call only while it reads no more than this many times their window.
+_WINDOW_SLACK = 1.25
 
 
 class ContiguousKVCache:
     """For each attention call of a forward pass, keys and values of [heads, capacity, size]."""
 
-    def __init__(self, samples: KVSamples, capacity: int) -> None:
+    def __init__(self, specs: list[LayerSpec], capacity: int) -> None:
         # `empty` leaves pages untouched, so host memory grows only with use.
         self.layers = [
             tuple(like.new_empty(like.shape[1], capacity, like.shape[3]) for like in pair)
-            for pair in samples
+            for pair in ((spec.key, spec.value) for spec in specs)
         ]
+        self.masks = [spec.mask for spec in specs]
 
     @staticmethod
-    def token_bytes(samples: KVSamples) -> int:
-        return sum(part.nbytes for pair in samples for part in pair)
+    def token_bytes(specs: list[LayerSpec]) -> int:
+        return sum(spec.key.nbytes + spec.value.nbytes for spec in specs)
 
     def attention(self, chunks: Sequence[Chunk]) -> AttentionFn:
         return _ContiguousAttention(self, chunks)
@@ -42,107 +47,114 @@ class ContiguousKVCache:
             store[:, start + length : start + copy.size].zero_()
 
 
-@dataclass(slots=True)
-class _AttentionGroup:
-    """Chunks that one attention call serves: a prompt's chunk, or neighbouring single tokens."""
-
-    first_token: int
-    chunks: list[Chunk]
-
-    def accepts(self, chunk: Chunk) -> bool:
-        last = self.chunks[-1]
-        adjacent = (last.allocation.end, last.allocation.size) == (
-            chunk.allocation.start,
-            chunk.allocation.size,
-        )
-        return adjacent and last.count == chunk.count == 1
-
-    def mask(self, like: Tensor) -> Tensor | None:
-        first = self.chunks[0]
-        if first.count > 1:
-            if first.offset == 0:
-                return None
-            blocked = like.new_full((first.count, first.end), float("-inf"))
-            return blocked.triu_(first.offset + 1)
-        ends = [chunk.end for chunk in self.chunks]
-        if min(ends) == max(ends):
-            return None
-        masked = torch.arange(max(ends)) >= torch.tensor(ends).view(-1, 1, 1, 1)
-        return like.new_zeros(masked.shape).masked_fill_(masked.to(like.device), float("-inf"))
-
-
 class _ContiguousAttention:
     def __init__(self, cache: ContiguousKVCache, chunks: Sequence[Chunk]) -> None:
-        self._layers = iter(cache.layers)
-        self._groups: list[_AttentionGroup] = []
-        self._positions, first_token = slot_mapping(chunks), 0
-        for chunk in chunks:
-            if self._groups and self._groups[-1].accepts(chunk):
-                self._groups[-1].chunks.append(chunk)
-            else:
-                self._groups.append(_AttentionGroup(first_token, [chunk]))
-            first_token += chunk.count
-        self._by_device: dict[torch.device, tuple[Tensor, list[Tensor | None]]] = {}
+        self._layers = zip(cache.layers, cache.masks, strict=True)
+        self._chunks, self._positions = chunks, slot_mapping(chunks)
+        self._by_kind: dict[object, tuple[Tensor, list[_DecodeGroup | _PrefillChunk]]] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
     ) -> Tensor:
-        keys, values = next(self._layers)
-        if keys.device not in self._by_device:
+        (keys, values), mask = next(self._layers)
+        scoring = Scoring.of(query, options)
+        kind = keys.device, mask, scoring.is_plain
+        if not (prepared := self._by_kind.get(kind)):
             positions = torch.tensor(self._positions, device=keys.device)
-            self._by_device[keys.device] = positions, [group.mask(keys) for group in self._groups]
-        positions, masks = self._by_device[keys.device]
+            prepared = self._by_kind[kind] = positions, self._parts(mask, scoring.is_plain, keys)
+        positions, parts = prepared
         keys.index_copy_(1, positions, key[0])
         values.index_copy_(1, positions, value[0])
 
         # [tokens, KV heads, queries for each, size]: sharing a KV head never copies the cache.
         grouped = torch.unflatten(query[0].transpose(0, 1), 1, (keys.shape[0], -1))
-        scale = options.get("scaling")
-        outputs = [
-            (_decode if group.chunks[0].count == 1 else _prefill)(
-                group, grouped, keys, values, mask, scale
-            )
-            for group, mask in zip(self._groups, masks, strict=True)
-        ]
+        outputs = [part.attend(grouped, keys, values, scoring) for part in parts]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return output.reshape(1, len(self._positions), query.shape[1], -1)
 
+    def _parts(
+        self, mask: LayerMask, is_plain: bool, like: Tensor
+    ) -> "list[_DecodeGroup | _PrefillChunk]":
+        """One attention call serves a prompt's chunk, or neighbouring single tokens."""
+        groups: list[list[Chunk]] = []
+        for chunk in self._chunks:
+            if groups and _can_join(groups[-1], chunk, mask):
+                groups[-1].append(chunk)
+            else:
+                groups.append([chunk])
+        parts: list[_DecodeGroup | _PrefillChunk] = []
+        first = 0
+        for group in groups:
+            rows = slice(first, first := first + sum(chunk.count for chunk in group))
+            if group[0].count == 1:
+                parts.append(_DecodeGroup(group, rows, mask, is_plain, like))
+            else:
+                parts.append(_PrefillChunk(group[0], rows, mask, is_plain, like))
+        return parts
 
-def _decode(
-    group: _AttentionGroup,
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-) -> Tensor:
-    rows, allocation = len(group.chunks), group.chunks[0].allocation
-    length = group.chunks[0].end if mask is None else mask.shape[-1]
 
-    def by_row(store: Tensor) -> Tensor:
-        heads, capacity, size = store.shape
-        strides = (allocation.size * size, capacity * size, size, 1)
-        return store.as_strided((rows, heads, length, size), strides, allocation.start * size)
-
-    query = query[group.first_token : group.first_token + rows]
-    return scaled_dot_product_attention(query, by_row(keys), by_row(values), mask, scale=scale)
+def _can_join(group: list[Chunk], chunk: Chunk, mask: LayerMask) -> bool:
+    last, own = group[-1].allocation, chunk.allocation
+    if (last.end, last.size) != (own.start, own.size) or not group[-1].count == chunk.count == 1:
+        return False
+    if mask.window is None:
+        return True
+    offsets = [each.offset for each in (*group, chunk)]
+    return max(offsets) - mask.first_key(min(offsets)) < _WINDOW_SLACK * mask.window
 
 
-def _prefill(
-    group: _AttentionGroup,
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-) -> Tensor:
-    chunk = group.chunks[0]
-    query = query[group.first_token : group.first_token + chunk.count].permute(1, 2, 0, 3)
-    span = slice(chunk.allocation.start, chunk.allocation.start + chunk.end)
-    keys, values = (
-        store[:, None, span].expand(-1, query.shape[1], -1, -1) for store in (keys, values)
-    )
-    output = scaled_dot_product_attention(
-        query, keys, values, mask, is_causal=mask is None, scale=scale
-    )
-    return output.permute(2, 0, 1, 3)
+class _DecodeGroup:
+    def __init__(
+        self, chunks: list[Chunk], rows: slice, mask: LayerMask, is_plain: bool, like: Tensor
+    ) -> None:
+        ranges = [(mask.first_key(chunk.offset), chunk.end) for chunk in chunks]
+        first, end = min(ranges)[0], max(ranges)[1]
+        self._rows, self._shape = rows, (len(chunks), end - first)
+        self._start, self._stride = chunks[0].allocation.start + first, chunks[0].allocation.size
+        self._mask: Tensor | None = None
+        if min(ranges) != max(ranges):
+            self._mask = masked = outside(ranges, slice(first, end), like.device)[:, None, None]
+            if is_plain:
+                self._mask = like.new_zeros(masked.shape).masked_fill_(masked, -torch.inf)
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        query, keys, values = query[self._rows], self._by_row(keys), self._by_row(values)
+        if scoring.is_plain:
+            return scaled_dot_product_attention(
+                query, keys, values, self._mask, scale=scoring.scale
+            )
+        output = eager_attention(query.flatten(1, 2)[:, :, None], keys, values, self._mask, scoring)
+        return output.view(*query.shape[:3], -1)
+
+    def _by_row(self, store: Tensor) -> Tensor:
+        (heads, capacity, size), (rows, length) = store.shape, self._shape
+        strides = (self._stride * size, capacity * size, size, 1)
+        return store.as_strided((rows, heads, length, size), strides, self._start * size)
+
+
+class _PrefillChunk:
+    def __init__(
+        self, chunk: Chunk, rows: slice, mask: LayerMask, is_plain: bool, like: Tensor
+    ) -> None:
+        self._rows, start = rows, chunk.allocation.start
+        self._span = slice(start + mask.first_key(chunk.offset), start + chunk.end)
+        self._tiled: TiledChunk | None = None
+        self._mask: Tensor | None = None
+        if not is_plain or not mask.is_causal_for(chunk):
+            self._tiled = TiledChunk(chunk, mask, like.device)
+        elif chunk.offset:
+            self._mask = like.new_full((chunk.count, chunk.end), -torch.inf).triu_(chunk.offset + 1)
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        if self._tiled:
+            own = keys[:, self._span], values[:, self._span]
+            return self._tiled.attend(query[self._rows], *own, scoring)
+        query = query[self._rows].permute(1, 2, 0, 3)
+        keys, values = (
+            store[:, None, self._span].expand(-1, query.shape[1], -1, -1)
+            for store in (keys, values)
+        )
+        output = scaled_dot_product_attention(
+            query, keys, values, self._mask, is_causal=self._mask is None, scale=scoring.scale
+        )
+        return output.permute(2, 0, 1, 3)

@@ -1,5 +1,7 @@
 """Choose a model's KV cache and forward pass, and size the cache to the machine."""
 
+from collections.abc import Mapping
+
 import torch
 
 from moorage.catalog.problems.loading import invalid_option
@@ -9,16 +11,20 @@ from moorage.engines.continuous_batching.draft_model import DraftModel
 from moorage.engines.continuous_batching.scheduler import Scheduler
 from moorage.engines.text.vocabulary import Vocabulary
 from moorage.engines.transformers.engine import TransformersEngine
+from moorage.engines.transformers.inputs import TensorInputProcessor
 from moorage.engines.transformers.load import LoadedModel, load_model
 from moorage.engines.transformers.prepack import prepack_for_cpu
-from moorage.engines.transformers.runner.contiguous_cache import ContiguousKVCache
-from moorage.engines.transformers.runner.eligibility import (
-    IneligibleError,
-    cache_class,
-    check_eligibility,
+from moorage.engines.transformers.runner.comparison import (
+    PROBE_TOKENS,
+    check_pictures,
+    check_text,
     fastest_forward,
 )
-from moorage.engines.transformers.runner.model_runner import TransformersRunner, model_forward
+from moorage.engines.transformers.runner.contiguous_cache import ContiguousKVCache
+from moorage.engines.transformers.runner.eligibility import IneligibleError, cache_class
+from moorage.engines.transformers.runner.longrope import trained_length
+from moorage.engines.transformers.runner.model_runner import TransformersRunner
+from moorage.engines.transformers.runner.pictures import PictureEncoder
 from moorage.planning.machine import free_memory
 from moorage.planning.placement import cache_tokens, context_in_cache, prefix_cache_tokens
 from moorage.planning.plan import Plan
@@ -35,30 +41,38 @@ class _RunnerFactory:
 
     def __init__(self, loaded: LoadedModel, vocabulary: Vocabulary) -> None:
         self.loaded, self.vocabulary = loaded, vocabulary
-        self._probe = [token % vocabulary.size for token in (vocabulary.encode(_PROBE) * 12)[:12]]
-        self._samples = check_eligibility(loaded, self._probe)
-        self.cache_class = cache_class(self._samples)
-        self.gpus = {key.device for key, _ in self._samples if key.is_cuda}
+        ids = (vocabulary.encode(_PROBE) * PROBE_TOKENS)[:PROBE_TOKENS]
+        self._probe = [token % vocabulary.size for token in ids]
+        self.layers = check_text(loaded, self._probe)
+        self.cache_class = cache_class(self.layers)
+        self.gpus = {layer.key.device for layer in self.layers if layer.key.is_cuda}
 
     @property
     def token_bytes(self) -> int:
-        return self.cache_class.token_bytes(self._samples)
+        return self.cache_class.token_bytes(self.layers)
 
     def build(self, capacity: int) -> TransformersRunner:
-        model = self.loaded.model
-        forward_fn = (
-            model_forward(model)
-            if self.loaded.scripted
-            else fastest_forward(model, self._samples, self._probe)
-        )
-        cache = self.cache_class(self._samples, capacity)
-        return TransformersRunner(forward_fn, cache, self.loaded.adapters)
+        loaded, cache = self.loaded, self.cache_class(self.layers, capacity)
+        if not loaded.scripted:
+            loaded.adapters.enable_mixed_batches()
+        forward_fn = fastest_forward(loaded, self.layers, self._probe)
+        return TransformersRunner(loaded.model, forward_fn, cache, loaded.adapters)
 
 
-def create_batcher(engine: TransformersEngine, vocabulary: Vocabulary) -> ContinuousBatcher:
+def create_batcher(
+    engine: TransformersEngine, inputs: Mapping[str | None, TensorInputProcessor]
+) -> ContinuousBatcher:
     """Also sets the engine's `context` and `batching`. Raises `IneligibleError`."""
     loaded, options = engine.loaded, engine.plan.options
+    vocabulary = inputs[None].vocabulary
     target = _RunnerFactory(loaded, vocabulary)
+    encoder, exception = None, ""
+    if engine.plan.task.family == "vision":
+        try:
+            target.layers, mrope = check_pictures(loaded, target.layers, inputs[None])
+            encoder = PictureEncoder(loaded, inputs, mrope)
+        except IneligibleError as reason:
+            exception = f"; pictures go to batched generate: this model {reason}"
     draft = _load_draft(engine.plan.draft) if engine.plan.draft else None
 
     def token_bytes() -> int:
@@ -72,6 +86,7 @@ def create_batcher(engine: TransformersEngine, vocabulary: Vocabulary) -> Contin
     capacity = cache_tokens(token_bytes(), *limits)
     engine.context = context_in_cache(loaded.context, options.max_context, capacity, token_bytes())
     engine.batching = f"continuous batching, up to {size(capacity * token_bytes())} of cache"
+    engine.batching += exception
     scheduler = Scheduler(
         capacity,
         options.max_batch,
@@ -79,13 +94,15 @@ def create_batcher(engine: TransformersEngine, vocabulary: Vocabulary) -> Contin
         # On a GPU, bitsandbytes is fast only for one token at a time.
         draft_token_budget=0 if options.quantize and gpus and not draft else _CHEAP_STEP_TOKENS,
         prefix_cache_tokens=prefix_cache_tokens(token_bytes(), bool(gpus), options.cache_memory),
+        trained_length=trained_length(loaded.model),
+        whole_pictures=any(layer.mask.bidirectional_pictures for layer in target.layers),
     )
     proposer = (
         DraftModel(draft.build(capacity), draft.loaded.context, draft.vocabulary, vocabulary)
         if draft
         else None
     )
-    return ContinuousBatcher(engine, target.build(capacity), scheduler, proposer)
+    return ContinuousBatcher(engine, target.build(capacity), scheduler, proposer, encoder)
 
 
 def _load_draft(plan: Plan) -> _RunnerFactory:

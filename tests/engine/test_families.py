@@ -1,0 +1,172 @@
+"""Each family takes the path that the docs give for it, and answers as transformers does."""
+
+import io
+import queue
+import random
+
+import PIL.Image
+import pytest
+
+from moorage.core.requests import Chat, Generate, Image, Message, Sampling
+from moorage.engines.transformers.runner import (
+    contiguous_cache,
+    create,
+    masks,
+    model_runner,
+    pictures,
+)
+from support import families, tiny, vision
+from support.running import engine_for, ids_of, together
+
+QUESTION = "What is shown in this image? Say where each of its parts is."
+
+
+def each(listed):
+    return pytest.mark.parametrize("family", listed, ids=lambda family: family.model_type)
+
+
+def assert_path(engine, family):
+    summary = engine.info.summary
+    if family.fallback:
+        assert f"not continuous batching: this model {family.fallback}" in summary
+    else:
+        assert "continuous batching, up to" in summary
+        assert "batched generate" not in summary
+
+
+def random_ids(length, seed=0):
+    return random.Random(f"{seed} {length}").choices(range(8, tiny.VOCABULARY), k=length)
+
+
+def answers(engine, prompts, new_tokens):
+    sampling = Sampling(new_tokens, ignore_eos=True)
+    return together(engine, [Generate(each, sampling, logprobs=0) for each in prompts])
+
+
+def greedy(model, ids, new_tokens):
+    # Only eager attention applies a cap to the scores.
+    model.set_attn_implementation("eager")
+    return tiny.greedy(model, list(ids), new_tokens, eos_token_id=None)
+
+
+@each(families.TEXT)
+def test_a_text_family(tmp_path, family):
+    model = tiny.decoder(family.model_type, **family.changes or {})
+    prompts = [tuple(random_ids(length)) for length in (1, 12, 45, 90, 530)]
+    with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
+        assert_path(engine, family)
+        found = answers(engine, prompts, 10)
+    assert [ids_of(answer) for answer in found] == [greedy(model, ids, 10) for ids in prompts]
+    assert max(answer.batch_size for answer in found) > 1
+
+
+def test_longrope_shares_no_prefix_across_its_trained_length(tmp_path):
+    model = tiny.decoder("phi3", **families.longrope(50))
+    # It repeats itself, so that draft tokens reach for the trained length.
+    text = tuple(random_ids(9) * 9)
+    with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
+        for length, new, cached in [(30, 4, 0), (70, 4, 0), (48, 9, 30), (51, 4, 48), (50, 4, 48)]:
+            (answer,) = answers(engine, [text[:length]], new)
+            assert ids_of(answer) == greedy(model, text[:length], new)
+            assert cached <= answer.cached_tokens < max(length * bool(cached), 1)
+
+
+def test_the_comparison_at_start_up_reaches_past_a_wide_window(tmp_path, monkeypatch):
+    attention = contiguous_cache._ContiguousAttention
+
+    def without_windows(cache, chunks):
+        cache.masks = [masks.LayerMask() for _ in cache.masks]
+        return attention(cache, chunks)
+
+    folder = tiny.save_decoder(tmp_path, "mistral", sliding_window=1024)
+    with engine_for(folder, dtype="float32") as engine:
+        assert "batched generate" not in engine.info.summary
+    # The window is still recognised, but the cache no longer keeps to it.
+    monkeypatch.setattr(contiguous_cache, "_ContiguousAttention", without_windows)
+    with engine_for(folder, dtype="float32") as engine:
+        assert "not continuous batching: this model gives other logits" in engine.info.summary
+
+
+def test_llama_4_keeps_to_generate_where_it_scales_queries_by_position(tmp_path):
+    (family,) = (each for each in families.TEXT if each.model_type == "llama4_text")
+    folder = tiny.save_decoder(tmp_path, family.model_type, **family.changes, floor_scale=64)
+    with engine_for(folder) as engine:
+        assert "--max-context 63" in engine.info.summary
+    with engine_for(folder, max_context=63) as engine:
+        assert "batched generate" not in engine.info.summary
+
+
+def noise(seed, size=(64, 48)):
+    return PIL.Image.frombytes("RGB", size, random.Random(seed).randbytes(3 * size[0] * size[1]))
+
+
+def chat(shown, question=QUESTION):
+    def encoded(picture):
+        picture.save(file := io.BytesIO(), "PNG")
+        return Image(file.getvalue())
+
+    return Chat((Message("user", (*map(encoded, shown), question)),))
+
+
+def reference(folder, shown, question=QUESTION, new_tokens=8):
+    return vision.greedy(folder, question, shown, new_tokens, eos_token_id=None)
+
+
+@each(families.VISION)
+def test_a_vision_family(tmp_path, family, monkeypatch):
+    # Chunks then end inside the pictures.
+    monkeypatch.setitem(create._PREFILL_TOKENS, "cpu", 11)
+    folder = vision.BUILDERS[family.model_type](tmp_path)
+    first, same_size = [noise(0)], [noise(1)]
+    work = [[], first, [noise(2, (60, 130)), noise(3)]]
+    with engine_for(folder, dtype="float32") as engine:
+        assert_path(engine, family)
+        found = answers(engine, map(chat, work), 8)
+        other, again = (answers(engine, [chat(shown)], 8)[0] for shown in (same_size, first))
+    assert [ids_of(each) for each in (*found, other)] == [
+        reference(folder, shown) for shown in (*work, same_size)
+    ]
+    assert ids_of(again) == ids_of(found[1]) != ids_of(other)
+    if not family.fallback:
+        assert found[0].batch_size > 1, "text shares its steps with pictures"
+        assert again.cached_tokens == again.prompt_tokens - 1 > other.cached_tokens + 20
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return vision.save_qwen3_vl(tmp_path_factory.mktemp("qwen"))
+
+
+def test_answers_about_pictures_outgrow_a_small_cache(qwen):
+    question, work = QUESTION * 8, [[noise(seed, (90, 130))] for seed in range(2)]
+    with engine_for(qwen, dtype="float32", cache_memory=1024 * 512) as engine:
+        found = answers(engine, [chat(shown, question) for shown in work], 250)
+    assert all(384 > each.prompt_tokens > 512 - 250 for each in found), "each starts with 512"
+    assert [ids_of(each) for each in found] == [reference(qwen, w, question, 250) for w in work]
+
+
+def test_pictures_that_give_other_logits_go_to_generate_and_text_does_not(qwen, monkeypatch):
+    monkeypatch.setattr(model_runner, "insert_pictures", lambda *_: None)
+    with engine_for(qwen, dtype="float32") as engine:
+        assert "continuous batching, up to" in engine.info.summary
+        assert "pictures go to batched generate: this model gives other" in engine.info.summary
+        found = answers(engine, [chat([noise(0)]), chat([])], 8)
+    assert [ids_of(each) for each in found] == [reference(qwen, w) for w in ([noise(0)], [])]
+
+
+def test_a_picture_that_cannot_be_encoded_fails_alone(qwen, monkeypatch):
+    encode = pictures.EncoderOutput.of
+
+    def one_at_most(prompt, inputs):
+        if len(prompt.images) > 1:
+            raise RuntimeError("too many pictures")
+        return encode(prompt, inputs)
+
+    monkeypatch.setattr(pictures.EncoderOutput, "of", one_at_most)
+    with engine_for(qwen, dtype="float32") as engine:
+        events = [queue.SimpleQueue(), queue.SimpleQueue()]
+        for shown, own in zip(([noise(0), noise(1)], [noise(0)]), events, strict=True):
+            engine.submit(Generate(chat(shown), Sampling(8, ignore_eos=True), logprobs=0), own.put)
+        failed, served = (own.get(timeout=60) for own in events)
+    assert "too many pictures" in str(failed.finding)
+    assert ids_of(served) == reference(qwen, [noise(0)])

@@ -14,7 +14,7 @@ from moorage.core.requests import Generate, Grammar, Sampling
 from moorage.engines.openvino.gguf_tokenizer import tokenizer_of
 from moorage.engines.openvino.spec import SPEC
 from moorage.engines.protocol import RequestHandle
-from support import ggufs, real, tiny
+from support import ggufs, real, tiny, tuning
 from support.processes import command, server_process
 from support.running import engine_for, ids_of, loaded_engine, plan_for, refusal, together
 
@@ -105,11 +105,33 @@ def test_an_adapter_is_merged_at_its_scale(tiny_llama, tmp_path):
     assert_agrees(started(tmp_path), tuned)
 
 
-def test_int8_stays_close_and_is_a_quarter_of_the_size(tiny_llama):
-    def newest_size():
-        files = (cache_root() / "openvino").glob("*/openvino_model.bin")
-        return max(files, key=lambda file: file.parent.stat().st_mtime_ns).stat().st_size
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (401, {}),
+        (448, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (390, {"target_modules": ["embed_tokens", "up_proj"], "alpha_pattern": {"up_proj": 3}}),
+    ],
+)
+def test_resized_embeddings_are_merged_with_their_adapter(tmp_path, rows, options):
+    base = tiny.save_decoder(tmp_path / "base", tie_word_embeddings=True)
+    tuned = tuning.save_resized(tmp_path / "tuned", base, rows, **options)
+    assert_agrees(started(tmp_path / "tuned", dtype="float32"), tuned)
 
+
+def newest_size():
+    files = (cache_root() / "openvino").glob("*/openvino_model.bin")
+    return max(files, key=lambda file: file.parent.stat().st_mtime_ns).stat().st_size
+
+
+def test_merged_matrices_keep_16_bits(tmp_path):
+    base = tiny.save(tmp_path / "base", tiny.decoder().bfloat16(), tiny.tokenizer())
+    tuned = tuning.save_resized(tmp_path / "tuned", base, 401)
+    assert_agrees(started(tmp_path / "tuned", dtype="float32"), tuned, 0.02)
+    assert newest_size() < 1.05 * (base / "model.safetensors").stat().st_size
+
+
+def test_int8_stays_close_and_is_a_quarter_of_the_size(tiny_llama):
     assert_agrees(started(tiny_llama, quantize="int8", dtype="float32"), tiny.decoder(), 0.25)
     assert newest_size() < 0.3 * (tiny_llama / "model.safetensors").stat().st_size
 

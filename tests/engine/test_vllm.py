@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -21,7 +22,7 @@ from moorage.engines.vllm.read_tokenizers import read_tokenizers
 from moorage.engines.vllm.server import Resources, explain_crash, size_engine
 from moorage.engines.vllm.spec import SPEC
 from moorage.planning.placement import Gpu, Hardware
-from support import tiny
+from support import tiny, tuning
 from support.processes import eventually, is_gone, server_process
 from support.running import invoke, plan_for, refusal
 from support.scripts import serving
@@ -111,6 +112,41 @@ def test_a_mixed_folder_is_shown_as_a_base_and_an_adapter(tiny_llama, tmp_path):
     assert (flags["serve"], flags["--max-lora-rank"]) == (str(tmp_path / "model"), "8")
     assert [path.name for path in tmp_path.glob("model/*.safetensors")] == ["model.safetensors"]
     assert (tmp_path / "adapter-0/adapter_model.safetensors").is_file()
+
+
+@pytest.mark.usefixtures("no_tokenizers")
+def test_an_adapter_that_it_cannot_load_is_merged_once(tiny_llama, tmp_path):
+    tuning.save_resized(tuned := tmp_path / "tuned", tiny_llama, 401)
+    plan = plan_for(tuned, **ANY_PROGRAM)
+    flags = flags_of(plan, tmp_path)
+    assert "--enable-lora" not in flags
+    config = Path(flags["serve"], "config.json")
+    assert json.loads(config.read_text())["vocab_size"] == 401
+    written = config.stat().st_mtime_ns
+    assert flags_of(plan, tmp_path)["serve"] == flags["serve"]
+    assert config.stat().st_mtime_ns == written
+    tuning.save_resized(tuned, tiny_llama, 408)
+    assert flags_of(plan_for(tuned, **ANY_PROGRAM), tmp_path)["serve"] != flags["serve"]
+
+    base = refusal(VllmEngine(plan)._prepare, Generate("Hi", Sampling(), "base"), print)
+    assert "its adapter is merged" in base.message
+    assert "merge" in SPEC.discouraged_reason(plan, None)
+    assert "unnamed" in refusal(plan_for, tiny_llama, adapter={"a": tuned}, **ANY_PROGRAM).message
+
+
+@pytest.mark.usefixtures("no_tokenizers")
+def test_a_draft_model_becomes_its_speculative_config(tiny_llama, tmp_path):
+    draft = tiny.save_decoder(tmp_path / "small", num_hidden_layers=1)
+    flags = flags_of(plan_for(tiny_llama, draft=draft, tensor_parallel=2, **ANY_PROGRAM), tmp_path)
+    assert json.loads(flags["--speculative-config"]) == {
+        "method": "draft_model",
+        "model": str(draft),
+        "num_speculative_tokens": 3,
+        "draft_tensor_parallel_size": 2,
+    }
+    assert "--speculative-config" not in flags_of(plan_for(tiny_llama, **ANY_PROGRAM), tmp_path)
+    wide = tiny.save_decoder(tmp_path / "wide", vocab_size=448)
+    assert "same vocab_size" in refusal(plan_for, tiny_llama, draft=wide, **ANY_PROGRAM).message
 
 
 @pytest.mark.usefixtures("no_tokenizers")

@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import tiny, vllm
+from support import tiny, tuning, vllm
 from support.processes import eventually, is_gone, metric, server_process
-from support.running import served
+from support.running import invoke, served
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
@@ -150,3 +150,15 @@ def test_a_workers_death_is_named_it_restarts_and_none_outlives_the_front(server
     server.process.kill()
     eventually(lambda: all(map(is_gone, after)))
     assert not any(path.exists() for path in shared)
+
+
+@pytest.mark.extended
+def test_a_merged_adapter_with_a_draft_model_answers_as_peft_does(tmp_path):
+    base = tiny.save_decoder(tmp_path / "base", tie_word_embeddings=True, **vllm.SHAPE)
+    saved = ["embed_tokens", "lm_head"]
+    tuned = tuning.save_resized(tmp_path / "tuned", base, 448, modules_to_save=saved)
+    draft = tiny.save_decoder(tmp_path / "draft", vocab_size=448, **vllm.SHAPE)
+    with server_process(tmp_path / "tuned", "--draft", draft, *vllm.FLAGS) as running:
+        (answer,) = invoke(running.client, "[PAD]", max_new_tokens=12, details=True)
+    ids = [token["id"] for token in answer["details"]["tokens"]]
+    assert ids == tiny.greedy(tuned, [tiny.BOS, tiny.VOCABULARY], 12)

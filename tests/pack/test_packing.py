@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import moorage
 from moorage.artifact.package import read_manifest, require_intact
 from moorage.targets.packing.requirements import pins
-from support import tiny
+from support import tiny, tuning
 from support.checking import faults
 from support.processes import command
 from support.running import invoke, plan_for, refusal, served
@@ -93,11 +93,32 @@ def test_a_merged_adapter_answers_as_it_did_apart(tmp_path, model_type, settings
     assert logprobs(package) == pytest.approx(wanted, abs=1e-3) != plain
 
 
+@pytest.mark.parametrize("pickled", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_an_adapter_with_a_new_pad_token_is_merged(tmp_path, pickled):
+    base = tiny.save_decoder(tmp_path / "base", tie_word_embeddings=True)
+    tuned = tmp_path / "tuned"
+    tuning.save_resized(tuned, base, 401, modules_to_save=["embed_tokens", "lm_head"])
+    if pickled:
+        torch.save(tiny.decoder(tie_word_embeddings=True).state_dict(), base / "pytorch_model.bin")
+        torch.save(load_file(tuned / "adapter_model.safetensors"), tuned / "adapter_model.bin")
+        (base / "model.safetensors").unlink()
+        (tuned / "adapter_model.safetensors").unlink()
+    first = snapshot(pack(tuned, tmp_path / "out").path)
+    package = pack(tuned, tmp_path / "out")
+    assert snapshot(package.path) == first
+    assert not list(package.path.rglob("adapter_*"))
+    config = json.loads((package.path / "config.json").read_text())
+    assert (config["vocab_size"], config["tie_word_embeddings"]) == (401, False)
+    assert "[PAD]" in (package.path / "tokenizer.json").read_text()
+    assert logprobs(package) == pytest.approx(logprobs(tuned), abs=1e-3)
+    assert faults(package) == {}
+
+
 @pytest.mark.parametrize(
     ("settings", "options", "reason"),
     [
         ({}, {"keep_adapters": True}, "asked for"),
-        ({"modules_to_save": ["lm_head"]}, {}, "replaces lm_head"),
+        ({"use_dora": True}, {}, "only a plain LoRA"),
     ],
 )
 def test_an_adapter_that_is_kept_apart_is_still_applied(

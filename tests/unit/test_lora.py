@@ -1,14 +1,15 @@
 """The merge and the KV size, compared with what PEFT and transformers compute."""
 
+import numpy
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from moorage.artifact.lora import change_to_base, is_plain_lora, lora_layers, unmergeable_reason
+from moorage.artifact.lora import change_to_base, is_plain_lora, unmergeable_reason
+from moorage.artifact.merge import LoraMerge, UnmergeableError
 from moorage.artifact.model import Adapter
 from moorage.artifact.reader import ModelReader
-from moorage.core.findings import MoorageError
+from moorage.artifact.stored_tensors import StoredTensor, open_safetensors
 from moorage.planning.placement import kv_values_per_token
 from support import tiny
 
@@ -29,16 +30,22 @@ def trained(folder, model_type="llama", **settings):
     return Adapter("tuned", folder, files.adapter_config, weights, files.adapter_tensors)
 
 
+def stored(tensor):
+    data = tensor.numpy().tobytes()
+    return StoredTensor("F32", tuple(tensor.shape), len(data), lambda start, end: data[start:end])
+
+
 @torch.no_grad()
 def merge_matches_peft(adapter, model_type="llama"):
+    """The LoRA matrices are merged even if the config rules that out, to see what would happen."""
     expected = peft.PeftModel.from_pretrained(tiny.decoder(model_type), adapter.folder)(TOKENS)
-    merged, tensors = (
-        tiny.decoder(model_type),
-        load_file(adapter.weights),
-    )
-    for name, layer in lora_layers(adapter.config, tensors).items():
-        weight = merged.get_submodule(name).weight
-        weight.copy_(layer.merge(weight, name, adapter.name))
+    merged = tiny.decoder(model_type)
+    weights = merged.state_dict()
+    base = {name: stored(tensor) for name, tensor in weights.items()}
+    config = adapter.config | {"init_lora_weights": True, "use_dora": False}
+    matrices = {k: v for k, v in open_safetensors(adapter.weights).items() if len(v.shape) == 2}
+    for name, tensor in LoraMerge({}, base, config, matrices).tensors.items():
+        weights[name].copy_(torch.from_numpy(numpy.concatenate([*tensor.blocks()])))
     return torch.allclose(merged(TOKENS).logits, expected.logits, atol=1e-4)
 
 
@@ -85,11 +92,10 @@ def test_an_engine_can_narrow_the_definition(tmp_path):
     assert not is_plain_lora(adapter, unsupported=["alpha_pattern"])
 
 
-def test_an_update_of_another_shape_is_refused(tmp_path):
-    adapter = trained(tmp_path)
-    layers = lora_layers(adapter.config, load_file(tmp_path / "adapter_model.safetensors"))
-    with pytest.raises(MoorageError, match=r"q is \[3, 5\], and its update"):
-        layers["model.layers.0.self_attn.q_proj"].merge(torch.zeros(3, 5), "q", "tuned")
+def test_the_merge_itself_refuses_a_variant(tmp_path):
+    adapter = trained(tmp_path, lora_bias=True)
+    with pytest.raises(UnmergeableError, match=r"lora_B\.bias"):
+        LoraMerge({}, {}, adapter.config, open_safetensors(adapter.weights))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gpt_bigcode"])

@@ -1,14 +1,17 @@
-"""Where unpacked archives and S3 downloads are kept."""
+"""Where unpacked archives, S3 downloads and converted models are kept."""
 
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from moorage.catalog.problems.files import DISK_FULL
-from moorage.core.wording import size
+from moorage.catalog.problems.files import DISK_FULL, FILE_UNREADABLE
+from moorage.core.wording import cause, size
+
+# Of each kind. Each is as large as its model, and can be made again.
+_KEPT_DERIVED = 4
 
 
 def cache_root() -> Path:
@@ -40,6 +43,25 @@ def cached_folder(kind: str, identity: object, fill: Callable[[Path], None]) -> 
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def derived_folder(
+    kind: str, sources: Iterable[Path], form: object, fill: Callable[[Path], None]
+) -> Path:
+    """A `cached_folder` that is made anew when a source changes. Only the last few are kept."""
+    stamps = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in sources]
+    try:
+        folder = cached_folder(kind, (stamps, form), fill)
+    except OSError as error:
+        raise FILE_UNREADABLE.error(cache_root(), cause=cause(error)) from error
+    # A cache that was filled when an image was built may be read-only.
+    with suppress(OSError):
+        os.utime(folder)
+    # Another engine that still runs on one of these keeps the file that it has mapped.
+    others = [path for path in folder.parent.iterdir() if path.is_dir() and not path.suffix]
+    for stale in sorted(others, key=os.path.getmtime)[:-_KEPT_DERIVED]:
+        shutil.rmtree(stale, ignore_errors=True)
     return folder
 
 

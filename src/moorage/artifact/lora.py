@@ -1,17 +1,24 @@
-"""Which PEFT adapters are a plain LoRA, and how one is merged into its base's weights.
+"""What a PEFT adapter's config and tensor names say about how it changes its base.
 
-The merge uses only operators that NumPy arrays and torch tensors share, and imports neither.
+This reads no weights, so planning may use it. `merge` does the arithmetic.
 """
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from moorage.artifact.model import Adapter
-from moorage.catalog.problems.loading import ADAPTER_MISMATCH
 
-_LORA_WEIGHT = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<matrix>[AB])\.weight")
+EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings")
+HEADS = ("lm_head", "embed_out")
+_PREFIX = "base_model.model."
+# PEFT keeps a layer that it has wrapped under these names.
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")
+_ROLES = {
+    "lora_A.weight": "lora_A",
+    "lora_B.weight": "lora_B",
+    **{role: role for role in ("lora_embedding_A", "lora_embedding_B", "trainable_tokens_delta")},
+}
 # With any of these, a layer's output is no longer (W + scaling * B @ A) @ x.
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "target_parameters"),
@@ -29,67 +36,83 @@ def change_to_base(config: Mapping[str, Any]) -> str | None:
     return "repeats its base's layers" if config.get("layer_replication") else None
 
 
+class Target(NamedTuple):
+    """The base's parameter that one of an adapter's tensors belongs to."""
+
+    parameter: str
+    # PEFT's name for the tensor, or "saved" for a whole parameter, or "original_module" for the
+    # parameter as it was before `modules_to_save` copied it.
+    role: str
+
+    @property
+    def module(self) -> str:
+        return self.parameter.rpartition(".")[0]
+
+    @property
+    def is_per_token(self) -> bool:
+        return self.module.rpartition(".")[2] in (*EMBEDDINGS, *HEADS)
+
+
+def target_of(tensor_name: str) -> Target:
+    name = _WRAPPERS.sub("", tensor_name.removeprefix(_PREFIX))
+    for suffix, role in _ROLES.items():
+        if name.endswith(f".{suffix}"):
+            return Target(name.removesuffix(suffix) + "weight", role)
+    if ".original_module." in name:
+        return Target(name.replace(".original_module.", "."), "original_module")
+    return Target(name, "saved")
+
+
+def saved_vocabulary_size(tensors: Mapping[str, Any]) -> int | None:
+    """The size of the vocabulary that an adapter was saved with, if any tensor shows it."""
+    for name, tensor in tensors.items():
+        target = target_of(name)
+        if target.is_per_token and target.role in ("saved", "lora_B", "lora_embedding_A"):
+            return int(tensor.shape[-1 if target.role == "lora_embedding_A" else 0])
+    return None
+
+
 def unmergeable_reason(config: Mapping[str, Any], tensors: Mapping[str, Any] | None) -> str | None:
-    """None for a plain LoRA. `tensors` need only a shape; without them the config decides."""
+    """None if merging can give the adapter's answers. `tensors` need only a shape."""
     is_variant = any(map(config.get, _VARIANTS)) or change_to_base(config)
     if config.get("peft_type") != "LORA" or is_variant:
         return "only a plain LoRA is merged"
+    # Another task's adapter may bring a head that the base's config does not describe.
+    is_causal = config.get("task_type") in (None, "CAUSAL_LM")
     for name, tensor in (tensors or {}).items():
-        if not _LORA_WEIGHT.fullmatch(name) or len(tensor.shape) != 2:
-            return f"it also replaces {name.removeprefix('base_model.model.')}"
+        target = target_of(name)
+        is_unknown = "lora_" in target.parameter or ("lora" in name and len(tensor.shape) != 2)
+        if is_unknown or not (is_causal or target.role in ("lora_A", "lora_B")):
+            return f"it also replaces {name.removeprefix(_PREFIX)}"
     return "it has no LoRA weights" if tensors == {} else None
+
+
+def has_only_lora_matrices(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> bool:
+    """Whether all that it does is add `scaling * B @ A` to linear layers."""
+    roles = {target_of(name).role for name in tensors}
+    return roles == {"lora_A", "lora_B"} and not unmergeable_reason(config, tensors)
+
+
+def is_mergeable(adapter: Adapter) -> bool:
+    """Whether it can be merged without torch, which a pickle would need."""
+    return adapter.tensors is not None and not unmergeable_reason(adapter.config, adapter.tensors)
 
 
 def is_plain_lora(
     adapter: Adapter, *, unsupported: Collection[str] = (), modules: str = ".*"
 ) -> bool:
-    """Whether this is a plain LoRA in safetensors, within an engine's further limits.
+    """Whether this is only LoRA matrices in safetensors, within an engine's further limits.
 
     `unsupported` are config keys that must be unset. Every adapted module must match `modules`.
     """
     tensors = adapter.tensors
-    if tensors is None or unmergeable_reason(adapter.config, tensors):
+    if tensors is None or not has_only_lora_matrices(adapter.config, tensors):
         return False
-    adapted = (match["module"] for match in map(_LORA_WEIGHT.fullmatch, tensors) if match)
-    supported = all(re.fullmatch(modules, module) for module in adapted)
+    supported = all(re.fullmatch(modules, target_of(name).module) for name in tensors)
     return supported and not any(map(adapter.config.get, unsupported))
 
 
-@dataclass(frozen=True, slots=True)
-class LoraLayer:
-    """The update of one module. The matrices are float32 arrays or tensors."""
-
-    lora_a: Any
-    lora_b: Any
-    scaling: float
-    fan_in_fan_out: bool
-
-    def merge(self, weight: Any, weight_name: str, adapter_name: str) -> Any:
-        """`weight`, which must be float32, with the update added. The names are for the error."""
-        delta = self.lora_b @ self.lora_a * self.scaling
-        # Conv1D layers store their weight transposed. Only a square one does not show it.
-        is_square = delta.shape[0] == delta.shape[1]
-        if self.fan_in_fan_out if is_square else delta.shape[::-1] == weight.shape:
-            delta = delta.T
-        if delta.shape != weight.shape:
-            detail = f"{weight_name} is {list(weight.shape)}, and its update {list(delta.shape)}."
-            raise ADAPTER_MISMATCH.error(name=adapter_name, detail=detail, base="see its config")
-        return weight + delta
-
-
-def lora_layers(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str, LoraLayer]:
-    """The layers of a plain LoRA with these float32 tensors, by the name of the module."""
-    layers = {}
-    for name, lora_a in tensors.items():
-        if (match := _LORA_WEIGHT.fullmatch(name)) and match["matrix"] == "A":
-            lora_b = tensors[name.replace(".lora_A.", ".lora_B.")]
-            scaling = _scaling(config, match["module"], rank=len(lora_a))
-            transposed = bool(config.get("fan_in_fan_out"))
-            layers[match["module"]] = LoraLayer(lora_a, lora_b, scaling, transposed)
-    return layers
-
-
-def _scaling(config: Mapping[str, Any], module: str, rank: int) -> float:
+def lora_scaling(config: Mapping[str, Any], module: str, rank: int) -> float:
     patterns = (config.get("alpha_pattern") or {}).items()
     alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
     alpha = next(alphas, config.get("lora_alpha", 8))

@@ -1,10 +1,8 @@
 """Convert a model into OpenVINO's format, and keep the result in the cache."""
 
+import inspect
 import logging
-import os
-import shutil
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -13,11 +11,10 @@ from typing import Any
 
 import openvino
 
-from moorage.artifact.cache import cache_root, cached_folder, require_space
+from moorage.artifact.cache import derived_folder, require_space
 from moorage.artifact.gguf_header import read_all_keys
+from moorage.artifact.merge import LoraMerge
 from moorage.catalog.ggml import FILE_TYPES
-from moorage.catalog.problems.files import FILE_UNREADABLE
-from moorage.core.wording import cause
 from moorage.engines.openvino.gguf_tensors import GgufTensors, config_of
 from moorage.engines.openvino.gguf_tokenizer import generation_config_of, tokenizer_of
 from moorage.engines.openvino.graph import DecoderGraph
@@ -27,8 +24,6 @@ from moorage.engines.text.vocabulary import Vocabulary
 from moorage.planning.placement import kv_values_per_token, saved_dtype
 from moorage.planning.plan import GgufPlan, Plan
 
-# Each is as large as its model, and takes seconds to make again.
-_KEPT_CONVERSIONS = 4
 _GRAPH = "openvino_model.xml"
 # Room for the graph.
 _BESIDE_WEIGHTS = 50_000_000
@@ -56,13 +51,16 @@ def _from_checkpoint(plan: Plan) -> ConvertedModel:
     model, int8 = plan.model, plan.options.quantize == "int8"
     config, generation, processors = load_without_weights(plan)
     tokenizer = processors[model.default_adapter].tokenizer
-
-    def tensors() -> Tensors:
-        return Tensors(model, int8=int8)
-
+    merge = LoraMerge.of(model) if model.adapters else None
+    config.update(merge.config_changes if merge else {})
+    tensors = partial(Tensors, model, int8=int8, merge=merge)
+    # Merged matrices wait in temporary files until the graph is saved.
+    waiting = sum(tensor.nbytes for tensor in merge.tensors.values()) if merge else 0
     folders = model.folder, *(adapter.folder for adapter in model.adapters)
     files = [*model.weights.files, *(f for each in folders for f in _own_files(each))]
-    path = _converted(model.name, config, tensors, files, int8, model.weights.stored_bytes)
+    path = _converted(
+        model.name, config, tensors, files, int8, model.weights.stored_bytes + waiting
+    )
     vocabulary = Vocabulary(tokenizer, config, generation, config.vocab_size)
     weight_type = "int8" if int8 else saved_dtype(model)
     width = kv_values_per_token(config.to_dict())
@@ -99,26 +97,11 @@ def _converted(
         graph = DecoderGraph(config, tensors).model()
         openvino.save_model(graph, into / _GRAPH, compress_to_fp16=False)
 
-    return _cached(files, form, convert) / _GRAPH
+    code = *sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(LoraMerge))
+    converter = [path.read_bytes() for path in code], version("openvino")
+    return derived_folder("openvino", files, (form, converter), convert) / _GRAPH
 
 
 def _own_files(folder: Path) -> list[Path]:
     suffixes = (".json", ".model", ".safetensors")
     return sorted(path for path in folder.iterdir() if path.suffix in suffixes)
-
-
-def _cached(files: Iterable[Path], form: object, fill: Callable[[Path], None]) -> Path:
-    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    converter = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    try:
-        folder = cached_folder("openvino", (stamps, form, converter, version("openvino")), fill)
-    except OSError as error:
-        raise FILE_UNREADABLE.error(cache_root(), cause=cause(error)) from error
-    # A cache that was filled when an image was built may be read-only.
-    with suppress(OSError):
-        os.utime(folder)
-    # Another engine that still runs on one of these keeps the file that it has mapped.
-    others = [path for path in folder.parent.iterdir() if path.is_dir() and not path.suffix]
-    for stale in sorted(others, key=os.path.getmtime)[:-_KEPT_CONVERSIONS]:
-        shutil.rmtree(stale, ignore_errors=True)
-    return folder

@@ -11,9 +11,9 @@ import transformers
 from openvino import opset13 as op
 
 from moorage.artifact.gguf_header import GgufHeader
+from moorage.artifact.stored_tensors import Array
 from moorage.catalog.problems import loading
 from moorage.core.wording import some
-from moorage.engines.openvino.tensors import Array
 
 _TYPES = gguf.GGMLQuantizationType
 # The weights that share a scale.

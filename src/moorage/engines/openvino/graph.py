@@ -12,8 +12,9 @@ import openvino
 from openvino import opset13 as op
 from openvino.op.util import Variable, VariableInfo
 
+from moorage.artifact.stored_tensors import Array
 from moorage.engines.openvino.gguf_tensors import GgufTensors
-from moorage.engines.openvino.tensors import Array, Tensors
+from moorage.engines.openvino.tensors import Tensors
 
 
 def rope_frequencies(rope: dict[str, Any], head_size: int) -> Array:

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import Any
 
-from moorage.artifact.lora import is_plain_lora
+from moorage.artifact.lora import is_mergeable
 from moorage.artifact.model import GgufModel, Model
 from moorage.catalog.ggml import FILE_TYPES
 from moorage.core.options import ModelOptions
@@ -99,9 +99,8 @@ def _unsupported_config(plan: Plan) -> str | None:
 def _unsupported_adapters(model: Model) -> str | None:
     if any(adapter.name != model.default_adapter for adapter in model.adapters):
         return "cannot change adapters between requests"
-    unsupported = ("alpha_pattern", "fan_in_fan_out")
-    plain = (is_plain_lora(a, modules=".*_proj", unsupported=unsupported) for a in model.adapters)
-    return None if all(plain) else "merges only a plain LoRA in safetensors"
+    mergeable = all(map(is_mergeable, model.adapters))
+    return None if mergeable else "merges only a plain LoRA in safetensors"
 
 
 def _unsupported_gguf(model: GgufModel) -> str | None:

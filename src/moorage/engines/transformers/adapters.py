@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from moorage.artifact.lora import change_to_base, unmergeable_reason
+from moorage.artifact.lora import change_to_base, has_only_lora_matrices
 from moorage.artifact.model import Adapter
 from moorage.catalog.problems.loading import ADAPTER_MISMATCH, PROMPT_ADAPTER, UNSUPPORTED_ADAPTER
 from moorage.core.findings import MoorageError
@@ -24,8 +24,10 @@ _PREFIX = "base_model.model."
 # These tensors have a row for each token, except lora_embedding_A, which has a column.
 _PER_TOKEN = re.compile(
     r"\.(embed_tokens|wte|embed_in|embed_out|word_embeddings|shared|lm_head)"
-    r"(\.base_layer|\.lora_B|\.modules_to_save|\.original_module)?\.(weight|bias)$|\.lora_embedding_A$"
+    r"(\.token_adapter)?(\.base_layer|\.lora_B|\.modules_to_save|\.original_module)?"
+    r"\.(weight|bias)$|\.lora_embedding_A$"
 )
+_TIED_TOKENS = re.compile(r"\.(lm_head|embed_out)\.token_adapter\.trainable_tokens_delta")
 _CLASSIFIER = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
 
@@ -61,7 +63,7 @@ class Adapters:
         self._plain_loras = [
             self._keys[adapter.name]
             for adapter in adapters
-            if not unmergeable_reason(adapter.config, weights[adapter.name])
+            if has_only_lora_matrices(adapter.config, weights[adapter.name])
         ]
         self._multi_lora: MultiLora | None = None
         if not adapters:
@@ -165,8 +167,9 @@ class Adapters:
                 facts = {"name": adapter.name, "reason": reason, "hint": "Serve them apart."}
                 raise UNSUPPORTED_ADAPTER.error(adapter.folder, **facts) from error
             raise mismatch(cause(error)) from error
-        if report.unexpected_keys:
-            unexpected = (_module_name(name, key) for name in report.unexpected_keys)
+        # PEFT saves a tied head's trainable tokens, and then takes them from the embeddings.
+        unused = (name for name in report.unexpected_keys if not _TIED_TOKENS.search(name))
+        if unexpected := [_module_name(name, key) for name in unused]:
             raise mismatch(f"it has weights for layers that are not there: {some(unexpected)}.")
         if absent := [
             _module_name(name, key) for name in report.missing_keys if f".{key}." in name

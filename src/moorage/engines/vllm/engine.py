@@ -8,10 +8,12 @@ import signal
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
 
+from moorage.artifact.model import BASE
 from moorage.catalog.problems.gguf import ENGINE_FAILED
 from moorage.catalog.problems.payload import INVALID_GRAMMAR, INVALID_PAYLOAD
 from moorage.catalog.problems.running import NON_FINITE_LOGITS
@@ -24,7 +26,7 @@ from moorage.engines.text.input_processor import InputProcessor
 from moorage.engines.text.output_processor import SampledToken, TokenOutputProcessor
 from moorage.engines.text.sampling_params import SamplingParams
 from moorage.engines.vllm import server
-from moorage.engines.vllm.spec import PENALTIES, SAMPLING_FIELDS, SPEC
+from moorage.engines.vllm.spec import PENALTIES, SAMPLING_FIELDS, SPEC, needs_merging
 from moorage.engines.vllm.tokenizer import load_tokenizers
 from moorage.planning.placement import max_model_len
 from moorage.planning.plan import Plan
@@ -48,6 +50,14 @@ class VllmEngine(ServerEngine[Plan]):
     def __init__(self, plan: Plan) -> None:
         super().__init__(SPEC, plan)
         self._program = server.find_program(plan.options.vllm)
+        self._is_merged = needs_merging(plan.model)
+        if self._is_merged:
+            # It imports NumPy, which the front otherwise does without.
+            from moorage.engines.vllm.merged import merged_model
+
+            plan = replace(plan, model=merged_model(plan.model))
+        # `self.plan` has the names that clients use, and this has the model as vLLM is given it.
+        self._served = plan
         self._sizes = server.size_engine(plan, server.detect_resources())
         self._served_names = server.served_names(plan)
         hint = "Try --dtype float32, and check that the config belongs to the weights."
@@ -61,7 +71,7 @@ class VllmEngine(ServerEngine[Plan]):
         return f"{self._sizes}, context {self.context}"
 
     def command(self, socket: Path) -> list[str]:
-        return server.server_command(self._program, self.plan, self._sizes, socket)
+        return server.server_command(self._program, self._served, self._sizes, socket)
 
     def environment(self, folder: Path) -> dict[str, str]:
         return server.server_environment(self._program, self._sizes, folder)
@@ -89,7 +99,9 @@ class VllmEngine(ServerEngine[Plan]):
             raise _explain_refusal(error, request) from error
 
     def _prepare(self, request: Generate, emit: Emit) -> tuple[Json, TokenOutputProcessor]:
-        adapter = self.adapter_for(request)
+        if self._is_merged and request.adapter == BASE:
+            raise SPEC.unsupported("a request for the base model, as its adapter is merged")
+        adapter = None if self._is_merged else self.adapter_for(request)
         inputs = self._inputs[adapter]
         prompt, params, output = inputs.process(request, RequestHandle(emit))
         body = completion_body(request, params, inputs.vocabulary.size)

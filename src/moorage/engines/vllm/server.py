@@ -80,6 +80,7 @@ _LONGEST_FOLDER = 69
 _FEW_CORES = 4
 # In one batch. Each has a place in a GPU's memory.
 _MOST_ADAPTERS = 8
+_DRAFT_TOKENS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,17 +128,20 @@ def detect_resources() -> Resources:
 def size_engine(plan: Plan, machine: Resources) -> VllmSizes:
     options, model, gpus = plan.options, plan.model, machine.hardware.gpus
     dtype = choose_dtype(options.dtype, saved_dtype(model), machine.hardware)
-    weights, config = weight_bytes(model, dtype, None), model.config
+    models = [model, plan.draft.model] if plan.draft else [model]
+    weights, config = sum(weight_bytes(each, dtype, None) for each in models), model.config
     share = round(max(_SHARE_MARGIN, min(_USUAL_SHARE, machine.free_share - _SHARE_MARGIN)), 2)
     if gpus:
         room = min(gpu.free_bytes for gpu in gpus) * _USUAL_SHARE - GPU_RESERVE
-        ways = [n for n in range(1, len(gpus[: options.max_gpus]) + 1) if divides(config, n)]
+        counts = range(1, len(gpus[: options.max_gpus]) + 1)
+        ways = [n for n in counts if all(divides(each.config, n) for each in models)]
         fewest = next((n for n in ways if n * room >= weights), max(ways, default=1))
         return VllmSizes(
             dtype, True, options.tensor_parallel or fewest, options.cache_memory, share
         )
     cache = options.cache_memory or _USUAL_CACHE_BYTES
-    token_bytes = kv_bytes_per_token(config, dtype)
+    each_token = [kv_bytes_per_token(each.config, dtype) or 0 for each in models]
+    token_bytes = sum(each_token) if all(each_token) else 0
     if token_bytes and not options.cache_memory:
         context = options.max_context or max_model_len(config) or _USUAL_CONTEXT
         free = max(0, machine.free_memory - weights)
@@ -188,10 +192,11 @@ def server_command(program: Path, plan: Plan, sizes: VllmSizes, socket: Path) ->
         "trust-remote-code": options.trust_remote_code,
         # Compiling for a CPU takes minutes, and a C++ compiler.
         "enforce-eager": not sizes.on_gpu,
+        "speculative-config": _speculative_config(plan, sizes, socket.parent),
     }
     return [
         *(sys.executable, "-P", "-m", "moorage.engines.vllm.watchdog"),
-        *(str(program), "serve", str(_model_folder(plan, socket.parent))),
+        *(str(program), "serve", str(_model_folder(plan, socket.parent / "model"))),
         *as_arguments(flags),
         *_adapter_arguments(plan, sizes, socket.parent),
     ]
@@ -218,10 +223,23 @@ def _thread_variables(sizes: VllmSizes) -> dict[str, str]:
     return {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"} if cores <= _FEW_CORES else {}
 
 
-def _model_folder(plan: Plan, scratch: Path) -> Path:
+def _model_folder(plan: Plan, copy: Path) -> Path:
     folder = plan.model.folder.absolute()
     with loadable(folder) as view:
-        return folder if view == folder else shutil.copytree(view, scratch / "model", True)
+        return folder if view == folder else shutil.copytree(view, copy, True)
+
+
+def _speculative_config(plan: Plan, sizes: VllmSizes, scratch: Path) -> str | None:
+    if not plan.draft:
+        return None
+    config = {
+        "method": "draft_model",
+        "model": str(_model_folder(plan.draft, scratch / "draft")),
+        "num_speculative_tokens": _DRAFT_TOKENS,
+        # vLLM refuses a draft model that is split in another way than its target.
+        "draft_tensor_parallel_size": sizes.devices,
+    }
+    return json.dumps(config)
 
 
 def _adapter_arguments(plan: Plan, sizes: VllmSizes, scratch: Path) -> list[str]:

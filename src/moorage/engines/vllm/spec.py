@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from moorage.artifact.configs import read_json
-from moorage.artifact.lora import is_plain_lora
-from moorage.artifact.model import Adapter
+from moorage.artifact.lora import is_mergeable, is_plain_lora, saved_vocabulary_size
+from moorage.artifact.model import Adapter, Model
 from moorage.core.options import ModelOptions
 from moorage.engines.protocol import ServerEngine
 from moorage.engines.spec import TEXT_FIELDS, ServerSpec
@@ -35,6 +35,7 @@ class VllmSpec(ServerSpec):
     name, title = "vllm", "vLLM"
     own_options = ("vllm", "tensor_parallel")
     preferred_on = "GPU"
+    takes_draft = True
     request_fields = TEXT_FIELDS | {
         *("do_sample", "top_k", "seed", *SAMPLING_FIELDS, *PENALTIES, "logit_bias"),
         *("min_new_tokens", "min_length", "ignore_eos", "logprobs", "grammar"),
@@ -52,13 +53,23 @@ class VllmSpec(ServerSpec):
             return "has no bitsandbytes, which --quantize and its checkpoints need"
         if not divides(model.config, ways):
             return f"cannot divide this model's attention heads among {ways} devices"
-        if not all(map(_supports_adapter, model.adapters)):
-            return "takes only a plain LoRA in safetensors, of rank 512 at most"
+        if not all(map(_supports_adapter, model.adapters)) and not needs_merging(model):
+            return (
+                "takes only a plain LoRA in safetensors, of rank 512 at most, and merges one "
+                "that also changes other weights only if it is alone, unnamed and unquantised"
+            )
+        if plan.draft and (reason := _unsupported_draft(model, plan.draft.model, ways)):
+            return reason
         defaults = read_json(model.folder / "generation_config.json")
         beams = ["num_beams"] if defaults.get("num_beams") not in (None, 1) else []
         if wanted := beams + [name for name in _UNSUPPORTED_DEFAULTS if defaults.get(name)]:
             return f"has no {wanted[0]}, which the model's generation config asks for"
         return None
+
+    def discouraged_reason(self, plan: Plan | GgufPlan, host: Host) -> str | None:
+        assert isinstance(plan, Plan)
+        merges = needs_merging(plan.model)
+        return "would have to merge the adapter, as --engine vllm does" if merges else None
 
     def is_installed(self, options: ModelOptions) -> bool:
         return bool(options.vllm or super().is_installed(options) or shutil.which("vllm"))
@@ -91,6 +102,27 @@ def lora_rank(configs: Iterable[Mapping[str, Any]]) -> int | None:
     """The least --max-lora-rank that holds every adapter."""
     largest = max(config.get("r", 8) for config in configs)
     return next((rank for rank in _LORA_RANKS if rank >= largest), None)
+
+
+def needs_merging(model: Model) -> bool:
+    """Whether vLLM is given a merged copy, for the one adapter that it cannot load itself."""
+    if len(model.adapters) != 1 or not model.default_adapter:
+        return False
+    (adapter,) = model.adapters
+    is_plain_base = bool(model.weights.parameters) and "quantization_config" not in model.config
+    return is_plain_base and is_mergeable(adapter) and not _supports_adapter(adapter)
+
+
+def _unsupported_draft(model: Model, draft: Model, ways: int) -> str | None:
+    merged = (model.adapters[0].tensors or {}) if needs_merging(model) else {}
+    size = saved_vocabulary_size(merged) or model.config.get("vocab_size")
+    if size != (drafted := draft.config.get("vocab_size")):
+        return f"needs a draft model with the same vocab_size, {size}, and this one has {drafted}"
+    if not divides(draft.config, ways):
+        return f"cannot divide the draft model's attention heads among {ways} devices"
+    if read_json(model.folder / "generation_config.json").get("min_p"):
+        return "has no min_p with a draft model, and the model's generation config asks for it"
+    return None
 
 
 def _supports_adapter(adapter: Adapter) -> bool:

@@ -13,6 +13,7 @@ from moorage.artifact.model import Adapter, Model
 from moorage.artifact.package import KEPT_OPTIONS, MANIFEST, RUNTIME, Manifest, read_manifest
 from moorage.artifact.reader import ModelReader
 from moorage.artifact.script import DEFAULT_PROGRAM, Script, find_script
+from moorage.artifact.tokenizer_files import TOKENIZER_FILE, with_tokenizer_of
 from moorage.catalog.instances import Instance
 from moorage.catalog.problems.gguf import GGUF_WITHOUT_MODEL_FN
 from moorage.checks.rules.adapters import unused_by_model_fn
@@ -33,9 +34,6 @@ _TRAINING_STATE = re.compile(
 )
 _ADAPTER_FILES = ("adapter_config.json", *ADAPTER_WEIGHTS)
 _LICENCE = re.compile(r"(LICEN[CS]E|NOTICE|USE_POLICY)[^/]*")
-_TOKENIZER = re.compile(
-    r"tokenizer.*|vocab\..*|merges\.txt|.*_tokens(_map)?\.json|chat_template.*|.*\.model"
-)
 _OTHER_WEIGHTS = re.compile(
     r"(pytorch_model|tf_model|flax_model|rust_model|consolidated)[^/]*|original/.*"
 )
@@ -191,7 +189,7 @@ def _checkpoint(
     derived = convert_weights(files, to_merge, scratch, config.output)
     files, repairs = derived.files, [*repairs, *derived.repairs]
     if derived.merged:
-        files = _with_tokenizer_of(model.adapters[0], model, files)
+        files = with_tokenizer_of(model.adapters[0], model, files)
     elif adapters := {a.name: f"adapters/{_folder_name(a.name)}" for a in model.adapters}:
         for adapter in model.adapters:
             files |= under(adapters[adapter.name], _adapter_files(adapter, model))
@@ -215,16 +213,8 @@ def _adapter_files(adapter: Adapter, model: Model) -> Files:
     return {
         name: present[name]
         for name in needed_files(present, code=False)
-        if name in _ADAPTER_FILES or (own_tokenizer and _TOKENIZER.fullmatch(name))
+        if name in _ADAPTER_FILES or (own_tokenizer and TOKENIZER_FILE.fullmatch(name))
     }
-
-
-def _with_tokenizer_of(adapter: Adapter, model: Model, files: Files) -> Files:
-    """An adapter that was saved with a tokenizer uses that one, as it does when it is served."""
-    own = {n: path for n, path in _adapter_files(adapter, model).items() if _TOKENIZER.fullmatch(n)}
-    if "tokenizer_config.json" not in own or len(own) < 2:
-        return files
-    return {n: source for n, source in files.items() if not _TOKENIZER.fullmatch(n)} | own
 
 
 def _folder_name(name: str) -> str:

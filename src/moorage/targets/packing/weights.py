@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -10,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moorage.artifact import lora
-from moorage.artifact.configs import has_chat_template, read_json
 from moorage.artifact.model import Adapter
 from moorage.artifact.package import is_intact, read_manifest, sha256_of
 from moorage.core.findings import Finding, MoorageError
@@ -21,13 +21,14 @@ from moorage.worker.children import explain_exit, kill_group, spawn
 _WEIGHTS = re.compile(
     r"model[^/]*\.safetensors(\.index\.json)?|pytorch_model[^/]*\.bin(\.index\.json)?"
 )
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class ConvertedWeights:
-    # All of the model's files, with the new weights in place of the old.
+    # All of the model's files, with the new weights and their config in place of the old.
     files: Files
     # A digest of what the new weights were made from, and their names.
     origin: str | None = None
@@ -39,19 +40,13 @@ class ConvertedWeights:
 
 
 def unmergeable_reason(plan: Plan) -> str | None:
-    """Why the adapter must stay separate, as far as configs tell. None if it may be merged."""
+    """Why the adapter must stay separate, as far as headers tell. None if it may be merged."""
     model = plan.model
     if len(model.adapters) != 1 or not model.default_adapter:
         return "requests choose it by name"
     if plan.options.quantize or "quantization_config" in model.config:
         return "quantising would round a merged adapter away"
-    adapter = model.adapters[0]
-    if reason := lora.unmergeable_reason(adapter.config, None):
-        return reason
-    has_tokenizer = (adapter.folder / "tokenizer_config.json").is_file()
-    if has_tokenizer and has_chat_template(model.folder) and not has_chat_template(adapter.folder):
-        return "its tokenizer takes the chat template from the base's"
-    return None
+    return lora.unmergeable_reason(model.adapters[0].config, model.adapters[0].tensors)
 
 
 def convert_weights(
@@ -63,12 +58,12 @@ def convert_weights(
     if not pickled and not adapter:
         return ConvertedWeights(files)
     shards = [path for name, path in sorted(old.items()) if not name.endswith(".json")]
-    origin = _digest(shards, adapter)
+    config = files["config.json"]
+    assert isinstance(config, Path)
+    origin = _digest([*shards, config] if adapter else shards, adapter)
     refusal, new = None, _reusable_weights(output, origin, merged=bool(adapter))
     if new is None:
-        config = files["config.json"]
-        tied = isinstance(config, Path) and read_json(config).get("tie_word_embeddings", True)
-        refusal = _run_conversion(shards, adapter, tied, scratch / "weights")
+        refusal = _run_conversion(shards, adapter, config, scratch / "weights")
         new = files_in(scratch / "weights")
     if not new:
         return ConvertedWeights(files, refusal=refusal)
@@ -80,8 +75,8 @@ def convert_weights(
     return ConvertedWeights(others | new, origin, tuple(new), merged, refusal, tuple(repairs))
 
 
-def _digest(shards: list[Path], adapter: Adapter | None) -> str:
-    paths = [*shards, adapter.weights] if adapter else shards
+def _digest(base: list[Path], adapter: Adapter | None) -> str:
+    paths = [*base, adapter.weights] if adapter else base
     inputs = [*map(sha256_of, paths), adapter and adapter.config]
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
@@ -99,23 +94,25 @@ def _reusable_weights(package: Path, origin: str, *, merged: bool) -> dict[str, 
 
 
 def _run_conversion(
-    shards: list[Path], adapter: Adapter | None, tied: bool, out: Path
+    shards: list[Path], adapter: Adapter | None, config: Path, out: Path
 ) -> str | None:
     """Returns the reason if the adapter was not merged.
 
-    It runs in a process of its own, since it imports torch and may run out of memory.
+    It runs in a process of its own, since a pickle needs torch and may not fit in memory.
     """
-    log.info("Writing the weights anew, one shard at a time")
+    log.info("Writing the weights anew")
     out.mkdir()
     job = {
         "shards": shards,
         "adapter": adapter and adapter.weights,
-        "config": adapter and adapter.config,
-        "tied": tied,
+        "adapter_config": adapter and adapter.config,
+        "config": config,
         "out": out,
     }
     command = [sys.executable, "-P", "-m", "moorage.targets.packing.convert"]
-    process = spawn([*command, json.dumps(job, default=str)], stdout=subprocess.PIPE)
+    # More threads would add up the products in another order, and so change the package's bytes.
+    env = os.environ | dict.fromkeys(_THREAD_VARIABLES, "1")
+    process = spawn([*command, json.dumps(job, default=str)], env=env, stdout=subprocess.PIPE)
     try:
         output = process.communicate()[0]
     finally:

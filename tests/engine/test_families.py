@@ -3,11 +3,15 @@
 import io
 import queue
 import random
+import shutil
+from dataclasses import replace
 
 import PIL.Image
 import pytest
+import transformers
 
 from moorage.core.requests import Chat, Generate, Image, Message, Sampling
+from moorage.engines.continuous_batching.scheduler import Scheduler
 from moorage.engines.transformers.runner import (
     contiguous_cache,
     create,
@@ -62,8 +66,7 @@ def test_a_text_family(tmp_path, family):
 
 def test_longrope_shares_no_prefix_across_its_trained_length(tmp_path):
     model = tiny.decoder("phi3", **families.longrope(50))
-    # It repeats itself, so that draft tokens reach for the trained length.
-    text = tuple(random_ids(9) * 9)
+    text = tuple(random_ids(70))
     with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
         for length, new, cached in [(30, 4, 0), (70, 4, 0), (48, 9, 30), (51, 4, 48), (50, 4, 48)]:
             (answer,) = answers(engine, [text[:length]], new)
@@ -170,3 +173,51 @@ def test_a_picture_that_cannot_be_encoded_fails_alone(qwen, monkeypatch):
         failed, served = (own.get(timeout=60) for own in events)
     assert "too many pictures" in str(failed.finding)
     assert ids_of(served) == reference(qwen, [noise(0)])
+
+
+def test_adapters_for_the_encoder_and_the_decoder_share_a_step(qwen, tmp_path):
+    expected, adapters = {None: reference(qwen, [noise(0)])}, []
+    for name, targets in {"eyes": ["qkv", "q_proj"], "words": ["q_proj", "v_proj"]}.items():
+        model = transformers.AutoModelForImageTextToText.from_pretrained(qwen)
+        tuned = tiny.save_adapter(tmp_path / name, model, qwen, target_modules=targets)
+        merged = shutil.copytree(qwen, tmp_path / f"merged {name}")
+        tuned.merge_and_unload().save_pretrained(merged)
+        expected[name] = reference(merged, [noise(0)])
+        adapters.append(f"{name}={tmp_path / name}")
+    request = Generate(chat([noise(0)]), Sampling(8, ignore_eos=True), logprobs=0)
+    with engine_for(qwen, dtype="float32", adapter=adapters) as engine:
+        found = together(engine, [replace(request, adapter=name) for name in expected])
+    assert [ids_of(each) for each in found] == list(expected.values())
+    assert len({tuple(ids) for ids in expected.values()}) == 3
+
+
+def test_a_vision_models_own_decoder_drafts_its_text(tmp_path, monkeypatch):
+    folder, accepted = vision.save_llava(tmp_path / "llava"), []
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    draft = transformers.AutoModelForCausalLM.from_config(whole.config.text_config)
+    draft.model, draft.lm_head = whole.get_decoder(), whole.lm_head
+    tiny.save(tmp_path / "draft", draft, tiny.tokenizer())
+    accept = Scheduler.accept_draft_token
+    monkeypatch.setattr(Scheduler, "accept_draft_token", lambda *a: accepted.append(accept(*a)))
+    with engine_for(folder, dtype="float32", draft=tmp_path / "draft") as engine:
+        for shown in ([], [noise(0)]):
+            (answer,) = answers(engine, [chat(shown)], 30)
+            assert ids_of(answer) == reference(folder, shown, new_tokens=30)
+    assert len(accepted) >= 10
+
+
+def test_beams_keep_their_positions_while_other_pictures_are_encoded(qwen):
+    beams = Generate(chat([noise(0)]), Sampling(12), generate_options={"num_beams": 2})
+    # Two run at a time, so the rest are encoded between the tokens of the beams.
+    others = [Generate(chat([noise(n, (40 * n, 130))] * n), Sampling(3)) for n in (1, 2, 3)]
+    with engine_for(qwen, dtype="float32", max_batch=2) as engine:
+        found, *_ = together(engine, [beams, *others, *others])
+    expected = vision.greedy(qwen, QUESTION, [noise(0)], 12, num_beams=2)
+    assert found.text == vision.processor(qwen).decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl"])
+def test_pictures_stay_in_the_continuous_batch_in_bfloat16(tmp_path, model_type):
+    with engine_for(vision.BUILDERS[model_type](tmp_path), dtype="bfloat16") as engine:
+        assert "batched generate" not in engine.info.summary
+        assert len(ids_of(answers(engine, [chat([noise(0)])], 8)[0])) == 8

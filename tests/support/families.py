@@ -33,7 +33,12 @@ _HYBRID = "has layers other than attention"
 
 TEXT = (
     Family("Llama 2 and 3, SmolLM2", "llama"),
-    Family("Llama 4, up to 8,191 tokens", "llama4_text", "Chunked attention", _CHUNKED | _EXPERTS),
+    Family(
+        "Llama 4, with `--max-context 8191` or less",
+        "llama4_text",
+        "Chunked attention",
+        _CHUNKED | _EXPERTS,
+    ),
     Family("Mistral", "mistral", "Sliding window", _WINDOW),
     Family("Mixtral", "mixtral", "Experts", _EXPERTS),
     Family("Qwen2 and Qwen2.5", "qwen2"),

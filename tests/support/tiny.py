@@ -104,7 +104,7 @@ def save_adapter(folder, model, base, seed=1, **options):
     config = peft.LoraConfig(r=4, lora_alpha=16, init_lora_weights=False, **settings)
     tuned = peft.get_peft_model(model, config).eval()
     tuned.peft_config["default"].base_model_name_or_path = str(base)
-    embeddings = model.config.vocab_size != VOCABULARY
+    embeddings = getattr(model.config, "vocab_size", VOCABULARY) != VOCABULARY
     tuned.save_pretrained(folder, save_embedding_layers=embeddings)
     return tuned
 

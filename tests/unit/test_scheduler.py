@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from moorage.engines.continuous_batching.prompt_lookup import prompt_lookup
 from moorage.engines.continuous_batching.scheduler import Scheduler, Sequence
+from moorage.engines.text.input_processor import Placeholder
 
 
 def run_step(scheduler, cache=None):
@@ -124,3 +125,40 @@ def test_cached_prefixes_take_no_more_of_the_cache_than_their_share():
     assert [reach([token]) for token in range(5)] == [64, 128, 192, 64, 128]
     assert reach(range(10, 15)) == 320
     assert max(reach([token]) for token in range(20, 40)) == 320
+
+
+def cached_in_turn(scheduler, sequences):
+    for sequence in sequences:
+        scheduler.add(sequence)
+        while run_step(scheduler).chunks:
+            pass
+    return [sequence.cached_tokens for sequence in sequences]
+
+
+def test_a_prefix_is_shared_only_up_to_the_first_picture_that_differs():
+    def asking_about(*keys):
+        spans = zip((5, 15), (10, 20), keys, strict=False)
+        return Sequence([7] * 30, 31, placeholders=tuple(Placeholder(*each) for each in spans))
+
+    sequences = [asking_about(*keys) for keys in ("ab", "ac", "bb", "", "ab")]
+    assert cached_in_turn(Scheduler(4096, 8, 100), sequences) == [0, 15, 5, 5, 29]
+
+
+def test_a_picture_that_attends_in_both_directions_is_computed_in_one_chunk():
+    def counts(whole):
+        scheduler = Scheduler(1024, 8, prefill_tokens=10, whole_pictures=whole)
+        scheduler.add(Sequence([7] * 30, 31, placeholders=(Placeholder(5, 24, "a"),)))
+        return [chunks[0].count for chunks in iter(lambda: run_step(scheduler).chunks, [])]
+
+    assert (counts(False), counts(True)) == ([10, 10, 10], [24, 6])
+
+
+def test_a_sequence_that_passes_the_trained_length_is_computed_again():
+    scheduler = Scheduler(1024, 8, prefill_tokens=100, draft_token_budget=32, trained_length=12)
+    scheduler.add(Sequence([0] * 10, 20))
+    step = scheduler.schedule()
+    scheduler.add_draft_tokens(step, lambda _, limit: (0,) * limit)
+    (short,) = step.chunks
+    assert short.draft_tokens == (0, 0), "no draft token lies past the trained length"
+    short.sequence.tokens += [0, 0, 0]
+    assert [(chunk.offset, chunk.count) for chunk in scheduler.schedule().chunks] == [(0, 13)]

@@ -20,7 +20,7 @@ GROUPS = {
     "front": "fastapi filelock httptools httpx llguidance packaging pillow prometheus-client "
     "psutil pydantic typer uvicorn",
     "tokenizing": "huggingface-hub jinja2 protobuf sentencepiece transformers",
-    "openvino": "openvino-genai",
+    "openvino": "gguf openvino",
     "transformers": "accelerate peft soundfile soxr",
     "quantize": "bitsandbytes",
     "gguf": "xllamacpp",

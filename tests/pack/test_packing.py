@@ -158,15 +158,15 @@ def test_options_travel_with_the_package_and_choose_its_requirements(
     [
         ({}, "transformers", {"peft"}),
         ({"instance": "ml.g5.xlarge"}, "transformers", {"peft"}),
-        ({"instance": "ml.c7i.xlarge"}, "openvino", {"peft", "openvino-genai"}),
-        ({"engine": "openvino"}, "openvino", {"openvino-genai"}),
+        ({"instance": "ml.c7i.xlarge"}, "openvino", {"peft", "openvino"}),
+        ({"engine": "openvino"}, "openvino", {"openvino"}),
     ],
 )
 def test_the_engine_is_chosen_for_the_target(merged, options, engine, installed):
     package = pack(*merged, **options)
     listed = (package.path / "moorage-runtime/requirements.txt").read_text()
     assert package.engine == engine
-    assert {name for name in ("peft", "openvino-genai") if f"{name}==" in listed} == installed
+    assert {name for name in ("peft", "openvino") if f"{name}==" in listed} == installed
 
 
 def test_packages_pin_the_versions_that_are_tested():

@@ -5,7 +5,8 @@ numpy, not each confirmed against its release. Model types, tasks and class name
 the wheels, in `releases`.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from moorage.catalog.tasks import TASKS
 
@@ -44,6 +45,15 @@ QUANTIZATIONS: dict[str, MinVersions] = {
 # Packages that serve in place of another.
 ALTERNATIVES = {"gptqmodel": "auto-gptq", "autoawq": "gptqmodel"}
 NEED_TIMM = ("timm_wrapper", "timm_backbone", "gemma3n")
+# The image processors that have no Pillow backend. Pixtral has one, but imports torchvision too.
+_NEED_TORCHVISION = (
+    "Apertus1p5 CHMv2 Cohere2Vision DINOv3ViT DepthPro Gemma4Unified Inkling Inkling2 Kimi_K25 "
+    "Lfm2Vl Llama4 MiniCPMOcr MiniMaxM3VL Molmo2 MuseGlimmer NemotronH_Omni_Reasoning_V3 NeoMME "
+    "PI0 PPDocLayoutV2 PPDocLayoutV3 PPDocLayoutV4 PPFormulaNet PPLCNet PPOCRV5ServerDet "
+    "PPOCRV5ServerRec PPOCRV6SmallRec PerceptionLM Phi4Multimodal Pixtral RfDetr SLANeXt Sam2 "
+    "Sam3 Sapiens2 Step3p7 Tipsv2 Tipsv2Dpt UVDoc UltraVBert UnlimitedOcr Vivit "
+)
+PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
 
 TGI_MODEL_TYPES = {
@@ -167,3 +177,9 @@ CONFLICTS = (
 )
 # MLflow's transformers flavor names pipelines that transformers 5 removed, before this version.
 MLFLOW_FOR_TRANSFORMERS_5 = "3.10"
+
+
+def needs_torchvision(processor_configs: Iterable[Mapping[str, Any]]) -> bool:
+    parts = (each.get("image_processor") or each for each in processor_configs)
+    kinds = (str(each.get("image_processor_type")) for each in parts if isinstance(each, dict))
+    return any(kind.partition("ImageProcessor")[0] in _NEED_TORCHVISION.split() for kind in kinds)

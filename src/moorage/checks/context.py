@@ -133,6 +133,8 @@ class Deployment:
 
     # None when nothing says: a script that only runs a model locally has no target.
     target: str | None = None
+    # Whether the target is only the default, so that the model may as well be served here.
+    is_assumed: bool = field(default=False, kw_only=True)
     runtime: Runtime | None = None
     # An instance type, or a Databricks workload type.
     instance: str | None = None
@@ -167,6 +169,8 @@ class CheckContext:
     models: list[ModelFiles] = field(default_factory=list)
     # Those named with --adapter.
     adapters: list[ModelFiles] = field(default_factory=list)
+    # The one named with --draft, or that a package holds.
+    draft: ModelFiles | None = None
     programs: list[Program] = field(default_factory=list)
     requirements: list[Requirements] = field(default_factory=list)
     mlflow: MlflowModel | None = None

@@ -1,12 +1,14 @@
 """A model's size, from its files or, where they are out of reach, from its name."""
 
 import re
+from dataclasses import replace
 
 from moorage.artifact.model_files import ModelFiles
 from moorage.catalog.tasks import get_task
 from moorage.checks.context import CheckContext
 from moorage.planning.fit import Footprint
 from moorage.planning.placement import PARAMETER_BYTES, kv_values_per_token, max_model_len
+from moorage.planning.quantization import quant_method, unpacked_parameters
 
 _BILLIONS = re.compile(r"(?<![a-z\d.])(?:(\d{1,2})x)?(\d{1,3}(?:\.\d+)?)b(?![a-z\d])")
 _GGUF_BITS = re.compile(r"(?<![a-z])(?:i?q([1-8])_|b?f(16|32))")
@@ -17,7 +19,8 @@ def footprint_of(context: CheckContext) -> tuple[Footprint, str | None] | None:
     """The footprint and, if it was guessed from the model's name, that name."""
     if context.model:
         measured = _measured(context.model.full_model)
-        return (measured, None) if measured else None
+        draft = _measured(context.draft) if context.draft else None
+        return (replace(measured, draft=draft), None) if measured else None
     names = (name.rstrip("/").rpartition("/")[2] for name in model_names(context))
     return next(((guess, name) for name in names if (guess := _guessed(name.lower()))), None)
 
@@ -46,10 +49,13 @@ def _measured(model: ModelFiles) -> Footprint | None:
     if not parameters:
         return None
     config = model.text_config
-    fixed = model.stored_bytes if "quantization_config" in model.config else None
+    method, fixed = quant_method(model.config), None
+    if method:
+        fixed, tensors = model.stored_bytes, model.tensors if model.has_all_tensors else {}
+        parameters = unpacked_parameters(model.config, tensors, fixed or 0)
     task = get_task(model.task or "")
     values = kv_values_per_token(config) if task and task.chat else 0
-    return Footprint(parameters, saved, fixed, values, max_model_len(config))
+    return Footprint(parameters, saved, fixed, values, max_model_len(config), quant_method=method)
 
 
 def _guessed(name: str) -> Footprint | None:

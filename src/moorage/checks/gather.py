@@ -222,6 +222,7 @@ class _ContextBuilder:
                 deployment.target = DATABRICKS.name
             elif not is_local or deployment.instance or deployment.container:
                 deployment.target = SAGEMAKER.name
+                deployment.is_assumed = not (deployment.instance or deployment.container)
         deployment.runtime = deployment.runtime or ("stock" if deployment.container else "moorage")
 
 

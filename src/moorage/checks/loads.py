@@ -16,11 +16,15 @@ from moorage.checks.environment import version_of
 from moorage.checks.footprint import footprint_of
 from moorage.checks.programs.mlflow import served_calls
 from moorage.engines.registry import named_engine
+from moorage.engines.vllm.spec import SPEC as VLLM
 from moorage.planning.fit import LoadConfig
+from moorage.planning.quantization import KERNEL_CAPABILITY, available_kernels
 
 _SPELLINGS = DTYPES | {"auto": "saved", "half": "float16", "float": "float32"}
 _SPELLINGS |= {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _NOT_MODELS = ("Tokenizer", "Processor", "Config", "Extractor", "PeftModel.")
+# Code that is not Moorage's installs what it needs, and may reach the Hub.
+_ANY_KERNELS = tuple(KERNEL_CAPABILITY)
 _FOUR_BIT = Version("4.30")
 # From these versions on, the default dtype is the checkpoint's.
 _KEEPS_DTYPE = {"pipeline": Version("4.52"), "from_pretrained": Version("5.0.0rc0")}
@@ -41,7 +45,9 @@ def loading_of(context: CheckContext) -> LoadSite | None:
     call = next(filter(_loads_model, running_calls(context)), None)
     if call:
         loading = _by_llama(call) if _is_llama(call) else _by_transformers(context, call)
-        return loading and replace(loading, load=replace(loading.load, workers=_workers(context)))
+        return loading and replace(
+            loading, load=replace(loading.load, workers=_workers(context), kernels=_ANY_KERNELS)
+        )
     if server in (None, "mlflow") or "model_fn" in context.hooks:
         return None
     if server == "toolkit":
@@ -62,7 +68,8 @@ def running_calls(context: CheckContext) -> list[Call]:
 
 
 def toolkit_loading(context: CheckContext) -> LoadSite:
-    load = LoadConfig(_default_dtype(context, "pipeline"), gpus=1, workers=_workers(context))
+    dtype = _default_dtype(context, "pipeline")
+    load = LoadConfig(dtype, gpus=1, workers=_workers(context), kernels=_ANY_KERNELS)
     if context.env_flag("HF_TRUST_REMOTE_CODE") and context.env_text("HF_MODEL_ID"):
         return LoadSite(replace(load, dtype="saved", gpus=None))
     remark = f" The toolkit loads in {load.dtype}, on one device." if load.dtype != "saved" else ""
@@ -127,6 +134,10 @@ def engine_quantize(context: CheckContext) -> str:
 
 def names_cpu_engine(context: CheckContext) -> bool:
     return bool((engine := named_engine(context.options)) and engine.cpu_only)
+
+
+def names_vllm(context: CheckContext) -> bool:
+    return context.options.engine == VLLM.name or bool(VLLM.selected_reason(context.options))
 
 
 def stays_on_cpu(context: CheckContext) -> bool:
@@ -196,6 +207,7 @@ def _by_moorage(context: CheckContext) -> LoadConfig:
         0 if stays_on_cpu(context) else context.env_count("SM_NUM_GPUS") or None,
         _workers(context) if context.handler else 1,
         options.max_context or context.env_count("MAX_TOTAL_TOKENS"),
+        None if names_vllm(context) else available_kernels(context.trusts_code, installed=False),
     )
 
 
@@ -208,4 +220,5 @@ def _by_engine(context: CheckContext) -> LoadConfig:
     dtype = _dtype_named(context.env_text("DTYPE", "OPTION_DTYPE", "SM_VLLM_DTYPE"))
     tokens = context.env_count("MAX_TOTAL_TOKENS", "OPTION_MAX_MODEL_LEN", "SM_VLLM_MAX_MODEL_LEN")
     quantize = TGI_QUANTIZE.get(engine_quantize(context))
-    return LoadConfig(dtype if dtype and dtype != "saved" else "float16", quantize, gpus, 1, tokens)
+    dtype = dtype if dtype and dtype != "saved" else "float16"
+    return LoadConfig(dtype, quantize, gpus, 1, tokens, kernels=None)

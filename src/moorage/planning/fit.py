@@ -1,7 +1,7 @@
 """The memory that a model needs on an instance, and the cheapest instance that has it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from moorage.catalog.instances import INSTANCES, Instance
@@ -15,6 +15,7 @@ from moorage.planning.placement import (
     Hardware,
     choose_dtype,
 )
+from moorage.planning.quantization import is_dequantized
 
 # What one Python process takes once it has imported torch.
 _PROCESS_BYTES = 500_000_000
@@ -28,11 +29,13 @@ class Footprint:
 
     parameters: int
     saved_dtype: str = "float32"
-    # Set for weights that are loaded as they are stored: GGUF, or a quantised checkpoint.
+    # The size of weights that can be loaded as they are stored: GGUF, or a quantised checkpoint.
     fixed_bytes: int | None = None
     kv_values_per_token: int = 0
     context: int | None = None
     is_gguf: bool = False
+    quant_method: str | None = None
+    draft: "Footprint | None" = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,8 @@ class LoadConfig:
     # None is the toolkit's default: one for each GPU, else for each vCPU.
     workers: int | None = 1
     tokens: int | None = None
+    # The quantisation methods that there are GPU kernels for. None keeps every checkpoint packed.
+    kernels: tuple[str, ...] | None = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +91,13 @@ def dtype_on(model: Footprint, load: LoadConfig, instance: Instance) -> str:
 
 def memory_needed(model: Footprint, load: LoadConfig, instance: Instance) -> MemoryEstimate:
     gpus = instance.gpus if load.gpus is None else min(load.gpus, instance.gpus)
-    parts = _model_parts(model, load, dtype_on(model, load, instance))
+    capability = instance.gpu.capability if instance.gpu and gpus else 0
+    parts = _model_parts(model, load, dtype_on(model, load, instance), capability)
+    if draft := model.draft:
+        # The draft model is never quantised as it loads, and caches as many tokens.
+        own = replace(load, quantize=None, tokens=_cached_tokens(model, load))
+        sizes = _model_parts(draft, own, dtype_on(draft, own, instance), capability)
+        parts["for the draft model"] = sum(sizes.values())
     overhead = LLAMA_CPP_OVERHEAD if model.is_gguf else gpus * GPU_RESERVE or _PROCESS_BYTES
     parts["to run"] = overhead
     workers = load.workers or instance.gpus or instance.vcpus or 1
@@ -115,14 +126,24 @@ def cheapest_that_fits(
     return min(fitting, key=lambda instance: instance.price or 0, default=None)
 
 
-def _model_parts(model: Footprint, load: LoadConfig, dtype: str) -> dict[str, int]:
-    if model.fixed_bytes is not None:
+def _cached_tokens(model: Footprint, load: LoadConfig) -> int:
+    return load.tokens or min(model.context or _DEFAULT_TOKENS, _DEFAULT_TOKENS)
+
+
+def _model_parts(
+    model: Footprint, load: LoadConfig, dtype: str, capability: float
+) -> dict[str, int]:
+    if is_dequantized(model.quant_method, load.kernels, capability):
+        parts = {
+            f"of weights dequantised to {dtype}": int(model.parameters * PARAMETER_BYTES[dtype])
+        }
+    elif model.fixed_bytes is not None:
         parts = {"of weights": model.fixed_bytes}
     else:
         form = load.quantize or dtype
         parts = {f"of weights in {form}": int(model.parameters * PARAMETER_BYTES[form])}
     if model.kv_values_per_token:
-        tokens = load.tokens or min(model.context or _DEFAULT_TOKENS, _DEFAULT_TOKENS)
+        tokens = _cached_tokens(model, load)
         token_bytes = (
             model.kv_values_per_token * PARAMETER_BYTES["float16" if model.is_gguf else dtype]
         )

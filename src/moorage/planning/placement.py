@@ -9,11 +9,19 @@ from moorage.artifact.configs import declared_dtype
 from moorage.artifact.gguf_header import GgufHeader
 from moorage.artifact.lora import change_to_base
 from moorage.artifact.model import Adapter, GgufModel, Model
+from moorage.artifact.weights import TensorInfo, read_tensors
 from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.problems.running import OUT_OF_MEMORY
 from moorage.core.options import DType, Quantization
 from moorage.core.wording import size
 from moorage.planning.plan import Plan
+from moorage.planning.quantization import (
+    available_kernels,
+    is_dequantized,
+    quant_method,
+    unpacked_parameters,
+    unreadable_format,
+)
 
 PARAMETER_BYTES = {"float32": 4.0, "bfloat16": 2.0, "float16": 2.0, "int8": 1.1, "nf4": 0.65}
 # Left free on each GPU beside the weights, for activations and a small cache.
@@ -34,6 +42,7 @@ class Gpu:
     index: int
     free_bytes: int
     has_bfloat16: bool
+    capability: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +70,8 @@ def choose_dtype(requested: DType, saved: str, hardware: Hardware) -> str:
 def keeps_16_bit_weights(plan: Plan) -> bool:
     """Whether the transformers engine can store its matrices in 16 bits and compute in float32."""
     model = plan.model
-    is_quantised = plan.options.quantize or "quantization_config" in model.config
+    method = quant_method(model.config)
+    is_quantised = plan.options.quantize or (method and not is_dequantized(method, (), 0))
     has_16_bits = model.weights.dtype in ("float16", "bfloat16") and not is_quantised
     return has_16_bits and plan.task.generates and all(map(only_adds_to_base, model.adapters))
 
@@ -73,9 +83,28 @@ def only_adds_to_base(adapter: Adapter) -> bool:
     return config.get("peft_type") == "LORA" and not reads_weights and not change_to_base(config)
 
 
-def weight_bytes(model: Model, dtype: str, quantize: Quantization | None) -> int:
+def dequantizes(plan: Plan, hardware: Hardware) -> bool:
+    """Whether the transformers engine, on this machine, dequantises the checkpoint as it loads."""
+    config = plan.model.config
+    kernels = available_kernels(plan.options.trust_remote_code, installed=True)
+    capability = min((gpu.capability for gpu in hardware.gpus), default=0)
+    is_readable = not unreadable_format(config)
+    return is_readable and is_dequantized(quant_method(config), kernels, capability)
+
+
+def weight_bytes(
+    model: Model, dtype: str, quantize: Quantization | None, *, dequantized: bool = False
+) -> int:
+    """A quantised checkpoint keeps the size of its files, unless it is `dequantized`."""
     weights = model.weights
-    if "quantization_config" in model.config:
+    if dequantized:
+        tensors: dict[str, TensorInfo] = {}
+        for path in weights.files:
+            with path.open("rb") as file:
+                tensors |= read_tensors(file, path.stat().st_size, path) or {}
+        count = unpacked_parameters(model.config, tensors, weights.stored_bytes)
+        return int(count * PARAMETER_BYTES[dtype])
+    if quant_method(model.config):
         return weights.stored_bytes
     parameters = weights.parameters or weights.stored_bytes / PARAMETER_BYTES[saved_dtype(model)]
     return int(parameters * PARAMETER_BYTES[quantize or dtype])

@@ -17,9 +17,11 @@ from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.servers import BOOLEANS
 from moorage.checks.context import CheckContext
 from moorage.checks.footprint import footprint_of
+from moorage.checks.loads import names_vllm
 from moorage.checks.logs.explain import explain_log
 from moorage.core.findings import Finding, MoorageError
 from moorage.planning.fit import LoadConfig, cheapest_that_fits
+from moorage.planning.quantization import available_kernels
 
 # Everything that Moorage creates has this tag, with the endpoint's name as its value.
 OWNER_TAG = "moorage-endpoint"
@@ -146,7 +148,9 @@ def propose_instance(
             # The bundled llama.cpp uses no GPU.
             return not model.is_gguf and instance.gpu.capability >= 7.5
 
-        load = LoadConfig(options.dtype, options.quantize, tokens=options.max_context)
+        by_vllm, hub = names_vllm(context), available_kernels(context.trusts_code, installed=False)
+        kernels, tokens = None if by_vllm else hub, options.max_context
+        load = LoadConfig(options.dtype, options.quantize, tokens=tokens, kernels=kernels)
         found = cheapest_that_fits(model, load, target, suits or suits_moorage)
     if not found:
         reason = "none with a known price fits." if sized else "the model's size is unknown."

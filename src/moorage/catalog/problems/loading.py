@@ -154,6 +154,19 @@ MISSING_LIBRARY = Problem(
     about="The model or its code needs a library or program that is not installed.",
     remedy="Install it. For an endpoint, add it to code/requirements.txt or to pip_requirements.",
 )
+NEEDS_TORCHVISION = MISSING_LIBRARY.variant(
+    message="transformers prepares this model's pictures only with torchvision, which is not "
+    "installed.",
+    # Unlike `==`, this also replaces a CPU build of torch, beside which PyPI's would not import.
+    fix="pip install torch==={torch} torchvision",
+)
+UNSUPPORTED_QUANTIZATION = Problem(
+    "unsupported-quantization",
+    "weights",
+    "The checkpoint is quantised with {format}, which the transformers engine cannot load.",
+    "Use the model that it was made from: moorage serve ORIGINAL --quantize nf4",
+    about="The checkpoint is quantised in a format that the engine cannot read.",
+)
 
 
 def invalid_option(option: str, reason: str, hint: str = "Leave it out.") -> MoorageError:

@@ -19,6 +19,7 @@ from moorage.planning.fit import (
     cheapest_that_fits,
     memory_needed,
 )
+from moorage.planning.quantization import KERNEL_CAPABILITY
 
 # A size that is read from a name may be off by this much.
 _GUESS_MARGIN = 1.25
@@ -148,10 +149,31 @@ def _alternatives(
                 if (small := _cheapest(model, other, instance)) and small not in offered:
                     offered.append(small)
                     ways.append(f"use {small.offer} with {change}")
+    if server == "moorage" and not context.hooks and instance.platform == SAGEMAKER.name:
+        ways += _with_vllm(context, model, load, instance)
     if server == "mlflow":
         ways.append("use `moorage pack`, which loads it once for all workers")
     text = ", or ".join(ways) or "use a smaller or a quantised model, or a shorter context"
     return f"{text[0].upper()}{text[1:]}."
+
+
+def _with_vllm(
+    context: CheckContext, model: Footprint, load: LoadConfig, instance: Instance
+) -> list[str]:
+    """vLLM keeps the weights packed that the transformers engine would dequantise."""
+    is_decoder = context.task and context.task.family == "decoder"
+    if model.quant_method not in KERNEL_CAPABILITY or load.kernels is None or not is_decoder:
+        return []
+    packed = replace(load, kernels=None)
+
+    def suits(each: Instance) -> bool:
+        least = 7.5 if model.quant_method in ("awq", "gptq") else 8
+        return bool(each.gpu and each.gpu.capability >= least)
+
+    stays = suits(instance) and memory_needed(model, packed, instance).fits
+    found = instance if stays else cheapest_that_fits(model, packed, instance.platform, suits)
+    command = "moorage deploy MODEL --target sagemaker --name NAME --engine vllm --instance"
+    return [f"keep the weights quantised with `{command} {found.name}`"] if found else []
 
 
 DEFAULT_LOAD_TOO_LARGE = Problem(

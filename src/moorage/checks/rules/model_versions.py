@@ -13,8 +13,10 @@ from moorage.catalog.releases import members, release_range, releases
 from moorage.checks.environment import Environment, environment_of, has_loader, running_programs
 from moorage.checks.programs.values import named
 from moorage.checks.rules import CheckContext, Finding, as_warning, closest, rule
+from moorage.checks.rules.model_support import loads_with_moorage
 from moorage.checks.versions import LIBRARY_TOO_OLD, missing_support, removed_support
 from moorage.core.wording import some
+from moorage.planning.quantization import KERNEL_CAPABILITY
 
 _PAIRS = re.compile(rb'"merges":\s*\[\s*\[')
 _METASPACE = re.compile(rb'"type":\s*"Metaspace"[^{}]*')
@@ -113,6 +115,8 @@ def model_has_its_libraries(context: CheckContext) -> Iterator[Finding]:
             method, least = "4-bit", features.FOUR_BIT | {"transformers": "4.37"}
         elif quantization.get("load_in_8bit"):
             method, least = "8-bit", features.EIGHT_BIT
+        if method in KERNEL_CAPABILITY and loads_with_moorage(context):
+            least = {}  # Moorage dequantises these itself.
         found = missing_support(environment, f"A model saved with {method} quantization", least, at)
         # A script may load it with the quantizer's own classes.
         yield from map(as_warning, found) if has_loader(context) else found

@@ -1,13 +1,15 @@
 """Load the tokenizer or processor that goes with a model, and with each of its adapters."""
 
 from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from moorage.artifact.configs import loadable, read_json
-from moorage.catalog.problems.loading import MISSING_TOKENIZER
+from moorage.catalog.problems.loading import MISSING_TOKENIZER, NEEDS_TORCHVISION
 from moorage.core.findings import MoorageError
 from moorage.core.wording import cause
 from moorage.engines.text.video_processor import optional_video_processor
@@ -89,9 +91,12 @@ def _load(plan: Plan, folder: Path, tokenizer_folder: Path, config: Any) -> Proc
             return auto.from_pretrained(
                 source, trust_remote_code=plan.options.trust_remote_code, **options
             )
-        except (ImportError, MoorageError):
-            raise
         except Exception as error:
+            if "torchvision" in str(error).lower() and not find_spec("torchvision"):
+                torch = metadata.version("torch").partition("+")[0]
+                raise NEEDS_TORCHVISION.error(plan.model.folder, torch=torch) from error
+            if isinstance(error, ImportError | MoorageError):
+                raise
             raise MISSING_TOKENIZER.error(
                 plan.model.folder, part=name, cause=cause(error)
             ) from error

@@ -5,8 +5,9 @@ import pickle
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib.util import find_spec
 from itertools import permutations
 from pathlib import Path
 from typing import Any
@@ -23,18 +24,22 @@ from moorage.core.wording import cause, some
 from moorage.engines.text.processors import Processors, load_processors
 from moorage.engines.text.vocabulary import Vocabulary
 from moorage.engines.transformers.adapters import Adapters, label_count, read_weights
+from moorage.engines.transformers.dequantize import dequantize_on_load
 from moorage.engines.transformers.errors import explain_non_finite, is_out_of_memory
 from moorage.planning.placement import (
+    GPU_RESERVE,
     Gpu,
     Hardware,
     choose_dtype,
     choose_gpus,
+    dequantizes,
     keeps_16_bit_weights,
     require_within_positions,
     saved_dtype,
     weight_bytes,
 )
 from moorage.planning.plan import Plan
+from moorage.planning.quantization import has_library, quant_method, unreadable_format
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
 # For models with no limit of their own, such as T5 and Mamba.
@@ -114,7 +119,11 @@ def _load(plan: Plan) -> LoadedModel:
         if labels := label_count(adapter_weights.values()):
             config.num_labels = labels
         processors = load_processors(plan, folder, config)
-        placement = _placement(plan)
+        hardware = detect_hardware()
+        _require_readable(plan)
+        if dequantized := dequantizes(plan, hardware):
+            dequantize_on_load(config, plan.model.config)
+        placement = _placement(plan, hardware, dequantized)
         with _linear_weights_as_stored(plan, placement):
             model, report = auto_class(plan, config).from_pretrained(
                 folder,
@@ -127,6 +136,7 @@ def _load(plan: Plan) -> LoadedModel:
             )
     _require_every_weight(plan, model, report, adapter_weights)
     _require_every_layer_used(plan, model, report)
+    _require_every_scale_used(plan, model, report)
     if plan.options.quantize == "nf4":
         _keep_4bit_layout(model)
     adapters = Adapters(model, plan.model.adapters, adapter_weights)
@@ -168,11 +178,33 @@ def auto_class(plan: Plan, config: Any) -> Any:
     raise loading.TASK_MISMATCH.error(model_type=config.model_type, task=plan.task.name)
 
 
-def _placement(plan: Plan) -> dict[str, Any]:
-    hardware, quantize = detect_hardware(), plan.options.quantize
+def _require_readable(plan: Plan) -> None:
+    config, method = plan.model.config, quant_method(plan.model.config)
+    if method == "bitsandbytes" and not find_spec("bitsandbytes"):
+        raise loading.MISSING_EXTRA.error(feature="This checkpoint", package="bitsandbytes")
+    if (name := unreadable_format(config)) and not has_library(method):
+        raise loading.UNSUPPORTED_QUANTIZATION.error(plan.model.folder / "config.json", format=name)
+
+
+def _placement(plan: Plan, hardware: Hardware, dequantized: bool) -> dict[str, Any]:
+    quantize = plan.options.quantize
     dtype = choose_dtype(plan.options.dtype, saved_dtype(plan.model), hardware)
-    arguments = device_arguments(weight_bytes(plan.model, dtype, quantize), hardware)
+    needed = weight_bytes(plan.model, dtype, quantize, dequantized=dequantized)
+    if dequantized:
+        log.info("Dequantising the %s weights as they load", quant_method(plan.model.config))
+    try:
+        arguments = device_arguments(needed, hardware)
+    except MoorageError as error:
+        room = sum(gpu.free_bytes - GPU_RESERVE for gpu in hardware.gpus)
+        fits_packed = dequantized and plan.model.weights.stored_bytes <= room < needed
+        if not (fits_packed and plan.task.family == "decoder"):
+            raise
+        fix = "vLLM keeps these weights quantised: pip install vllm, and add --engine vllm."
+        raise MoorageError(replace(error.finding, fix=fix)) from error
     arguments["dtype"] = getattr(torch, dtype)
+    if quant_method(plan.model.config) == "fp8":
+        # AutoFP8 and vLLM name the scales so, and transformers would pass over them.
+        arguments["key_mapping"] = {r"\.weight_scale$": ".weight_scale_inv"}
     if quantize:
         arguments["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_8bit=quantize == "int8",
@@ -194,7 +226,8 @@ def _linear_weights_as_stored(plan: Plan, placement: dict[str, Any]) -> Abstract
         name for each in plan.model.adapters for name in each.config.get("modules_to_save") or ()
     )
     replaces_layers = any(not re.search("embed|head|norm", name) for name in saved)
-    if not is_widened or replaces_layers or not keeps_16_bit_weights(plan):
+    is_packed = unreadable_format(plan.model.config)
+    if not is_widened or replaces_layers or is_packed or not keeps_16_bit_weights(plan):
         return nullcontext()
     stored = getattr(torch, saved_dtype(plan.model))
 
@@ -257,14 +290,21 @@ def _require_every_layer_used(plan: Plan, model: Any, report: dict[str, Any]) ->
         raise loading.UNUSED_WEIGHTS.error(plan.model.folder, names=some(sorted(unused)))
 
 
+def _require_every_scale_used(plan: Plan, model: Any, report: dict[str, Any]) -> None:
+    """Without its scale, an 8-bit matrix loads as any other does, and gives nonsense."""
+    own = dict(model.named_parameters())
+    for name in sorted(report["unexpected_keys"]):
+        layer, is_scale, _ = name.partition(".weight_scale")
+        if is_scale and f"{layer}.weight" in own:
+            layout = f"scales such as {name}"
+            raise loading.UNSUPPORTED_QUANTIZATION.error(plan.model.folder, format=layout)
+
+
 def detect_hardware() -> Hardware:
     gpus = tuple(
-        Gpu(
-            index,
-            torch.cuda.mem_get_info(index)[0],
-            torch.cuda.get_device_capability(index)[0] >= 8,
-        )
+        Gpu(index, torch.cuda.mem_get_info(index)[0], major >= 8, float(f"{major}.{minor}"))
         for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+        for major, minor in [torch.cuda.get_device_capability(index)]
     )
     return Hardware(_cpu_has_bfloat16(), gpus)
 

@@ -19,6 +19,7 @@ from moorage.targets.packing.requirements import (
     download_wheels,
     lock,
     package_requirements,
+    torchvision_for,
 )
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class DatabricksTarget(Target):
         if model.manifest.has_script or not model.manifest.task:
             raise SCRIPT_NOT_PORTABLE.error()
         files = under("data", model.files) | under("code", own_code())
-        lines = package_requirements(model.manifest, with_torch=True)
+        lines = package_requirements(model.manifest, with_torch=True) + torchvision_for(model.files)
         pinned = (line for line in lines if line.partition("==")[0] not in _LEFT_TO_MLFLOW)
         # What is compiled where the image is built may not run where it is served.
         requirements = ["--only-binary=:all:", *_FOR_MLFLOW, *pinned]

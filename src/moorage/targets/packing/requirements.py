@@ -9,7 +9,9 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from moorage.artifact.configs import read_json
 from moorage.artifact.package import Manifest
+from moorage.catalog.features import PROCESSOR_CONFIGS, needs_torchvision
 from moorage.catalog.problems.loading import MISSING_EXTRA
 from moorage.catalog.problems.packages import LOCK_FAILED
 from moorage.checks.requirements import (
@@ -60,6 +62,13 @@ def engine_requirements(
     if with_torch:
         groups += ["numpy", "torch"] if "transformers" in groups else ["numpy"]
     return [*pins("front", *groups), *(line for engine in engines for line in engine.requirements)]
+
+
+def torchvision_for(model: Files) -> list[str]:
+    """For a platform without an image of its own. It has no pin, since torch's decides it."""
+    configs = (model.get(name) for name in PROCESSOR_CONFIGS)
+    needed = needs_torchvision(read_json(path) for path in configs if isinstance(path, Path))
+    return ["torchvision"] if needed else []
 
 
 def as_file(lines: Iterable[str]) -> bytes:

@@ -119,7 +119,7 @@ def _suits(context: CheckContext, instance: Instance) -> bool:
     if not sized or not gpu or gpu.capability < _MIN_CAPABILITY or count > instance.gpus:
         return False
     dtype = sized[0].saved_dtype if options.dtype == "auto" else options.dtype
-    load = LoadConfig(dtype, gpus=count, tokens=options.max_context)
+    load = LoadConfig(dtype, gpus=count, tokens=options.max_context, kernels=None)
     need = memory_needed(sized[0], load, instance)
     fits = need.per_copy <= _GPU_MEMORY_UTILIZATION * need.available
     return fits and (dtype != "bfloat16" or gpu.has_bfloat16)

@@ -1,5 +1,6 @@
-"""Adapters that are made as tutorials make them."""
+"""Adapters and output folders as tutorials and Trainer make them."""
 
+import json
 import warnings
 
 import peft
@@ -24,3 +25,16 @@ def save_resized(folder, base, rows, **options):
         tuned.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return tuned
+
+
+def trainer_output(saved, steps, best=None, home="/opt/ml/output/run"):
+    """The files of a run whose checkpoints each hold the folder `saved`, by their paths."""
+    files = {"runs/today/events.out.tfevents.1": b"events", "README.md": b"A run."}
+    for step in steps:
+        named = f"{home}/checkpoint-{min(best, step)}" if best else None
+        state = {"best_model_checkpoint": named, "global_step": step, "log_history": []}
+        own = {path.name: path.read_bytes() for path in saved.iterdir()}
+        own |= dict.fromkeys(("optimizer.pt", "rng_state.pth", "training_args.bin"), b"state")
+        own["trainer_state.json"] = json.dumps(state).encode()
+        files |= {f"checkpoint-{step}/{name}": content for name, content in own.items()}
+    return files

@@ -7,6 +7,8 @@ from moto.server import ThreadedMotoServer
 import moorage
 from moorage.artifact.layout import needed_files
 from moorage.artifact.locate import fetch, model_root
+from support import tuning
+from support.checking import faults
 from support.processes import command
 from support.running import plan_for, refusal
 from support.web import hub_of, web_server
@@ -95,3 +97,28 @@ def test_a_gguf_file_comes_from_s3(s3, tiny_gguf):
     s3.upload_file(str(tiny_gguf), "models", "c/tiny.gguf")
     for uri in ("s3://models/c/tiny.gguf", "s3://models/c/"):
         assert plan_for(uri).model.parts[0].read_bytes() == tiny_gguf.read_bytes()
+
+
+def test_only_the_best_checkpoint_comes_from_s3(s3, tiny_llama, tmp_path, caplog):
+    caplog.set_level("INFO", "moorage")
+    for name, content in tuning.trainer_output(tiny_llama, (5, 10, 15), best=10).items():
+        s3.put_object(Bucket="models", Key=f"run/{name}", Body=content)
+    folder = plan_for("s3://models/run").model.folder
+    assert [path.name for path in folder.parent.iterdir()] == ["checkpoint-10"]
+    assert {path.name for path in folder.iterdir()} == {p.name for p in tiny_llama.iterdir()}
+    assert "checkpoint-10 of s3://models/run: trainer_state.json names it" in caplog.text
+    assert faults("s3://models/run") == {}
+
+
+@pytest.mark.slow
+def test_only_the_best_checkpoint_comes_from_the_hub(tiny_llama, tmp_path):
+    files, fetched = tuning.trainer_output(tiny_llama, (5, 10, 15), best=10), set()
+    ask = ("run", "acme/tiny", "Hi", "--max-new-tokens", 2, "--revision", "v2")
+    with web_server(hub_of(files, fetched)) as url:
+        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_TOKEN": "hf_test"}
+        first = command(*ask, env=env | {"HF_HUB_OFFLINE": "0"})
+    offline = command(*ask, env=env | {"HF_HUB_OFFLINE": "1"})
+    assert (first.returncode, first.stderr.count("Using checkpoint-10 of")) == (0, 1), first.stderr
+    others = {name for name in fetched if not name.startswith("checkpoint-10/")}
+    assert others == {"checkpoint-15/trainer_state.json"}
+    assert (offline.returncode, offline.stdout) == (0, first.stdout)

@@ -17,6 +17,7 @@ from moorage.artifact.cache import cached_folder, require_space
 from moorage.artifact.configs import LFS_PREFIX
 from moorage.artifact.layout import escapes
 from moorage.artifact.snapshot import MAX_FILES, Entry, EntryReader, Opener, Snapshot, opener_for
+from moorage.artifact.trainer_output import choose_checkpoint
 from moorage.catalog.problems.files import BROKEN_ARCHIVE, LFS_POINTER, NOT_GZIP, UNSAFE_ARCHIVE
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.wording import cause
@@ -76,7 +77,8 @@ def archive_snapshot(source: str, file: IO[bytes], unpack_into: Path | None = No
         if not start.startswith(_GZIP):
             forms = (form for magic, form in _OTHER_FORMS.items() if start.startswith(magic))
             members.faults.append(NOT_GZIP.finding(source, form=next(forms, "not compressed")))
-    return Snapshot(source, "archive", members.files, members.faults)
+    checkpoint = choose_checkpoint(members.files, members.files.__getitem__)
+    return Snapshot(source, "archive", members.files, members.faults, checkpoint)
 
 
 def _require_tar(source: str, start: bytes) -> None:

@@ -16,6 +16,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from moorage.artifact import layout, snapshot
 from moorage.artifact.snapshot import Snapshot
+from moorage.artifact.trainer_output import OnCheckpoint, checkpoint_folders, unread_files
 from moorage.catalog.problems.files import HUB_ACCESS_DENIED, HUB_UNREACHABLE, PATH_NOT_FOUND
 from moorage.catalog.problems.handler import SCRIPT_NOT_RUN
 from moorage.core.findings import MoorageError
@@ -24,13 +25,22 @@ from moorage.core.wording import cause
 log = logging.getLogger(__name__)
 
 
-def fetch_from_hub(name: str, revision: str | None, *, code: bool) -> Path:
+def fetch_from_hub(
+    name: str, revision: str | None, *, code: bool, on_checkpoint: OnCheckpoint = lambda _: None
+) -> Path:
     repo, _, tag = name.partition(":")
     try:
         info = hub.HfApi().model_info(repo, revision=revision, timeout=30)
         names = [file.rfilename for file in info.siblings or ()]
         chosen = _chosen_gguf(repo, tag, names)
-        needed = layout.needed_ggufs(names, chosen) if chosen else _needed(repo, names, code)
+        is_output = (
+            not chosen and checkpoint_folders(names) and not (code and layout.has_script(names))
+        )
+        if is_output and (found := snapshot.find_checkpoint(repo, *_list_files(repo, revision))):
+            on_checkpoint(found)
+            chosen, needed = found.folder, found.needed_files(names, code=code)
+        else:
+            needed = layout.needed_ggufs(names, chosen) if chosen else _needed(repo, names, code)
         cached = [hub.try_to_load_from_cache(repo, name, revision=info.sha) for name in needed]
         if all(isinstance(path, str) for path in cached):
             return Path(str(cached[0]).removesuffix(needed[0]), chosen)
@@ -120,10 +130,12 @@ def _get_range(url: str, start: int, end: int) -> bytes:
 def _snapshot(source: str, sizes: dict[str, int], opener: snapshot.NamedOpener) -> Snapshot:
     if tag := source.partition(":")[2]:
         sizes = snapshot.only_gguf(sizes, tag, source.partition(":")[0])
-    names = {*layout.needed_files(sizes, code=False), *filter(layout.is_gguf, sizes)}
+    checkpoint = snapshot.find_checkpoint(source, sizes, opener)
+    needed = checkpoint.needed_files if checkpoint else layout.needed_files
+    names = {*needed(sizes, code=False), *filter(layout.is_gguf, sizes)}
     names |= {name for name in sizes if name.startswith("code/") or name.endswith(".safetensors")}
-    files = snapshot.remote_entries(source, sizes, names - layout.unused_weights(sizes), opener)
-    return Snapshot(source, "hub", files)
+    files = snapshot.remote_entries(source, sizes, names - unread_files(sizes, checkpoint), opener)
+    return Snapshot(source, "hub", files, checkpoint=checkpoint)
 
 
 def _cached_or_raise(repo: str, revision: str | None, error: Exception) -> Path:
@@ -145,5 +157,6 @@ def _cached_folder(repo: str, revision: str) -> Path | None:
     cached = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
     reference = cached / "refs" / revision
     folder = cached / "snapshots" / (reference.read_text() if reference.is_file() else revision)
-    found = (any(folder.glob(name)) for name in (*layout.CONFIG_NAMES, "**/*.gguf"))
+    marks = (*layout.CONFIG_NAMES, "**/*.gguf", "**/checkpoint-*/*config.json")
+    found = (any(folder.glob(name)) for name in marks)
     return folder if any(found) else None

@@ -97,9 +97,9 @@ def files_to_download(names: list[str], source: str, hint: str, *, code: bool) -
     return needed
 
 
-def unused_weights(names: Collection[str]) -> set[str]:
+def unused_weights(names: Collection[str], root: str | None = None) -> set[str]:
     """Weights that nothing will load: second copies, checkpoints and other quantisations."""
-    root = root_of(names)
+    root = root or root_of(names)
     below = [name.removeprefix(root) for name in names if name.startswith(root)]
     used = {root + name for name in needed_files(below, code=False)}
     if any(f"{root}{name}" in names for name in MODEL_WEIGHTS if name.endswith(".json")):

@@ -8,15 +8,22 @@ from pathlib import Path
 
 from moorage.artifact.archive import OnUnpack, archive_snapshot, unpacked
 from moorage.artifact.gguf_header import looks_like_gguf
-from moorage.artifact.layout import ARCHIVE_SUFFIXES, CONFIG_NAMES, parts_of, unused_weights
+from moorage.artifact.layout import ARCHIVE_SUFFIXES, CONFIG_NAMES, parts_of
 from moorage.artifact.s3 import fetch_from_s3, s3_snapshot
 from moorage.artifact.snapshot import (
     MAX_FILES,
     Entry,
     EntryReader,
     Snapshot,
+    find_checkpoint,
     header_entry,
     opener_for,
+)
+from moorage.artifact.trainer_output import (
+    Checkpoint,
+    OnCheckpoint,
+    checkpoint_folders,
+    unread_files,
 )
 from moorage.catalog.problems.files import (
     DANGLING_LINK,
@@ -54,18 +61,22 @@ def fetch(
     *,
     code: bool = False,
     on_unpack: OnUnpack = lambda _: None,
+    on_checkpoint: OnCheckpoint = lambda _: None,
 ) -> Path:
-    """A folder or a GGUF file, downloaded or unpacked. With `code`, Python files come too."""
+    """A folder or a GGUF file, downloaded or unpacked. With `code`, Python files come too.
+
+    Of Trainer's output on the Hub or in S3, only one checkpoint comes, and `on_checkpoint` is told.
+    """
     name = name.removeprefix(_HUB_PAGE)
     try:
         if is_hub_id(name):
             from moorage.artifact.hub import fetch_from_hub
 
-            return fetch_from_hub(name, revision, code=code)
+            return fetch_from_hub(name, revision, code=code, on_checkpoint=on_checkpoint)
         if revision:
             raise invalid_option("--revision", f"{name} is not a Hub model.")
         if name.startswith("s3://"):
-            return fetch_from_s3(name, on_unpack, code=code)
+            return fetch_from_s3(name, on_unpack, on_checkpoint, code=code)
         path = _existing_path(name)
         return path if path.is_dir() or looks_like_gguf(path) else unpacked(path, name, on_unpack)
     except OSError as error:
@@ -90,13 +101,17 @@ def model_name(given: str) -> str:
     )
 
 
-def model_root(folder: Path, shown_as: str) -> Path:
-    """The folder itself, or the one folder inside it that wraps a model."""
+def model_root(folder: Path, shown_as: str, on_checkpoint: OnCheckpoint = lambda _: None) -> Path:
+    """The folder itself, Trainer's chosen checkpoint, or the one folder that wraps a model."""
     if folder.is_file():
         raise NOT_A_MODEL.error(
             found=f"{shown_as} is a GGUF file, and cannot be combined with a transformers model.",
             hint="Use the same format for the model and its adapters.",
         )
+    is_output = any(folder.glob("checkpoint-*")) or any(folder.glob("*/checkpoint-*"))
+    if is_output and (checkpoint := _local_checkpoint(folder, _walk(folder))):
+        on_checkpoint(checkpoint)
+        return folder / checkpoint.folder
     if any((folder / name).is_file() for name in CONFIG_NAMES):
         return folder
     for depth in range(1, 6):
@@ -156,7 +171,8 @@ def _gguf_snapshot(source: str, path: Path) -> Snapshot:
 
 def _folder_snapshot(source: str, top: Path) -> Snapshot:
     found = _walk(top)
-    reader, unused, files = EntryReader(source), unused_weights(found), {}
+    checkpoint = _local_checkpoint(top, found)
+    reader, unused, files = EntryReader(source), unread_files(found, checkpoint), {}
     for name, entry in found.items():
         if entry.is_file():
             size, opener = entry.stat().st_size, opener_for(Path(entry))
@@ -165,7 +181,14 @@ def _folder_snapshot(source: str, top: Path) -> Snapshot:
             target = str(Path(entry).readlink())
             fault = DANGLING_LINK.finding(Path(source, name), name=name, target=target)
             files[name] = Entry(0, fault=fault)
-    return Snapshot(source, "folder", files)
+    return Snapshot(source, "folder", files, checkpoint=checkpoint)
+
+
+def _local_checkpoint(top: Path, found: dict[str, os.DirEntry[str]]) -> Checkpoint | None:
+    if not checkpoint_folders(found):
+        return None
+    sizes = {name: entry.stat().st_size for name, entry in found.items() if entry.is_file()}
+    return find_checkpoint(str(top), sizes, lambda name: (top / name).open("rb"))
 
 
 def _walk(top: Path) -> dict[str, os.DirEntry[str]]:

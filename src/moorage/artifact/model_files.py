@@ -31,6 +31,8 @@ class ModelFiles:
 
     def __init__(self, snapshot: Snapshot, root: str | None = None) -> None:
         self.snapshot = snapshot
+        if root is None and snapshot.checkpoint:
+            root = snapshot.checkpoint.folder
         # The folder that has the config, ending in a slash. It is empty at the top.
         self.root = layout.root_of(snapshot.files) if root is None else root
         # An adapter's base, if it lies elsewhere and has been read.
@@ -275,7 +277,9 @@ class ModelFiles:
     def _find_base(self, name: str) -> str | None:
         is_local = self.snapshot.kind == "folder"
         own = Path(self.snapshot.source, self.root).expanduser().absolute() if is_local else None
-        for folder in (Path(name), *((own / name, own.parent / name) if own else ())):
+        # A checkpoint lies one folder further from where training ran.
+        near = (own, *own.parents[: 1 + own.name.startswith("checkpoint-")]) if own else ()
+        for folder in (Path(name), *(each / name for each in near)):
             # Unlike Path.is_file, this does not raise for a folder that may not be entered.
             found = os.path.isfile(folder / "config.json")  # noqa: PTH113
             if found and not (own and folder.samefile(own)):

@@ -1,5 +1,6 @@
 """Read a model once for a command that both checks and loads it."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -10,7 +11,10 @@ from moorage.artifact.layout import ARCHIVE_SUFFIXES
 from moorage.artifact.locate import fetch, model_root, take_snapshot
 from moorage.artifact.model_files import ModelFiles
 from moorage.artifact.snapshot import Entry, Snapshot, header_entry, opener_for
+from moorage.artifact.trainer_output import Checkpoint
 from moorage.core.findings import MoorageError
+
+log = logging.getLogger(__name__)
 
 
 class ModelReader:
@@ -25,6 +29,7 @@ class ModelReader:
         self._snapshots: dict[tuple[str, str | None], Snapshot] = {}
         self._fetched: dict[tuple[str, str | None, bool], Path] = {}
         self._entries: dict[Path, Entry] = {}
+        self._announced: set[tuple[str, str]] = set()
 
     def snapshot(self, name: str, revision: str | None = None) -> Snapshot:
         key = (name, revision)
@@ -34,6 +39,8 @@ class ModelReader:
                 self.fetch(name, revision)
         if key not in self._snapshots:
             self._snapshots[key] = take_snapshot(name, revision)
+        if checkpoint := self._snapshots[key].checkpoint:
+            self._announce(name, checkpoint)
         return self._snapshots[key]
 
     def fetch(self, name: str, revision: str | None = None, *, code: bool = False) -> Path:
@@ -41,9 +48,14 @@ class ModelReader:
         key = (name, revision)
         if not (path := self._fetched.get((*key, code))):
             keep = partial(self._snapshots.setdefault, key)
-            path = self._fetched[*key, code] = fetch(name, revision, code=code, on_unpack=keep)
+            announce = partial(self._announce, name)
+            path = fetch(name, revision, code=code, on_unpack=keep, on_checkpoint=announce)
+            self._fetched[*key, code] = path
         if snapshot := self._snapshots.get(key):
             folder = path if path.is_dir() else path.parent
+            if snapshot.checkpoint and snapshot.kind in ("hub", "s3"):
+                # The snapshot's names begin above the one checkpoint that was downloaded.
+                folder = Path(f"{folder}/".removesuffix(snapshot.checkpoint.folder))
             # A damaged file is read again, so that the error names its path on this machine.
             read = {n: e for n, e in snapshot.files.items() if e.content or e.tensors or e.gguf}
             self._entries |= {folder / file: entry for file, entry in read.items()}
@@ -55,7 +67,7 @@ class ModelReader:
 
     def model_in(self, top: Path, shown_as: str) -> ModelFiles:
         """The model in a fetched folder. Only the files that are asked for are opened."""
-        folder = model_root(top, shown_as)
+        folder = model_root(top, shown_as, partial(self._announce, shown_as))
         return ModelFiles(Snapshot(str(folder), "folder", _LazyFolder(self, folder)), "")
 
     def gguf_header(self, path: Path) -> GgufHeader:
@@ -78,6 +90,11 @@ class ModelReader:
             entry = header_entry(size, opener_for(path), str(path), gguf=gguf)
         self._entries[path] = entry
         return entry
+
+    def _announce(self, name: str, checkpoint: Checkpoint) -> None:
+        if (name, checkpoint.folder) not in self._announced:
+            self._announced.add((name, checkpoint.folder))
+            log.info("Using %s of %s: %s", checkpoint.folder.rstrip("/"), name, checkpoint.reason)
 
 
 class _LazyFolder(Mapping[str, Entry]):

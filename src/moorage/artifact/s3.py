@@ -11,6 +11,7 @@ from moorage.artifact import layout, snapshot
 from moorage.artifact.archive import OnUnpack, archive_snapshot, extract
 from moorage.artifact.cache import cached_folder, require_space
 from moorage.artifact.snapshot import Snapshot
+from moorage.artifact.trainer_output import Checkpoint, OnCheckpoint, unread_files
 from moorage.catalog.problems.files import PATH_NOT_FOUND, S3_UNREADABLE
 from moorage.catalog.problems.loading import MISSING_EXTRA
 from moorage.core.wording import cause
@@ -26,11 +27,13 @@ _CHECK_SETTINGS = {
 log = logging.getLogger(__name__)
 
 
-def fetch_from_s3(uri: str, on_unpack: OnUnpack, *, code: bool) -> Path:
+def fetch_from_s3(
+    uri: str, on_unpack: OnUnpack, on_checkpoint: OnCheckpoint, *, code: bool
+) -> Path:
     with _connect(uri) as location:
         if location.is_archive:
             return location.download_archive(on_unpack)
-        return location.download_files(code=code)
+        return location.download_files(on_checkpoint, code=code)
 
 
 def s3_snapshot(uri: str) -> Snapshot:
@@ -76,13 +79,11 @@ class _S3Location:
     def read_files(self) -> Snapshot:
         sizes = {name: listed["Size"] for name, listed in self._list().items()}
         sizes = snapshot.only_gguf(sizes, self._gguf, self._uri) if self._gguf else sizes
-        files = snapshot.remote_entries(
-            self._uri.removesuffix(self._gguf),
-            sizes,
-            sizes.keys() - layout.unused_weights(sizes),
-            lambda name: self._open(self._prefix + name, sizes[name], snapshot.HEADER_BLOCK),
-        )
-        return Snapshot(self._uri, "file" if self._gguf else "s3", files)
+        checkpoint = self._checkpoint(sizes)
+        wanted = sizes.keys() - unread_files(sizes, checkpoint)
+        source = self._uri.removesuffix(self._gguf)
+        files = snapshot.remote_entries(source, sizes, wanted, self._opener(sizes))
+        return Snapshot(self._uri, "file" if self._gguf else "s3", files, checkpoint=checkpoint)
 
     def download_archive(self, on_unpack: OnUnpack) -> Path:
         head = self._client.head_object(Bucket=self._bucket, Key=self._key)
@@ -98,19 +99,32 @@ class _S3Location:
 
         return cached_folder("s3", (self._uri, head["ETag"]), fill) / "model"
 
-    def download_files(self, *, code: bool) -> Path:
+    def download_files(self, on_checkpoint: OnCheckpoint, *, code: bool) -> Path:
         listed = self._list()
-        names = self._needed(list(listed), code)
+        sizes = {name: each["Size"] for name, each in listed.items()}
+        if not layout.has_script(sizes) and (checkpoint := self._checkpoint(sizes)):
+            on_checkpoint(checkpoint)
+            names, inside = checkpoint.needed_files(sizes, code=code), checkpoint.folder
+        else:
+            names, inside = self._needed(list(listed), code), self._gguf
 
         def fill(folder: Path) -> None:
             log.info("Downloading %d files from %s", len(names), self._uri)
-            require_space(folder, sum(listed[name]["Size"] for name in names), self._uri)
+            require_space(folder, sum(sizes[name] for name in names), self._uri)
             for name in names:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 self._client.download_file(self._bucket, self._prefix + name, str(folder / name))
 
         versions = [(name, listed[name]["ETag"]) for name in names]
-        return cached_folder("s3", (self._uri, versions), fill) / self._gguf
+        return cached_folder("s3", (self._uri, versions), fill) / inside
+
+    def _checkpoint(self, sizes: dict[str, int]) -> Checkpoint | None:
+        if self._gguf:
+            return None
+        return snapshot.find_checkpoint(self._uri, sizes, self._opener(sizes))
+
+    def _opener(self, sizes: dict[str, int]) -> snapshot.NamedOpener:
+        return lambda name: self._open(self._prefix + name, sizes[name], snapshot.HEADER_BLOCK)
 
     def _needed(self, names: list[str], code: bool) -> list[str]:
         if layout.has_script(names) and not self._gguf:

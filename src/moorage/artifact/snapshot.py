@@ -5,13 +5,19 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any, Literal
 
 from moorage.artifact.configs import LFS_PREFIX
 from moorage.artifact.gguf_header import GgufHeader, read_header
 from moorage.artifact.layout import choose_gguf, is_checkpoint, is_gguf, needed_ggufs
+from moorage.artifact.trainer_output import (
+    TRAINER_STATE,
+    Checkpoint,
+    best_checkpoint_in,
+    choose_checkpoint,
+)
 from moorage.artifact.weights import TensorInfo, read_tensors
 from moorage.catalog.problems.files import FILE_UNREADABLE, LFS_POINTER
 from moorage.core.findings import Finding, MoorageError
@@ -39,7 +45,8 @@ _SMALL_TEXT, _TEXT_BUDGET = 1_000_000, 40_000_000
 @dataclass(frozen=True, slots=True)
 class Entry:
     size: int
-    # Kept for configs, templates, scripts, requirements and MLflow's files.
+    # Kept for configs, templates, scripts, requirements and MLflow's files. Of Trainer's state,
+    # only the best checkpoint's name is kept.
     content: bytes | None = None
     tensors: dict[str, TensorInfo] | None = None
     gguf: GgufHeader | None = None
@@ -58,6 +65,8 @@ class Snapshot:
     files: Mapping[str, Entry]
     # Faults of the whole, such as an archive that is cut off.
     faults: list[Finding] = field(default_factory=list)
+    # The model that an output folder of Trainer stands for.
+    checkpoint: Checkpoint | None = None
 
     def where(self, name: str) -> str:
         """A file's location, for a finding."""
@@ -97,6 +106,9 @@ class EntryReader:
         try:
             if is_checkpoint(leaf):
                 return header_entry(size, opener, where, gguf=False)
+            if leaf == TRAINER_STATE:
+                with opener() as file:
+                    return Entry(size, best_checkpoint_in(file.read(_TEXT_BUDGET)))
             kept = bool(_TEXT.fullmatch(leaf)) and self._reserve(size)
             if not kept and size not in _LFS_POINTER_SIZES:
                 return Entry(size)
@@ -137,6 +149,19 @@ class RemoteFile(io.RawIOBase):
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)
+
+
+def find_checkpoint(
+    source: str, sizes: Mapping[str, int], opener: NamedOpener
+) -> Checkpoint | None:
+    """The checkpoint that these files stand for, if they are an output folder of Trainer."""
+    reader = EntryReader(source)
+
+    @cache
+    def read(name: str) -> Entry:
+        return reader.read(name, sizes[name], partial(opener, name))
+
+    return choose_checkpoint(sizes, read)
 
 
 def remote_entries(

@@ -93,8 +93,9 @@ def model_is_at_the_top(context: CheckContext) -> Iterator[Finding]:
             for name in files
             if name.rpartition("/")[2] in CONFIG_NAMES and name.count("/") == model.root.count("/")
         }
-        # Moorage looks into a single wrapping folder.
-        found = context.loader == "moorage" and model.root.count("/") == len(homes) == 1
+        # Moorage looks into a single wrapping folder, and chooses among Trainer's checkpoints.
+        is_clear = model.snapshot.checkpoint or model.root.count("/") == len(homes) == 1
+        found = context.loader == "moorage" and is_clear
         if model.root and not found and not model.gguf and _is_sought_at_top(context, model):
             wraps = all(name.startswith((model.root, ".")) for name in files)
             places = some(f"{home}/" for home in sorted(homes))

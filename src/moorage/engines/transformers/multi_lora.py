@@ -6,7 +6,7 @@ between the two products leaves each token the ranks of its own. So a decoding s
 three calls, however many adapters it has, and adapters without a request cost nothing.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
@@ -127,9 +127,6 @@ class MultiLora:
         # A head or an expert is given only some of the tokens, and cannot tell which.
         per_token = [each for each in layers if _is_linear(each) and rows[each] <= {_PROBE_TOKENS}]
         apart = {key for layer in {*layers} - {*per_token} for key in layer.scaling}
-        # A masked rank is zero, and zero times infinity would spoil every answer of the pass.
-        for layer in per_token:
-            apart |= _non_finite({key: each.weight for key, each in layer.lora_B.items()})
         self.keys = {*candidates} - apart
         self._batch: _Batch | None = None
         self._stacked: tuple[str, ...] = ()
@@ -154,10 +151,6 @@ class MultiLora:
 def _is_linear(layer: Any) -> bool:
     """PEFT's classes for plain and quantised matrices all have this word in their names."""
     return "Linear" in type(layer).__name__
-
-
-def _non_finite(matrices: Mapping[str, Tensor]) -> set[str]:
-    return {key for key, matrix in matrices.items() if not matrix.sum().isfinite()}
 
 
 def _rows_seen(model: Any, layers: Sequence[Any]) -> dict[Any, set[int]]:

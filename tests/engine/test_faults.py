@@ -43,7 +43,9 @@ def test_nan_weights_are_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"model_type": "mistral", "sliding_window": 8}], ids=["tuned", "fallback"]
+    "changes",
+    [{}, tiny.HYBRID],
+    ids=["tuned", "fallback"],
 )
 def test_a_request_with_non_finite_logits_fails_alone(tmp_path, changes):
     model = tiny.decoder(**changes)

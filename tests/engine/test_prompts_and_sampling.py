@@ -34,7 +34,7 @@ def bare_ids(text):
 
 @pytest.fixture(
     scope="module",
-    params=[{}, {"model_type": "mistral", "sliding_window": 8}],
+    params=[{}, tiny.HYBRID],
     ids=["tuned", "fallback"],
 )
 def engine(request, tmp_path_factory):

@@ -38,6 +38,12 @@ SHAPE = {
     "eos_token_id": EOS,
     "pad_token_id": PAD,
 }
+# Changes that give a decoder which only batched generate can serve.
+HYBRID = {
+    "model_type": "lfm2",
+    "layer_types": ["conv", "full_attention"],
+    "tie_word_embeddings": False,
+}
 VISION_SHAPE = {
     "hidden_size": 32,
     "intermediate_size": 32,

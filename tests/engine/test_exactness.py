@@ -50,7 +50,6 @@ def either_cache(request, monkeypatch):
 @pytest.mark.parametrize("model_type", CONTINUOUS)
 def test_continuous_batching_equals_generate(tmp_path, model_type, either_cache):
     model = tiny.decoder(model_type, **CONTINUOUS[model_type])
-    model.set_attn_implementation("eager")
     with engine_for(tiny.save(tmp_path, model, tiny.tokenizer()), dtype="float32") as engine:
         assert engine.info.summary.count("continuous batching,") == 1, engine.info.summary
         assert_equal_to_generate(engine, model)

@@ -48,8 +48,6 @@ def answers(engine, prompts, new_tokens):
 
 
 def greedy(model, ids, new_tokens):
-    # Only eager attention applies a cap to the scores.
-    model.set_attn_implementation("eager")
     return tiny.greedy(model, list(ids), new_tokens, eos_token_id=None)
 
 

@@ -181,7 +181,7 @@ def _batched_logits(
 
 
 def _own_logits(model: Any, inputs: dict[str, Any]) -> Tensor:
-    """Eager attention is the model's own. transformers' default leaves out a cap on the scores."""
+    """Eager attention is the model's own code, and always gets its masks as tensors."""
     with attention_implementation(model.config.get_text_config(), "eager"):
         logits: Tensor = model(**inputs, use_cache=False, logits_to_keep=1).logits
     return logits[0, -1].float().cpu()

@@ -6,6 +6,7 @@ its own, as if it were computed alone and in one piece.
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class LongRope:
         is_long = [len(c.sequence.tokens) > trained for c in chunks for _ in range(c.count)]
 
         def choose(module: Any, arguments: Any, keywords: Any, _: Any) -> tuple[Tensor, ...]:
-            x, positions = [*arguments, *keywords.values()]
+            x, positions = chain(arguments, keywords.values())
             short = module.forward(x, positions.clamp(max=trained - 1))
             # One more position, past the trained length, makes it take the long frequencies.
             long = module.forward(x, pad(positions, (0, 1), value=trained))

@@ -1,17 +1,25 @@
 """A model's size, from its files or, where they are out of reach, from its name."""
 
+import math
 import re
 from dataclasses import replace
 
 from moorage.artifact.model_files import ModelFiles
+from moorage.artifact.weights import measure
 from moorage.catalog.tasks import get_task
 from moorage.checks.context import CheckContext
 from moorage.planning.fit import Footprint
-from moorage.planning.placement import PARAMETER_BYTES, kv_values_per_token, max_model_len
+from moorage.planning.placement import (
+    PARAMETER_BYTES,
+    kv_values_per_token,
+    max_model_len,
+    only_adds_to_base,
+)
 from moorage.planning.quantization import quant_method, unpacked_parameters
 
 _BILLIONS = re.compile(r"(?<![a-z\d.])(?:(\d{1,2})x)?(\d{1,3}(?:\.\d+)?)b(?![a-z\d])")
 _GGUF_BITS = re.compile(r"(?<![a-z])(?:i?q([1-8])_|b?f(16|32))")
+_NOT_LINEAR = re.compile(r"\.experts\.|\bh\.\d+\.(attn|mlp)\.c_")
 _QUANTISED = re.compile(r"gptq|awq|bnb|[48]-?bit|int[48]|fp[48]|exl2|w[48]a\d|gguf|lora|adapter")
 
 
@@ -20,7 +28,7 @@ def footprint_of(context: CheckContext) -> tuple[Footprint, str | None] | None:
     if context.model:
         measured = _measured(context.model.full_model)
         draft = _measured(context.draft) if context.draft else None
-        return (replace(measured, draft=draft), None) if measured else None
+        return (_with_adapters(replace(measured, draft=draft), context), None) if measured else None
     names = (name.rstrip("/").rpartition("/")[2] for name in model_names(context))
     return next(((guess, name) for name in names if (guess := _guessed(name.lower()))), None)
 
@@ -55,7 +63,35 @@ def _measured(model: ModelFiles) -> Footprint | None:
         parameters = unpacked_parameters(model.config, tensors, fixed or 0)
     task = get_task(model.task or "")
     values = kv_values_per_token(config) if task and task.chat else 0
-    return Footprint(parameters, saved, fixed, values, max_model_len(config), quant_method=method)
+    return Footprint(
+        parameters,
+        saved,
+        fixed,
+        values,
+        max_model_len(config),
+        quant_method=method,
+        prepackable=_prepackable(model, parameters) if task and task.generates else 0,
+    )
+
+
+def _prepackable(model: ModelFiles, parameters: int) -> int:
+    """Only `nn.Linear` is prepacked, which leaves out experts and GPT-2's Conv1D layers."""
+    if model.dtype not in ("float16", "bfloat16"):
+        return 0
+    sizes = {name: math.prod(tensor.shape) for name, tensor in model.tensors.items()}
+    others = sum(count for name, count in sizes.items() if _NOT_LINEAR.search(name))
+    return int(parameters * (1 - others / max(1, sum(sizes.values()))))
+
+
+def _with_adapters(footprint: Footprint, context: CheckContext) -> Footprint:
+    adapters = [each for each in (context.model, *context.adapters) if each and each.adapter_config]
+    tensors = (tensor for each in adapters for tensor in (each.adapter_tensors or {}).values())
+    are_plain = all(only_adds_to_base(each.adapter_config or {}) for each in adapters)
+    return replace(
+        footprint,
+        adapter_parameters=measure(tensors)[0] or 0,
+        prepackable=footprint.prepackable if are_plain else 0,
+    )
 
 
 def _guessed(name: str) -> Footprint | None:

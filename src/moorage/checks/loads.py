@@ -208,6 +208,7 @@ def _by_moorage(context: CheckContext) -> LoadConfig:
         _workers(context) if context.handler else 1,
         options.max_context or context.env_count("MAX_TOTAL_TOKENS"),
         None if names_vllm(context) else available_kernels(context.trusts_code, installed=False),
+        prepacks=options.engine in ("auto", "transformers"),
     )
 
 

@@ -113,11 +113,14 @@ class EngineSpec(ABC):
 
     def memory_needed(self, plan: Plan | GgufPlan, cpu_has_bfloat16: bool) -> int:
         """The bytes that it needs to run the model on a CPU."""
+        hardware, plans = Hardware(cpu_has_bfloat16), filter(None, (plan, plan.draft))
+        return sum(self.weight_bytes(each, hardware) for each in plans) + _WORKING_BYTES
+
+    def weight_bytes(self, plan: Plan | GgufPlan, hardware: Hardware) -> int:
         if isinstance(plan, GgufPlan):
-            return gguf_weight_bytes(plan.model) + _WORKING_BYTES
-        model, options = plan.model, plan.options
-        dtype = choose_dtype(options.dtype, saved_dtype(model), Hardware(cpu_has_bfloat16))
-        return weight_bytes(model, dtype, options.quantize) + _WORKING_BYTES
+            return gguf_weight_bytes(plan.model)
+        dtype = choose_dtype(plan.options.dtype, saved_dtype(plan.model), hardware)
+        return weight_bytes(plan.model, dtype, plan.options.quantize)
 
     def lock_groups(self, *, quantized: bool = False) -> tuple[str, ...]:
         """What a package installs for a built-in engine, as groups of Moorage's locks.json."""

@@ -36,6 +36,9 @@ class Footprint:
     is_gguf: bool = False
     quant_method: str | None = None
     draft: "Footprint | None" = None
+    # The parameters that can stay in 16 bits while the transformers engine computes in float32.
+    prepackable: int = 0
+    adapter_parameters: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +55,8 @@ class LoadConfig:
     tokens: int | None = None
     # The quantisation methods that there are GPU kernels for. None keeps every checkpoint packed.
     kernels: tuple[str, ...] | None = ()
+    # Whether Moorage's transformers engine loads it, and prepacks its weights on an x86 CPU.
+    prepacks: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +97,7 @@ def dtype_on(model: Footprint, load: LoadConfig, instance: Instance) -> str:
 def memory_needed(model: Footprint, load: LoadConfig, instance: Instance) -> MemoryEstimate:
     gpus = instance.gpus if load.gpus is None else min(load.gpus, instance.gpus)
     capability = instance.gpu.capability if instance.gpu and gpus else 0
+    load = replace(load, prepacks=load.prepacks and not capability and not instance.is_arm)
     parts = _model_parts(model, load, dtype_on(model, load, instance), capability)
     if draft := model.draft:
         # The draft model is never quantised as it loads, and caches as many tokens.
@@ -133,15 +139,22 @@ def _cached_tokens(model: Footprint, load: LoadConfig) -> int:
 def _model_parts(
     model: Footprint, load: LoadConfig, dtype: str, capability: float
 ) -> dict[str, int]:
+    narrow = model.prepackable if load.prepacks and dtype == "float32" else 0
+    loaded = int((model.parameters - narrow) * PARAMETER_BYTES[dtype] + narrow * 2)
+    form = "16 bits" if 2 * narrow > model.parameters else dtype
     if is_dequantized(model.quant_method, load.kernels, capability):
-        parts = {
-            f"of weights dequantised to {dtype}": int(model.parameters * PARAMETER_BYTES[dtype])
-        }
+        parts = {f"of weights dequantised to {form}": loaded}
     elif model.fixed_bytes is not None:
         parts = {"of weights": model.fixed_bytes}
+    elif load.quantize:
+        parts = {
+            f"of weights in {load.quantize}": int(model.parameters * PARAMETER_BYTES[load.quantize])
+        }
     else:
-        form = load.quantize or dtype
-        parts = {f"of weights in {form}": int(model.parameters * PARAMETER_BYTES[form])}
+        parts = {f"of weights in {form}": loaded}
+    if model.adapter_parameters:
+        # PEFT keeps them in float32, whatever the base's dtype.
+        parts["of adapters"] = int(model.adapter_parameters * PARAMETER_BYTES["float32"])
     if model.kv_values_per_token:
         tokens = _cached_tokens(model, load)
         token_bytes = (

@@ -8,7 +8,7 @@ from typing import Any
 from moorage.artifact.configs import declared_dtype
 from moorage.artifact.gguf_header import GgufHeader
 from moorage.artifact.lora import change_to_base
-from moorage.artifact.model import Adapter, GgufModel, Model
+from moorage.artifact.model import GgufModel, Model
 from moorage.artifact.weights import TensorInfo, read_tensors
 from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.problems.running import OUT_OF_MEMORY
@@ -73,12 +73,12 @@ def keeps_16_bit_weights(plan: Plan) -> bool:
     method = quant_method(model.config)
     is_quantised = plan.options.quantize or (method and not is_dequantized(method, (), 0))
     has_16_bits = model.weights.dtype in ("float16", "bfloat16") and not is_quantised
-    return has_16_bits and plan.task.generates and all(map(only_adds_to_base, model.adapters))
+    are_plain = all(only_adds_to_base(adapter.config) for adapter in model.adapters)
+    return has_16_bits and plan.task.generates and are_plain
 
 
-def only_adds_to_base(adapter: Adapter) -> bool:
+def only_adds_to_base(config: Mapping[str, Any]) -> bool:
     """DoRA and its kin, and a LoRA on a parameter, compute with the base weight itself."""
-    config = adapter.config
     reads_weights = any(map(config.get, ("use_dora", "target_parameters")))
     return config.get("peft_type") == "LORA" and not reads_weights and not change_to_base(config)
 

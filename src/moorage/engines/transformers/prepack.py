@@ -157,7 +157,8 @@ class _SharedProduct:
 def prepack_for_cpu(loaded: LoadedModel) -> None:
     """This also gives the model's dtype to any weight that was left as it is stored."""
     model: Any = loaded.model
-    if model.device.type != "cpu" or not all(map(only_adds_to_base, loaded.plan.model.adapters)):
+    are_plain = all(only_adds_to_base(adapter.config) for adapter in loaded.plan.model.adapters)
+    if model.device.type != "cpu" or not are_plain:
         return
     dtype, swapped = model.dtype, loaded.adapters.replaced_weights
     # In cross-attention, the query has another input than the key and the value.

@@ -8,7 +8,15 @@ from moorage.core.options import ModelOptions
 from moorage.core.requests import BEAM_OPTIONS, GENERATE_OPTIONS
 from moorage.engines.protocol import WorkerEngine
 from moorage.engines.spec import SAMPLER_FIELDS, TEXT_FIELDS, WorkerSpec
-from moorage.planning.plan import Plan
+from moorage.planning.placement import (
+    Hardware,
+    choose_dtype,
+    dequantizes,
+    keeps_16_bit_weights,
+    saved_dtype,
+    weight_bytes,
+)
+from moorage.planning.plan import GgufPlan, Plan
 
 
 class TransformersSpec(WorkerSpec):
@@ -29,6 +37,13 @@ class TransformersSpec(WorkerSpec):
         if options.quantize and not find_spec("bitsandbytes"):
             return MISSING_EXTRA.error(feature="--quantize", package="bitsandbytes")
         return None
+
+    def weight_bytes(self, plan: Plan | GgufPlan, hardware: Hardware) -> int:
+        assert isinstance(plan, Plan)
+        dtype = choose_dtype(plan.options.dtype, saved_dtype(plan.model), hardware)
+        stored = "float16" if keeps_16_bit_weights(plan) else dtype
+        dequantized = dequantizes(plan, hardware)
+        return weight_bytes(plan.model, stored, plan.options.quantize, dequantized=dequantized)
 
     def lock_groups(self, *, quantized: bool = False) -> tuple[str, ...]:
         return ("tokenizing", "transformers", *["quantize"] * quantized)

@@ -137,11 +137,13 @@ def test_an_adapter_that_it_cannot_load_is_merged_once(tiny_llama, tmp_path):
 @pytest.mark.usefixtures("no_tokenizers")
 def test_a_draft_model_becomes_its_speculative_config(tiny_llama, tmp_path):
     draft = tiny.save_decoder(tmp_path / "small", num_hidden_layers=1)
-    flags = flags_of(plan_for(tiny_llama, draft=draft, tensor_parallel=2, **ANY_PROGRAM), tmp_path)
+    options = {"tensor_parallel": 2, "max_batch": 9}
+    flags = flags_of(plan_for(tiny_llama, draft=draft, **options, **ANY_PROGRAM), tmp_path)
     assert json.loads(flags["--speculative-config"]) == {
         "method": "draft_model",
         "model": str(draft),
         "num_speculative_tokens": 3,
+        "num_speculative_tokens_per_batch_size": [[1, 2, 3], [3, 9, 0]],
         "draft_tensor_parallel_size": 2,
     }
     assert "--speculative-config" not in flags_of(plan_for(tiny_llama, **ANY_PROGRAM), tmp_path)

@@ -159,6 +159,12 @@ def test_a_merged_adapter_with_a_draft_model_answers_as_peft_does(tmp_path):
     tuned = tuning.save_resized(tmp_path / "tuned", base, 448, modules_to_save=saved)
     draft = tiny.save_decoder(tmp_path / "draft", vocab_size=448, **vllm.SHAPE)
     with server_process(tmp_path / "tuned", "--draft", draft, *vllm.FLAGS) as running:
-        (answer,) = invoke(running.client, "[PAD]", max_new_tokens=12, details=True)
-    ids = [token["id"] for token in answer["details"]["tokens"]]
-    assert ids == tiny.greedy(tuned, [tiny.BOS, tiny.VOCABULARY], 12)
+
+        def ask(_):
+            (answer,) = invoke(running.client, "[PAD]", max_new_tokens=12, details=True)
+            return [token["id"] for token in answer["details"]["tokens"]]
+
+        # One request is drafted for, and six at once are not.
+        with ThreadPoolExecutor(6) as pool:
+            answers = [ask(0), *pool.map(ask, range(6)), ask(0)]
+    assert answers == [tiny.greedy(tuned, [tiny.BOS, tiny.VOCABULARY], 12)] * 8

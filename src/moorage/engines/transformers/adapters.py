@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +69,11 @@ class Adapters:
         if not adapters:
             return
         self._resize_vocabulary(weights)
-        for adapter in adapters:
-            self._attach(adapter, weights.pop(adapter.name), alone=len(adapters) == 1)
+        with ExitStack() as restore:
+            for adapter in adapters:
+                self._attach(adapter, weights.pop(adapter.name), alone=len(adapters) == 1)
+                if self._keys[adapter.name] in self._plain_loras:
+                    self._set_aside(self._keys[adapter.name], restore)
         model.eval()
         self._switch(None)
 
@@ -175,6 +178,12 @@ class Adapters:
             _module_name(name, key) for name in report.missing_keys if f".{key}." in name
         ]:
             raise mismatch(f"it has no weights for {some(absent)}.")
+
+    def _set_aside(self, key: str, restore: ExitStack) -> None:
+        """PEFT walks through every adapter's modules to add one more, which for 100 is minutes."""
+        for module in list(self._model.modules()):
+            if isinstance(module, torch.nn.ModuleDict) and key in module:
+                restore.callback(module.add_module, key, module.pop(key))
 
     def _extract_base_weights(self, name: str, weights: StateDict) -> None:
         """Take out the base weights that it replaces, which PEFT would load for every adapter."""

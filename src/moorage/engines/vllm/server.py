@@ -81,6 +81,7 @@ _FEW_CORES = 4
 # In one batch. Each has a place in a GPU's memory.
 _MOST_ADAPTERS = 8
 _DRAFT_TOKENS = 3
+_MOST_DRAFTED_REQUESTS = {"CPU": 2, "GPU": 16}
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,10 +233,16 @@ def _model_folder(plan: Plan, copy: Path) -> Path:
 def _speculative_config(plan: Plan, sizes: VllmSizes, scratch: Path) -> str | None:
     if not plan.draft:
         return None
+    busy = _MOST_DRAFTED_REQUESTS["GPU" if sizes.on_gpu else "CPU"]
     config = {
         "method": "draft_model",
         "model": str(_model_folder(plan.draft, scratch / "draft")),
         "num_speculative_tokens": _DRAFT_TOKENS,
+        # Under load a step is bound by arithmetic, and rejected drafts only add to it.
+        "num_speculative_tokens_per_batch_size": [
+            (1, busy, _DRAFT_TOKENS),
+            (busy + 1, max(busy + 1, plan.options.max_batch), 0),
+        ],
         # vLLM refuses a draft model that is split in another way than its target.
         "draft_tensor_parallel_size": sizes.devices,
     }

@@ -66,7 +66,7 @@ class MergedTensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * numpy.dtype(FLOAT_TYPES[self.dtype]).itemsize
+        return math.prod(self.shape) * int(numpy.dtype(FLOAT_TYPES[self.dtype]).itemsize)
 
     def chunks(self) -> Iterator[bytes]:
         return (from_float32(block, self.dtype).tobytes() for block in self.blocks())
@@ -80,9 +80,11 @@ class MergedTensor:
                 block = numpy.concatenate([block, self._mean_row().repeat(added, 0)])
             if factors:
                 block += factors[0][start:end] @ factors[1]
-            for row, token in enumerate(self.tokens[0]) if self.tokens else ():
-                if self.tokens and start <= token < end:
-                    block[token - start] = self.tokens[1].rows(row, row + 1)
+            if self.tokens:
+                ids, learnt = self.tokens
+                for row, token in enumerate(ids):
+                    if start <= token < end:
+                        block[token - start] = learnt.rows(row, row + 1)
             yield block
 
     def _mean_row(self) -> Array:
@@ -205,10 +207,10 @@ class LoraMerge:
         merged = MergedTensor(
             source, dtype or base.dtype, shape, self._update(module, parts, shape)
         )
-        found = merged.update.shape if merged.update else shape
-        found = parts["saved"].shape if found == shape and "saved" in parts else found
-        if found != shape:
-            raise _mismatch(f"{parameter} is {list(shape)}, and the adapter's is {list(found)}.")
+        saved = parts.get("saved")
+        for found in (merged.update and merged.update.shape, saved and saved.shape):
+            if found is not None and found != shape:
+                raise _mismatch(f"{parameter} is {[*shape]}, and the adapter's is {[*found]}.")
         if rows := parts.get("trainable_tokens_delta"):
             ids = self._token_ids(module)
             if rows.shape != (len(ids), *shape[1:]) or not all(0 <= i < shape[0] for i in ids):

@@ -108,7 +108,7 @@ UNUSED_BY_MODEL_FN = Problem(
 
 def unused_by_model_fn(options: ModelOptions, where: object) -> list[Finding]:
     """Report the options that have no effect when a script's `model_fn` loads the model."""
-    given = (name for name in ("base", "adapter", "mmproj") if getattr(options, name))
+    given = (name for name in ("base", "adapter", "mmproj", "draft") if getattr(options, name))
     return [UNUSED_BY_MODEL_FN.finding(where, option=f"--{name}") for name in given]
 
 

@@ -24,7 +24,8 @@ def merged_model(model: Model) -> Model:
         log.info("Merging the adapter %s for vLLM, once", adapter.name)
         merged = merge.LoraMerge.of(model)
         shards = [open_safetensors(file) for file in model.weights.files]
-        sizes = {k: v.nbytes for each in (*shards, merged.tensors) for k, v in each.items()}
+        sizes = {name: tensor.nbytes for shard in shards for name, tensor in shard.items()}
+        sizes |= {name: tensor.nbytes for name, tensor in merged.tensors.items()}
         require_space(into, sum(sizes.values()), "The merged model")
         with loadable(model.folder) as view:
             files = {name: view / name for name in _other_files(view)}

@@ -26,7 +26,7 @@ from support import headers
 BUILD = Path(__file__).parents[1] / "build/llama-7b"
 LLAMA_2 = {"layers": 32, "hidden": 4096, "intermediate": 11008, "heads": 32, "kv_heads": 32}
 # One whose CPU is of the same kind as this machine's.
-INSTANCE = "ml.m7i.4xlarge" if cpu_has_bfloat16() else "ml.m5.4xlarge"
+INSTANCE = "ml.c7i.4xlarge" if cpu_has_bfloat16() else "ml.m5.4xlarge"
 CLIENTS = 4
 
 

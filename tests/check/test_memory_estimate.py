@@ -8,7 +8,7 @@ import moorage
 from support import headers
 from support.rules import SEVEN_B
 
-WITHOUT_BFLOAT16, WITH_BFLOAT16 = "ml.m5.4xlarge", "ml.m7i.4xlarge"
+WITHOUT_BFLOAT16, WITH_BFLOAT16 = "ml.m5.4xlarge", "ml.c7i.4xlarge"
 
 
 def estimate(model, instance, **options):

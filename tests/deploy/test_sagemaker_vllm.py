@@ -148,3 +148,13 @@ def test_vllm_serves_what_was_uploaded_with_the_variables_as_flags(aws, tmp_path
             process.wait(60)
         finally:
             kill_group(process)
+
+
+def test_a_draft_model_is_uploaded_and_named_in_the_config(aws, tiny_llama):
+    deploy(tiny_llama, draft=tiny_llama, **GPU)
+    files, variables = uploaded(), container(aws)["Environment"]
+    assert "moorage-draft/tiny-llama/model.safetensors" in files
+    key = files[variables["SM_VLLM_CONFIG"].removeprefix("/opt/ml/model/")]
+    flags = json.load(boto3.client("s3").get_object(Bucket=BUCKET, Key=key)["Body"])
+    speculation = json.loads(flags["speculative-config"])
+    assert speculation["model"] == "/opt/ml/model/moorage-draft/tiny-llama"

@@ -255,7 +255,7 @@ def test_a_damaged_or_newer_package_is_refused_by_name(tiny_llama, tmp_path):
     out = pack(tiny_llama, tmp_path / "out").path
     (out / "tokenizer.json").unlink()
     assert "tokenizer.json" in refusal(plan_for, out).message
-    (out / "moorage.json").write_text('{"format": 2}')
+    (out / "moorage.json").write_text('{"format": 3}')
     assert refusal(plan_for, out).code == "newer-package"
 
 

@@ -140,10 +140,8 @@ def _requested(
     if named := deployment.instance:
         instance = find_instance(named) or Instance(named, target, None, 0)
     environment = {key: str(value) for key, value in deployment.env.items()}
-    size = context.model.full_model.stored_bytes if context.model else None
-    return DeploymentSpec(
-        name, instance, environment, task.name if task else None, size or 0, settings
-    )
+    size = sum(each.stored_bytes or 0 for each in (context.full_model, context.draft) if each)
+    return DeploymentSpec(name, instance, environment, task.name if task else None, size, settings)
 
 
 def _summary(spec: DeploymentSpec, *, proposed: bool) -> tuple[str, ...]:

@@ -120,6 +120,6 @@ def build(config: PackConfig, on_progress: Progress | None = None) -> Package:
 
 def _local_sources(options: ModelOptions) -> list[Path]:
     adapters = (part for option in options.adapter for part in (option, option.partition("=")[2]))
-    named = (options.model, options.base, options.mmproj, *adapters)
+    named = (options.model, options.base, options.mmproj, options.draft, *adapters)
     paths = (Path(name).expanduser() for name in named if name)
     return [path.resolve() for path in paths if path.exists()]

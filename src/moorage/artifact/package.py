@@ -15,7 +15,9 @@ from moorage.core.options import ModelOptions
 from moorage.core.wording import cause, some
 
 MANIFEST = "moorage.json"
-FORMAT = 1
+# The newest format, which added `draft`. A package without a draft model is written in format 1.
+FORMAT = 2
+DRAFT = "moorage-draft"
 # Moorage's own code and requirements, in a package for SageMaker.
 RUNTIME = "moorage-runtime"
 # MLflow writes these anew when a model is logged, or its requirements are updated.
@@ -46,6 +48,8 @@ class Manifest:
     adapters: dict[str, str] = field(default_factory=dict)
     default_adapter: str | None = None
     mmproj: str | None = None
+    # The folder or GGUF file of the draft model.
+    draft: str | None = field(default=None, kw_only=True)
     options: dict[str, Any] = field(default_factory=dict)
     # The engine that was chosen for the target; None if a script decides.
     engine: str | None = None
@@ -72,7 +76,10 @@ class Manifest:
         return {n: stored for n, stored in self.files.items() if n not in _MLFLOW_REWRITES}
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"format": FORMAT} | asdict(self), indent=2).encode() + b"\n"
+        content = {"format": FORMAT if self.draft else 1} | asdict(self)
+        if not self.draft:
+            del content["draft"]
+        return json.dumps(content, indent=2).encode() + b"\n"
 
     def applied(self, top: Path, given: ModelOptions) -> ModelOptions:
         """`given`, with the package's options in place of those that are at their default."""
@@ -85,6 +92,7 @@ class Manifest:
             for name, path in self.adapters.items()
         )
         mmproj = given.mmproj or (self.mmproj and str(top / self.mmproj))
+        kept["draft"] = given.draft or (self.draft and str(top / self.draft))
         return replace(given, **kept, adapter=(*adapters, *given.adapter), mmproj=mmproj)
 
 
@@ -99,6 +107,7 @@ def parse_manifest(content: dict[str, Any], where: object) -> Manifest:
         paths = [
             manifest.model,
             manifest.mmproj or ".",
+            manifest.draft or ".",
             *manifest.adapters.values(),
             *manifest.files,
         ]

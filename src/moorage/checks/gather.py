@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path, PurePosixPath
 
+from moorage.artifact.configs import parse_json
 from moorage.artifact.locate import is_hub_id
 from moorage.artifact.model_files import ModelFiles
-from moorage.artifact.package import MANIFEST, RUNTIME, Manifest, damage_to, parse_manifest
+from moorage.artifact.package import DRAFT, MANIFEST, RUNTIME, Manifest, damage_to, parse_manifest
 from moorage.artifact.reader import ModelReader
 from moorage.artifact.resolve import named_adapter
 from moorage.artifact.script import DEFAULT_PROGRAM, module_path
@@ -71,6 +72,8 @@ class _ContextBuilder:
         for option in context.options.adapter:
             source = named_adapter(option)[1]
             context.adapters += filter(None, [self._model(source, must_exist=True)])
+        if draft := context.options.draft:
+            context.draft = self._draft(draft)
         self._add_bases()
         for program in context.programs:
             context.requirements += requirements_in(program)
@@ -145,7 +148,9 @@ class _ContextBuilder:
             context.findings.append(damage_to(changed, where))
         given, deployment = context.options, context.deployment
         applied = manifest.applied(Path(), given)
-        context.options = replace(applied, adapter=given.adapter, mmproj=given.mmproj)
+        paths = {name: getattr(given, name) for name in ("adapter", "mmproj", "draft")}
+        context.options = replace(applied, **paths)
+        context.draft = _draft_in_package(snapshot, manifest)
         deployment.target = deployment.target or str(manifest.target)
         deployment.runtime = deployment.runtime or "moorage"
         return _model_in_package(snapshot, manifest)
@@ -186,6 +191,15 @@ class _ContextBuilder:
                 model.base = self._model(base, must_exist=True)
             elif not model.has_own_base and model.named_base:
                 model.base = self._model(model.named_base, must_exist=False)
+
+    def _draft(self, name: str) -> ModelFiles | None:
+        """It may be a package too, whose options then play no part."""
+        snapshot = self._snapshot(name, True, None)
+        if snapshot and (entry := snapshot.files.get(MANIFEST)):
+            where = snapshot.where(MANIFEST)
+            manifest = parse_manifest(parse_json(entry.content or b"", where), where)
+            snapshot = _model_in_package(snapshot, manifest)
+        return ModelFiles(snapshot) if snapshot else None
 
     def _model(self, name: str, *, must_exist: bool) -> ModelFiles | None:
         snapshot = self._snapshot(name, must_exist, None)
@@ -228,7 +242,8 @@ class _ContextBuilder:
 
 def _added_folders(manifest: Manifest) -> tuple[str, ...]:
     """Those that `pack` put beside the model."""
-    return (f"{RUNTIME}/", "adapters/", *(() if manifest.has_script else ("code/",)))
+    code = () if manifest.has_script else ("code/",)
+    return (f"{RUNTIME}/", "adapters/", f"{DRAFT}/", f"{manifest.model_prefix}{DRAFT}/", *code)
 
 
 def _changed_files(snapshot: Snapshot, manifest: Manifest) -> list[str]:
@@ -247,6 +262,14 @@ def _model_in_package(snapshot: Snapshot, manifest: Manifest) -> Snapshot:
     inside = {n.removeprefix(prefix): e for n, e in snapshot.files.items() if n.startswith(prefix)}
     files = {n: entry for n, entry in inside.items() if n != MANIFEST and not n.startswith(added)}
     return replace(snapshot, source=snapshot.where(prefix.rstrip("/")), files=files)
+
+
+def _draft_in_package(snapshot: Snapshot, manifest: Manifest) -> ModelFiles | None:
+    """A snapshot may lack the headers of a second model, which is then sized by its files."""
+    if not manifest.draft:
+        return None
+    inner = _model_in_package(snapshot, replace(manifest, model=manifest.draft))
+    return ModelFiles(inner) if inner.files else None
 
 
 def _is_code_file(name: str) -> bool:

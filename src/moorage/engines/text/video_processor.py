@@ -18,7 +18,7 @@ class NoVideoProcessor(transformers.utils.PushToHubMixin):  # type: ignore[misc]
     @classmethod
     def from_pretrained(cls, folder: str | Path, **_options: Any) -> "NoVideoProcessor":
         made, folder = cls(), Path(folder)
-        vars(made).update(
+        made.__dict__.update(
             read_json(folder / "processor_config.json").get("video_processor")
             or read_json(folder / "video_preprocessor_config.json")
             or read_json(folder / "preprocessor_config.json")

@@ -59,7 +59,7 @@ def _awq_or_gptq(parts: Mapping[str, Tensor], saved: Mapping[str, Any]) -> Tenso
     zeros = _unpack(parts["qzeros"], bits)
     if str(saved["quant_method"]).lower() == "awq":
         values, zeros = (
-            each.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)
+            each.reshape(len(each), -1, 8)[..., _AWQ_ORDER].flatten(1)
             for each in (_unpack(parts["qweight"], bits), zeros)
         )
     else:
@@ -70,7 +70,7 @@ def _awq_or_gptq(parts: Mapping[str, Tensor], saved: Mapping[str, Any]) -> Tenso
     groups = parts.get("g_idx")
     if groups is None:
         groups = torch.arange(len(values), device=values.device) // (len(values) // len(scales))
-    return ((values - zeros[groups.long()]) * scales[groups.long()]).T
+    return torch.mul(values - zeros[groups.long()], scales[groups.long()]).T
 
 
 def _compressed(parts: Mapping[str, Tensor], saved: Mapping[str, Any]) -> Tensor:

@@ -46,6 +46,7 @@ def with_absolute_paths(options: ModelOptions) -> ModelOptions:
         model=_absolute(options.model),
         adapter=tuple(map(_absolute_adapter, options.adapter)),
         base=options.base and _absolute(options.base),
+        draft=options.draft and _absolute(options.draft),
         mmproj=options.mmproj and _absolute(options.mmproj),
         llama_server=options.llama_server and _absolute(options.llama_server),
         vllm=options.vllm and _absolute(options.vllm),

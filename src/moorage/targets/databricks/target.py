@@ -119,6 +119,7 @@ def _moved_into_data(manifest: Manifest) -> Manifest:
         manifest,
         model=str(PurePosixPath("data", manifest.model)),
         adapters={name: f"data/{path}" for name, path in manifest.adapters.items()},
+        draft=manifest.draft and f"data/{manifest.draft}",
         mmproj=manifest.mmproj and f"data/{manifest.mmproj}",
     )
 

@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import io
 import os
+import re
 import shutil
 import tarfile
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +29,8 @@ from moorage.catalog.problems.packages import OUTPUT_FULL, OUTPUT_TAKEN, SOURCE_
 from moorage.core.wording import cause
 
 # Maps each path in the package to a file to copy, or to the content itself.
+LICENCE = re.compile(r"(LICEN[CS]E|NOTICE|USE_POLICY)[^/]*")
+
 Files = dict[str, Path | bytes]
 # Called with the bytes that are done, and with all of them.
 Progress = Callable[[int, int], object]

@@ -10,7 +10,7 @@ from typing import Any
 from moorage.artifact.layout import ADAPTER_WEIGHTS, needed_files
 from moorage.artifact.locate import is_hub_id, model_name
 from moorage.artifact.model import Adapter, Model
-from moorage.artifact.package import KEPT_OPTIONS, MANIFEST, RUNTIME, Manifest, read_manifest
+from moorage.artifact.package import DRAFT, KEPT_OPTIONS, MANIFEST, RUNTIME, Manifest, read_manifest
 from moorage.artifact.reader import ModelReader
 from moorage.artifact.script import DEFAULT_PROGRAM, Script, find_script
 from moorage.artifact.tokenizer_files import TOKENIZER_FILE, with_tokenizer_of
@@ -25,7 +25,8 @@ from moorage.engines.planner import make_plan, require_able_to_run_hooks, with_e
 from moorage.planning.machine import Host
 from moorage.planning.plan import GgufPlan, Plan
 from moorage.targets.base import Target
-from moorage.targets.packing.contents import Files, PackageContents, files_in, under
+from moorage.targets.packing.contents import LICENCE, Files, PackageContents, files_in, under
+from moorage.targets.packing.draft import with_draft
 from moorage.targets.packing.weights import convert_weights, unmergeable_reason
 
 _TRAINING_STATE = re.compile(
@@ -33,7 +34,6 @@ _TRAINING_STATE = re.compile(
     r"|training_args\.bin|events\.out\.tfevents.*)$|^(checkpoint-\d+|global_step\d+|runs|wandb)/"
 )
 _ADAPTER_FILES = ("adapter_config.json", *ADAPTER_WEIGHTS)
-_LICENCE = re.compile(r"(LICEN[CS]E|NOTICE|USE_POLICY)[^/]*")
 _OTHER_WEIGHTS = re.compile(
     r"(pytorch_model|tf_model|flax_model|rust_model|consolidated)[^/]*|original/.*"
 )
@@ -78,6 +78,8 @@ def model_contents(config: PackConfig, scratch: Path) -> PackageContents:
         raise GGUF_WITHOUT_MODEL_FN.error(script.path)
     else:
         contents = _gguf(plan, manifest)
+    if plan.draft:
+        contents = with_draft(contents, plan.draft)
     engine = None if script else _engine_for(plan, host, merged=contents.manifest.merged)
     return PackageContents(contents.files, replace(contents.manifest, engine=engine))
 
@@ -130,7 +132,7 @@ def _own_files(folder: Path) -> dict[str, Path]:
     return {
         n: path
         for n, path in files_in(folder).items()
-        if n != MANIFEST and not n.startswith(f"{RUNTIME}/")
+        if n != MANIFEST and not n.startswith((f"{RUNTIME}/", f"{DRAFT}/"))
     }
 
 
@@ -170,7 +172,7 @@ def _checkpoint(
 ) -> PackageContents:
     model, present = plan.model, _own_files(plan.model.folder)
     needed = needed_files(present, code=plan.options.trust_remote_code)
-    chosen = [n for n in present if n in needed or _LICENCE.fullmatch(n)]
+    chosen = [n for n in present if n in needed or LICENCE.fullmatch(n)]
     if script and script.model_dir == model.folder:
         chosen += [
             n for n in present if not _OTHER_WEIGHTS.fullmatch(n) and not n.startswith("adapters/")

@@ -29,7 +29,7 @@ _SMOKE_BODY = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens":
 _MIN_CAPABILITY = 7.5
 
 _MODEL_DIR = "/opt/ml/model"
-# A variable holds only one value, so the adapters are listed in a config file in this folder.
+# A variable holds only one value, so adapters and a draft model go in a config file here.
 _CONFIG_DIR = "moorage-vllm"
 _ADAPTERS = f"{_CONFIG_DIR}/adapters.yaml"
 _ADAPTER_VARIABLES = {
@@ -38,6 +38,7 @@ _ADAPTER_VARIABLES = {
 }
 _MIDDLEWARE = Path(__file__).with_name("vllm_middleware.py")
 _MAX_LORAS = 8
+_DRAFT_TOKENS = 3
 # Moorage's own server, and what the image would install.
 _LEFT_OUT = (f"{RUNTIME}/", "code/", "requirements.txt", "requirements/")
 # What vLLM takes of each GPU's memory.
@@ -66,7 +67,7 @@ def resolve(spec: DeploymentSpec, context: CheckContext) -> DeploymentSpec:
         reason = f"--tensor-parallel is {options.tensor_parallel}, and it has {instance.gpus} GPU."
         raise invalid_option("--instance", reason, hint)
     own = _variables(spec.name, context, instance)
-    if any(not named_adapter(option)[2] for option in options.adapter):
+    if context.draft or any(not named_adapter(option)[2] for option in options.adapter):
         own |= _ADAPTER_VARIABLES
     return replace(
         spec,
@@ -165,7 +166,7 @@ def prepare(spec: DeploymentSpec, artifact: ModelArtifact) -> tuple[DeploymentSp
     for name in files:
         (top / name).parent.mkdir(parents=True, exist_ok=True)
         (top / name).symlink_to((artifact.folder / name).absolute())
-    for name, text in _additions(artifact).items():
+    for name, text in _additions(spec, artifact).items():
         (path := top / name).parent.mkdir(exist_ok=True)
         path.write_text(text, "utf-8")
         files[name] = StoredFile(path.stat().st_size, sha256_of(path))
@@ -174,12 +175,19 @@ def prepare(spec: DeploymentSpec, artifact: ModelArtifact) -> tuple[DeploymentSp
     # Only the package says for certain which adapters were not merged.
     if manifest.adapters:
         log.info('A request chooses an adapter with "model": %s', ", ".join(manifest.adapters))
+    if manifest.adapters or manifest.draft:
         spec = replace(spec, environment=_ADAPTER_VARIABLES | spec.environment)
     return spec, ModelArtifact(top, manifest, sha256_of(top / MANIFEST), artifact.scratch)
 
 
-def _additions(artifact: ModelArtifact) -> dict[str, str]:
+def _additions(spec: DeploymentSpec, artifact: ModelArtifact) -> dict[str, str]:
     added, adapters = {}, artifact.manifest.adapters
+    flags: dict[str, object] = {}
+    if draft := artifact.manifest.draft:
+        speculation = {"method": "draft_model", "model": f"{_MODEL_DIR}/{draft}"}
+        devices = int(spec.environment["SM_VLLM_TENSOR_PARALLEL_SIZE"])
+        sizes = {"num_speculative_tokens": _DRAFT_TOKENS, "draft_tensor_parallel_size": devices}
+        flags["speculative-config"] = json.dumps(speculation | sizes)
     if not has_chat_template(artifact.folder):
         added["chat_template.jinja"] = _PLAIN_TEMPLATE
     if adapters:
@@ -189,7 +197,7 @@ def _additions(artifact: ModelArtifact) -> dict[str, str]:
         modules = [
             json.dumps({"name": n, "path": f"{_MODEL_DIR}/{p}"}) for n, p in adapters.items()
         ]
-        flags = {
+        flags |= {
             "lora-modules": modules,
             "middleware": "moorage_adapters.ChooseAdapter",
             "enable-lora": True,
@@ -197,6 +205,7 @@ def _additions(artifact: ModelArtifact) -> dict[str, str]:
             "max-loras": min(len(adapters), _MAX_LORAS),
             "max-cpu-loras": len(adapters),
         }
-        added[_ADAPTERS] = json.dumps(flags, indent=2)  # JSON is YAML too.
         added[f"{_CONFIG_DIR}/moorage_adapters.py"] = _MIDDLEWARE.read_text("utf-8")
+    if flags:
+        added[_ADAPTERS] = json.dumps(flags, indent=2)  # JSON is YAML too.
     return added

@@ -66,3 +66,14 @@ def test_check_knows_the_image_processors_that_have_no_pillow_backend():
         assert needs_torchvision([{"image_processor_type": name}]) == (name not in with_pillow), (
             name
         )
+
+
+def test_smolvlm2_needs_neither_torchvision_nor_num2words(tmp_path):
+    tiny.save(tmp_path, tiny.tokenizer(tiny.VICUNA_TEMPLATE))
+    classes = {
+        "image_processor_type": "SmolVLMImageProcessor",
+        "processor_class": "SmolVLMProcessor",
+    }
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(classes))
+    chat = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    assert vision.processor(tmp_path).apply_chat_template(chat) == "USER: Hi "

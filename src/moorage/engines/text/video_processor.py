@@ -15,6 +15,9 @@ from moorage.artifact.configs import read_json
 class NoVideoProcessor(transformers.utils.PushToHubMixin):  # type: ignore[misc]
     """It has the saved settings, which some processors read when they are made, and no code."""
 
+    # A chat template is given these even for text.
+    num_frames = fps = None
+
     @classmethod
     def from_pretrained(cls, folder: str | Path, **_options: Any) -> "NoVideoProcessor":
         made, folder = cls(), Path(folder)

@@ -102,6 +102,18 @@ def test_a_heads_bias_is_resized_too(tmp_path):
     assert torch.allclose(merged(tmp_path / "tuned")[0](ids).logits, tuned(ids).logits, atol=2e-4)
 
 
+def test_a_classifiers_new_head_is_not_merged(tmp_path):
+    def classifier(labels):
+        config = tiny.decoder(num_labels=labels).config
+        return transformers.AutoModelForSequenceClassification.from_config(config)
+
+    base = tiny.save(tmp_path / "base", classifier(2), tiny.tokenizer())
+    options = {"task_type": None, "modules_to_save": ["score"]}
+    tiny.save_adapter(tmp_path / "tuned", classifier(3), base, **options)
+    finding = refusal(LoraMerge.of, plan_for(tmp_path / "tuned").model)
+    assert (finding.code, "no decoder" in finding.message) == ("unsupported-adapter", True)
+
+
 def test_bfloat16_is_rounded_as_torch_rounds_it():
     special = [0.0, 1 + 2**-8, 1 + 3 * 2**-8, 3.4e38, float("-inf"), 1e-40]
     numbers = torch.cat([torch.randn(10_000), torch.tensor(special)])

@@ -102,6 +102,9 @@ class LoraMerge:
         """`config` is the base's config, and `peft` the adapter's."""
         if reason := lora.unmergeable_reason(peft, adapter):
             raise UnmergeableError(reason)
+        # In other models, the config also describes the head, and more layers may be tied.
+        if not _is_causal_lm(config) and not lora.has_only_lora_matrices(peft, adapter):
+            raise UnmergeableError("it changes more than linear layers, and the base is no decoder")
         self._config, self._base, self._peft = config, base, peft
         # The adapter's tensors, by the parameter that they belong to and then by their role.
         self._parts: dict[str, dict[str, StoredTensor]] = {}
@@ -156,7 +159,7 @@ class LoraMerge:
         """Give the embeddings and the head the adapter's size, and untie them if they differ."""
         config, base = self._config, self._base
         tables = [name for name in base if _is_weight_of(name, lora.EMBEDDINGS)]
-        if len(tables) != 1 or "vocab_size" not in config or config.get("is_encoder_decoder"):
+        if len(tables) != 1 or "vocab_size" not in config or not _is_causal_lm(config):
             raise UnmergeableError(f"it changes {parameters[0]}, and the base is no plain decoder")
         (table,) = tables
         known = [*base, *parameters]
@@ -207,9 +210,9 @@ class LoraMerge:
         merged = MergedTensor(
             source, dtype or base.dtype, shape, self._update(module, parts, shape)
         )
-        saved = parts.get("saved")
-        for found in (merged.update and merged.update.shape, saved and saved.shape):
-            if found is not None and found != shape:
+        saved, update = parts.get("saved"), merged.update
+        for found in (update.shape if update else shape, saved.shape if saved else shape):
+            if found != shape:
                 raise _mismatch(f"{parameter} is {[*shape]}, and the adapter's is {[*found]}.")
         if rows := parts.get("trainable_tokens_delta"):
             ids = self._token_ids(module)
@@ -240,6 +243,11 @@ class LoraMerge:
             own = (each for name, each in ids.items() if module.endswith(name))
             return list(next(own, next(iter(ids.values()))))
         return ids
+
+
+def _is_causal_lm(config: Mapping[str, Any]) -> bool:
+    names = config.get("architectures") or ()
+    return any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in names)
 
 
 def _is_per_token(parameter: str) -> bool:

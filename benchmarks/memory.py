@@ -21,7 +21,7 @@ from workload import LARGE_MODEL, MODEL
 import moorage
 from moorage.core.wording import flag
 from moorage.planning.machine import cpu_has_bfloat16
-from support import headers
+from support import headers, tiny
 
 BUILD = Path(__file__).parents[1] / "build/llama-7b"
 LLAMA_2 = {"layers": 32, "hidden": 4096, "intermediate": 11008, "heads": 32, "kv_heads": 32}
@@ -35,6 +35,7 @@ def generated() -> tuple[Path, Path]:
     base, adapter = BUILD / "base", BUILD / "adapter"
     if not (config := adapter / "adapter_config.json").exists():
         write_weights(headers.sparse_llama(base, shards=4, **LLAMA_2))
+        tiny.tokenizer().save_pretrained(base)
         shapes = {}
         for name, shape in headers.llama_shapes(**LLAMA_2).items():
             if (module := f"base_model.model.{name.removesuffix('.weight')}").endswith("_proj"):

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from moorage.core.requests import Chat, Generate, Message, Sampling
-from moorage.engines.transformers import prepack
+from moorage.engines.transformers import linear_4bit, prepack
 from moorage.engines.transformers.runner import create, fused_llama
 from moorage.engines.transformers.runner.blocked_cache import BlockedKVCache
 from moorage.engines.transformers.runner.contiguous_cache import ContiguousKVCache
@@ -202,3 +202,14 @@ def test_smollm2_keeps_continuous_batching_in_bfloat16(conversations):
         assert "batched generate" not in engine.info.summary
         answers = together(engine, [Generate(chat, Sampling(9)) for chat in conversations[:2]])
     assert "Paris" in answers[0].text
+
+
+def test_4_bit_layers_give_the_same_scores_in_tiles(tmp_path, monkeypatch):
+    folder = tiny.save(tmp_path, trained("qwen2"), tiny.tokenizer())
+    scores = []
+    for weights in (2**21, 24 * 64):
+        monkeypatch.setattr(linear_4bit, "_TILE_WEIGHTS", weights)
+        with engine_for(folder, quantize="nf4", dtype="float32") as engine:
+            (answer,) = together(engine, [Generate(prompts([30])[0], Sampling(8), logprobs=0)])
+        scores.append([token.logprob for token in answer.tokens])
+    assert scores[1] == pytest.approx(scores[0], abs=1e-4)

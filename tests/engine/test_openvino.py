@@ -267,7 +267,7 @@ def test_an_object_gets_only_the_properties_that_it_names_unless_it_needs_more(e
 
 def test_it_is_chosen_unasked_runs_without_torch_and_hands_on_what_it_lacks(tiny_llama, tmp_path):
     with server_process(tiny_llama, env={"HOME": str(tmp_path), "CI": ""}) as server:
-        assert "Engine: openvino, the fastest" in server.log
+        assert "Engine: openvino, preferred" in server.log
         assert not any("libtorch" in part.path for part in server.worker().memory_maps())
         body = {"inputs": "Hi", "parameters": {"num_beams": 2, "max_new_tokens": 3}}
         response = server.client.post("/invocations", json=body)

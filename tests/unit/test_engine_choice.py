@@ -8,7 +8,7 @@ from moorage.api.options import model_options
 from moorage.engines.planner import make_plan
 from moorage.engines.registry import all_engines
 from moorage.planning.machine import Host
-from support import tiny
+from support import headers, tiny
 from support.running import refusal
 
 CPU = Host(is_x86=True, cpu_has_bfloat16=True, has_gpu=False, memory=10**10)
@@ -30,8 +30,8 @@ def planned(model, host=CPU, **keywords):
 @pytest.mark.parametrize(
     ("host", "keywords", "engine", "reason"),
     [
-        ({}, {}, "openvino", "fastest"),
-        ({}, {"quantize": "int8"}, "openvino", "fastest"),
+        ({}, {}, "openvino", "preferred"),
+        ({}, {"quantize": "int8"}, "openvino", "preferred"),
         ({}, {"quantize": "nf4"}, "transformers", "no nf4"),
         ({}, {"dtype": "float16"}, "transformers", "float16"),
         ({}, {"task": "feature-extraction"}, "transformers", "feature-extraction"),
@@ -45,6 +45,27 @@ def planned(model, host=CPU, **keywords):
 def test_the_choice_follows_the_host_and_the_options(tiny_llama, host, keywords, engine, reason):
     plan = planned(tiny_llama, replace(CPU, **host), **keywords)
     assert (plan.engine, reason in plan.engine_reason) == (engine, True)
+
+
+@pytest.mark.parametrize(
+    ("layers", "saved", "has_bfloat16", "keywords", "engine"),
+    [
+        (24, "BF16", False, {}, "transformers"),
+        (24, "F16", True, {}, "transformers"),
+        (24, "BF16", True, {"dtype": "float32"}, "transformers"),
+        (24, "BF16", True, {}, "openvino"),
+        (24, "F32", False, {}, "openvino"),
+        (24, "BF16", False, {"quantize": "int8"}, "openvino"),
+        (2, "BF16", False, {}, "openvino"),
+    ],
+)
+def test_a_large_model_goes_to_the_engine_that_keeps_it_in_16_bits(
+    tmp_path, layers, saved, has_bfloat16, keywords, engine
+):
+    shape = {"hidden": 2048, "intermediate": 8192, "heads": 32, "kv_heads": 32}
+    headers.sparse_llama(tmp_path, layers=layers, dtype=saved, **shape)
+    host = replace(CPU, cpu_has_bfloat16=has_bfloat16, memory=10**11)
+    assert planned(tmp_path, host, **keywords).engine == engine
 
 
 def test_a_gguf_file_goes_to_openvino_only_on_a_cpu(tiny_gguf):

@@ -53,11 +53,11 @@ def require_able_to_run_hooks(options: ModelOptions, script: Script | None) -> N
 
 
 def with_engine(plan: PlanT, host: Host) -> PlanT:
-    """The plan with the engine that its options ask for, or else the fastest that can run it."""
+    """The plan with the engine that its options ask for, or else the one that suits the host."""
     asked = _asked_engine(plan.options)
     if asked:
         _require_usable(asked[0], plan, host)
-    return _assign(plan, *(asked or _fastest_engine(plan, host)))
+    return _assign(plan, *(asked or _preferred_engine(plan, host)))
 
 
 def fallback_plan(plan: PlanT) -> PlanT | None:
@@ -157,7 +157,7 @@ def _asked_engine(options: ModelOptions) -> tuple[EngineSpec, str] | None:
     return next(((spec, reason) for spec, reason in selected if reason), None)
 
 
-def _fastest_engine(plan: Plan | GgufPlan, host: Host) -> tuple[EngineSpec, str]:
+def _preferred_engine(plan: Plan | GgufPlan, host: Host) -> tuple[EngineSpec, str]:
     """Where no preferred engine can be used, the reason is that of the first one."""
     device, reasons = "GPU" if host.has_gpu else "CPU", []
     preferred = (spec for spec in all_engines().values() if spec.preferred_on == device)
@@ -167,7 +167,7 @@ def _fastest_engine(plan: Plan | GgufPlan, host: Host) -> tuple[EngineSpec, str]
         elif not _is_available(spec, plan.options, host):
             reasons.append(f"though {spec.install_advice}")
         else:
-            return spec, f"the fastest for this model on a {device}"
+            return spec, f"preferred for such a model on a {device}"
     return default_engine(plan.format), reasons[0]
 
 

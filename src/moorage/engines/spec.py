@@ -109,7 +109,9 @@ class EngineSpec(ABC):
     @property
     def install_advice(self) -> str:
         """For the log, when `auto` would have chosen it."""
-        return f"{self.title} would be faster on a {self.preferred_on}: pip install {self.package}"
+        return (
+            f"{self.title} is usually faster on a {self.preferred_on}: pip install {self.package}"
+        )
 
     def memory_needed(self, plan: Plan | GgufPlan, cpu_has_bfloat16: bool) -> int:
         """The bytes that it needs to run the model on a CPU."""

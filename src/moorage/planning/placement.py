@@ -28,6 +28,8 @@ PARAMETER_BYTES = {"float32": 4.0, "bfloat16": 2.0, "float16": 2.0, "int8": 1.1,
 GPU_RESERVE = 1_000_000_000
 # What llama.cpp's own buffers and the front process take, beside the weights and the cache.
 LLAMA_CPP_OVERHEAD = 400_000_000
+# Up to this size, OpenVINO's cheaper calls outweigh its reading of weights in float32.
+SMALL_MODEL_PARAMETERS = 300_000_000
 _TYPICAL_REQUEST_TOKENS = 512
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "attention")
 _LEAST_CONTEXT = 64

@@ -16,7 +16,7 @@ from moorage.engines.text.sampler import Array
 from moorage.engines.text.vocabulary import Vocabulary
 
 # Drafting stops once the small model gives its whole draft less than this probability.
-_LEAST_PROBABILITY = 0.3
+_LEAST_PROBABILITY = 0.45
 # Prompt lookup costs nothing, and is right more often where it drafts this many tokens.
 _GOOD_LOOKUP = 3
 # The most tokens that it catches up with in one step.

@@ -35,6 +35,8 @@ from moorage.planning.plan import GgufPlan, Plan
 _PREFILL_TOKENS = 512
 # Up to this many tokens a step is bound by memory bandwidth, so draft tokens are nearly free.
 _CHEAP_STEP_TOKENS = 6
+# In float32, it unpacks quantised weights again for every few tokens.
+_CHEAP_QUANTISED_STEP_TOKENS = 3
 _QUANTISED = ("int8", "Q4_0", "Q8_0")
 
 log = logging.getLogger(__name__)
@@ -103,11 +105,12 @@ class OpenVinoEngine(WorkerEngine[Plan | GgufPlan]):
         def runner(each: ConvertedModel) -> OpenVinoRunner:
             return OpenVinoRunner(each, self._dtype(each), self._rounds_activations(each), capacity)
 
+        unpacks = model.weight_type in _QUANTISED and self._dtype(model) == "float32"
         scheduler = Scheduler(
             capacity,
             options.max_batch,
             _PREFILL_TOKENS,
-            draft_token_budget=_CHEAP_STEP_TOKENS,
+            draft_token_budget=_CHEAP_QUANTISED_STEP_TOKENS if unpacks else _CHEAP_STEP_TOKENS,
             prefix_cache_tokens=prefix_cache_tokens(token_bytes, False, budget),
         )
         if not draft:

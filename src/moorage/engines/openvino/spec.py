@@ -1,4 +1,4 @@
-"""OpenVINO runs common decoders, and is the fastest engine on an x86 CPU."""
+"""OpenVINO runs common decoders on an x86 CPU."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -10,6 +10,13 @@ from moorage.core.options import ModelOptions
 from moorage.engines.protocol import WorkerEngine
 from moorage.engines.spec import SAMPLER_FIELDS, TEXT_FIELDS, WorkerSpec
 from moorage.planning.machine import Host
+from moorage.planning.placement import (
+    SMALL_MODEL_PARAMETERS,
+    Hardware,
+    choose_dtype,
+    keeps_16_bit_weights,
+    saved_dtype,
+)
 from moorage.planning.plan import GgufPlan, Plan
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite")
@@ -50,6 +57,9 @@ class OpenVinoSpec(WorkerSpec):
             return "would have to merge the adapter, as --engine openvino does"
         if not host.is_x86:
             return "is measured only on x86-64"
+        hardware = Hardware(host.cpu_has_bfloat16)
+        if isinstance(plan, Plan) and _widens_weights(plan, hardware):
+            return "would hold these 16-bit weights in 32 bits on this CPU"
         # It lays the weights out anew while the file's are still mapped.
         if 2 * self.memory_needed(plan, host.cpu_has_bfloat16) > host.memory:
             return "needs room for the weights twice while it loads"
@@ -60,7 +70,7 @@ class OpenVinoSpec(WorkerSpec):
 
     @property
     def install_advice(self) -> str:
-        return f"the openvino extra would be faster: pip install {self.package}"
+        return f"the openvino extra is usually faster: pip install {self.package}"
 
     def lock_groups(self, *, quantized: bool = False) -> tuple[str, ...]:
         return ("tokenizing", "openvino")
@@ -69,6 +79,13 @@ class OpenVinoSpec(WorkerSpec):
         from moorage.engines.openvino.engine import OpenVinoEngine
 
         return OpenVinoEngine(plan)
+
+
+def _widens_weights(plan: Plan, hardware: Hardware) -> bool:
+    """A large model's speed is that of reading its weights, which transformers keeps in 16 bits."""
+    is_widened = choose_dtype(plan.options.dtype, saved_dtype(plan.model), hardware) == "float32"
+    is_large = (plan.model.weights.parameters or 0) > SMALL_MODEL_PARAMETERS
+    return is_widened and is_large and keeps_16_bit_weights(plan)
 
 
 def _unsupported_config(plan: Plan) -> str | None:

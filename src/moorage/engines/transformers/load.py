@@ -26,6 +26,7 @@ from moorage.engines.text.vocabulary import Vocabulary
 from moorage.engines.transformers.adapters import Adapters, label_count, read_weights
 from moorage.engines.transformers.dequantize import dequantize_on_load
 from moorage.engines.transformers.errors import explain_non_finite, is_out_of_memory
+from moorage.engines.transformers.linear_4bit import prepare_4bit_layers
 from moorage.planning.placement import (
     GPU_RESERVE,
     Gpu,
@@ -138,7 +139,7 @@ def _load(plan: Plan) -> LoadedModel:
     _require_every_layer_used(plan, model, report)
     _require_every_scale_used(plan, model, report)
     if plan.options.quantize == "nf4":
-        _keep_4bit_layout(model)
+        prepare_4bit_layers(model)
     adapters = Adapters(model, plan.model.adapters, adapter_weights)
     loaded = LoadedModel(plan, model.eval().requires_grad_(False), adapters, processors)
     require_within_positions(plan.options.max_context, loaded.position_limit)
@@ -237,16 +238,6 @@ def _linear_weights_as_stored(plan: Plan, placement: dict[str, Any]) -> Abstract
             module.weight = torch.nn.Parameter(module.weight.to(stored))
 
     return torch.nn.modules.module.register_module_module_registration_hook(narrow)
-
-
-def _keep_4bit_layout(model: Any) -> None:
-    """bitsandbytes repacks for AVX-512 BF16 at the first call, into a form that only that
-    dtype's kernel reads, and that only whole blocks fit. The rest keep the plain layout."""
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu") and (
-            model.dtype != torch.bfloat16 or module.in_features % 64 or module.out_features % 32
-        ):
-            module.support_avx512bf16_for_cpu = False
 
 
 def _require_every_weight(

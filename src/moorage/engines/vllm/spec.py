@@ -1,4 +1,4 @@
-"""vLLM runs decoders from checkpoints, and is the fastest engine on a GPU."""
+"""vLLM runs decoders from checkpoints, and is preferred on a GPU."""
 
 import shutil
 from collections.abc import Iterable, Mapping

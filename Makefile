@@ -50,6 +50,9 @@ wheel-check: setup
 
 benchmark: setup build/vllm/installed.lock
 	PYTHONPATH=tests $(BIN)/python benchmarks/summarise.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/summarise.py --large --rounds 1
+	PYTHONPATH=tests $(BIN)/python benchmarks/memory.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/adapters.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/stress.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/gguf_overhead.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/checking.py

@@ -38,7 +38,9 @@ def _multiply_in_tiles(layer: Any) -> None:
         own.absmax, own.shape = absmax.view(-1), torch.Size((len(rows), layer.in_features))
         tiles.append((rows.view(-1, 1), own))
 
-    def forward(x: Tensor) -> Tensor:
+    def forward(x: Tensor) -> Any:
+        if layer.weight.quant_state is not state:  # PEFT has rewritten the weights.
+            return type(layer).forward(layer, x)
         product = torch.cat([matmul_4bit(x, rows, own) for rows, own in tiles], -1)
         return product if layer.bias is None else product.add_(layer.bias)
 

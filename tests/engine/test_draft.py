@@ -94,3 +94,13 @@ def test_a_draft_model_of_the_wrong_kind_is_refused_before_anything_loads(
     assert "not a whole" in refusal(plan_for, tiny_llama, draft=tmp_path).message
     embedding = {"task": "feature-extraction", "draft": tiny_llama}
     assert "speeds up decoders" in refusal(plan_for, tiny_llama, **embedding).message
+
+
+def test_a_draft_model_that_fails_costs_no_answer(tiny_llama, similar, monkeypatch):
+    engine, request = started(tiny_llama, "transformers", draft=similar), greedy(20, 12)
+
+    def fail(_chunks):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(engine._continuous._draft._runner, "execute_model", fail)
+    assert answered(engine, [request])[0] == [expected(request)]

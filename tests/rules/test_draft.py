@@ -38,6 +38,12 @@ test_examples = examples(
         says="only one of the two",
     ),
     fails("invalid-option", DRAFT, {"task": "feature-extraction"}, says="speeds up decoders"),
+    pair(
+        "invalid-option",
+        DRAFT,
+        bad=update("../draft/config.json", layer_types=["conv", "full_attention"]),
+        says="layers other than attention",
+    ),
     fails("truncated-weights", DRAFT, truncate("../draft/model.safetensors", 4000)),
     pair("out-of-memory", DRAFT, instance("ml.c7i.xlarge"), bad=llama("../draft", **SEVEN_B)),
 )

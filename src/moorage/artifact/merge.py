@@ -177,7 +177,7 @@ class LoraMerge:
         if tied:
             output = replace(output, tokens=output.tokens or embeddings.tokens)
         self.tensors[table] = embeddings
-        if tied and not _are_equal(embeddings, output):
+        if not _are_equal(embeddings, output) if tied else config.get("tie_word_embeddings"):
             self.config_changes["tie_word_embeddings"] = False
         if head in base or self.config_changes:
             self.tensors[head] = output

@@ -12,7 +12,7 @@ from moorage.artifact.model import GgufModel, Model
 from moorage.artifact.weights import TensorInfo, read_tensors
 from moorage.catalog.problems.loading import invalid_option
 from moorage.catalog.problems.running import OUT_OF_MEMORY
-from moorage.core.options import DType, Quantization
+from moorage.core.options import DType, ModelOptions, Quantization
 from moorage.core.wording import size
 from moorage.planning.plan import Plan
 from moorage.planning.quantization import (
@@ -31,7 +31,7 @@ LLAMA_CPP_OVERHEAD = 400_000_000
 # Up to this size, OpenVINO's cheaper calls outweigh its reading of weights in float32.
 SMALL_MODEL_PARAMETERS = 300_000_000
 _TYPICAL_REQUEST_TOKENS = 512
-_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "attention")
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 _LEAST_CONTEXT = 64
 # In RAM, the cache grows no further than this merely to keep the prompts of finished requests.
 _PREFIX_CACHE_BYTES = 1_000_000_000
@@ -94,17 +94,21 @@ def dequantizes(plan: Plan, hardware: Hardware) -> bool:
     return is_readable and is_dequantized(quant_method(config), kernels, capability)
 
 
+def tensor_infos(model: Model) -> dict[str, TensorInfo]:
+    tensors: dict[str, TensorInfo] = {}
+    for path in model.weights.files:
+        with path.open("rb") as file:
+            tensors |= read_tensors(file, path.stat().st_size, path) or {}
+    return tensors
+
+
 def weight_bytes(
     model: Model, dtype: str, quantize: Quantization | None, *, dequantized: bool = False
 ) -> int:
     """A quantised checkpoint keeps the size of its files, unless it is `dequantized`."""
     weights = model.weights
     if dequantized:
-        tensors: dict[str, TensorInfo] = {}
-        for path in weights.files:
-            with path.open("rb") as file:
-                tensors |= read_tensors(file, path.stat().st_size, path) or {}
-        count = unpacked_parameters(model.config, tensors, weights.stored_bytes)
+        count = unpacked_parameters(model.config, tensor_infos(model), weights.stored_bytes)
         return int(count * PARAMETER_BYTES[dtype])
     if quant_method(model.config):
         return weights.stored_bytes
@@ -153,6 +157,12 @@ def kv_values_per_token(config: Mapping[str, Any] | GgufHeader) -> int:
     return layers * kv_heads * (key_size + value_size)
 
 
+def is_hybrid(config: Mapping[str, Any]) -> bool:
+    """Whether the config names layers that keep a state of their own, and not a KV cache."""
+    kinds = config.get("layer_types")
+    return isinstance(kinds, list) and any(kind not in _ATTENTION_LAYERS for kind in kinds)
+
+
 def kv_bytes_per_token(config: Mapping[str, Any] | GgufHeader, dtype: str) -> int:
     return int(kv_values_per_token(config) * PARAMETER_BYTES[dtype])
 
@@ -195,16 +205,15 @@ def require_within_positions(max_context: int | None, positions: int | None) -> 
         raise invalid_option("--max-context", reason, f"Use at most --max-context {positions}.")
 
 
-def context_in_cache(
-    wanted: int, max_context: int | None, capacity: int, token_bytes: int, reserved: int = 0
-) -> int:
-    """As much of the wanted context as a cache holds beside `reserved` tokens."""
-    room, needed = capacity - reserved, max_context or min(_LEAST_CONTEXT, wanted)
-    if room < needed:
-        raise OUT_OF_MEMORY.error(
-            detail=f"a context of {needed} tokens needs {size((needed + reserved) * token_bytes)} "
+def context_in_cache(wanted: int, options: ModelOptions, capacity: int, token_bytes: int) -> int:
+    """As much of the wanted context as a cache holds."""
+    needed = options.max_context or min(_LEAST_CONTEXT, wanted)
+    if capacity < needed:
+        fix = "Raise --cache-memory, or lower --max-context." if options.cache_memory else None
+        raise OUT_OF_MEMORY.variant(fix=fix or OUT_OF_MEMORY.fix).error(
+            detail=f"a context of {needed} tokens needs {size(needed * token_bytes)} "
             f"of cache, and there is room for {size(capacity * token_bytes)}."
         )
-    if room < wanted:
-        log.warning("The cache limits the context to %d of %d tokens", room, wanted)
-    return min(room, wanted)
+    if capacity < wanted:
+        log.warning("The cache limits the context to %d of %d tokens", capacity, wanted)
+    return min(capacity, wanted)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from moorage.catalog.problems.gguf import ENGINE_LACKS
+from moorage.catalog.problems.loading import INVALID_OPTION
 from moorage.core.events import Event, Failed, Finished
 from moorage.core.findings import Finding, MoorageError
 from moorage.core.requests import Request
@@ -79,7 +80,8 @@ class FallbackProcess:
             return self._process.wait_until_ready()
         except MoorageError as error:
             with self._lock:
-                if self._stopping or self._fallback.options.engine != "auto":
+                is_users_fault = error.finding.code == INVALID_OPTION.code
+                if self._stopping or self._fallback.options.engine != "auto" or is_users_fault:
                     raise
                 log.warning(
                     "Engine: %s after all. %s", self._fallback.engine, error.finding.message

@@ -4,6 +4,7 @@ Its KV cache is laid out as the large model's, so one scheduler serves both. It 
 step has room for draft tokens, and first catches up with the tokens that it has missed.
 """
 
+import logging
 from collections.abc import Mapping
 
 import numpy
@@ -21,6 +22,8 @@ _LEAST_PROBABILITY = 0.45
 _GOOD_LOOKUP = 3
 # The most tokens that it catches up with in one step.
 _CATCH_UP_TOKENS = 1024
+
+log = logging.getLogger(__name__)
 
 
 def require_same_tokens(draft: Mapping[str, int], target: Mapping[str, int]) -> None:
@@ -69,7 +72,7 @@ class DraftModel:
         return tuple(drafted) or looked_up
 
     def _next_logits(self, chunk: Chunk, tokens: list[int]) -> Array | None:
-        """None while it is still catching up, or if it does not know one of the tokens."""
+        """None while it is still catching up, or if it cannot compute these tokens."""
         cached = self._cached[chunk.allocation.start]
         # Only the end can differ: it holds the draft tokens that were rejected.
         offset = min(len(cached), len(tokens) - 1)
@@ -79,6 +82,12 @@ class DraftModel:
         if max(new) >= self._vocabulary_size:
             return None
         own = Chunk(Sequence(tokens, len(tokens)), chunk.allocation, offset, len(new))
-        logits = self._runner.execute_model([own])
+        try:
+            logits = self._runner.execute_model([own])
+        except Exception as error:
+            # The answer needs no draft. If the device is lost, the large model will say so.
+            log.debug("The draft model failed", exc_info=error)
+            del cached[offset:]
+            return None
         cached[offset:] = new
         return logits[0, : self._vocabulary_size] if own.needs_logits else None

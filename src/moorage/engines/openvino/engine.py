@@ -99,7 +99,7 @@ class OpenVinoEngine(WorkerEngine[Plan | GgufPlan]):
             options.cache_memory,
         )
         capacity = cache_tokens(token_bytes, free, wanted, options.max_batch, False, budget)
-        self.context = context_in_cache(wanted, options.max_context, capacity, token_bytes)
+        self.context = context_in_cache(wanted, options, capacity, token_bytes)
         self._cache_bytes = capacity * token_bytes
 
         def runner(each: ConvertedModel) -> OpenVinoRunner:

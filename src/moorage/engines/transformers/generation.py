@@ -47,8 +47,6 @@ class GenerationEngine(TransformersEngine):
             name: self._input_processor(name, each) for name, each in vocabularies.items()
         }
         self._continuous = self._continuous_batcher() if self._family != "seq2seq" else None
-        if loaded.plan.draft and not self._continuous:
-            raise invalid_option("--draft", f"it needs continuous batching, not {self.batching}.")
         for inputs in self._inputs.values():
             inputs.context = self.context  # The cache may hold less than the model's context.
         self._grammars = {name: GrammarCompiler(each) for name, each in vocabularies.items()}
@@ -98,5 +96,8 @@ class GenerationEngine(TransformersEngine):
                 raise IneligibleError("has no chat template to place its pictures")
             return create_batcher(self, self._inputs)
         except IneligibleError as reason:
+            if self.plan.draft:
+                why = f"it needs continuous batching, and this model {reason}."
+                raise invalid_option("--draft", why) from reason
             self.batching = f"batched generate, not continuous batching: this model {reason}"
             return None

@@ -37,6 +37,7 @@ from moorage.planning.placement import (
     keeps_16_bit_weights,
     require_within_positions,
     saved_dtype,
+    tensor_infos,
     weight_bytes,
 )
 from moorage.planning.plan import Plan
@@ -231,10 +232,14 @@ def _linear_weights_as_stored(plan: Plan, placement: dict[str, Any]) -> Abstract
     if not is_widened or replaces_layers or is_packed or not keeps_16_bit_weights(plan):
         return nullcontext()
     stored = getattr(torch, saved_dtype(plan.model))
+    # A layer does not know its name yet, so a matrix in another dtype is known by its shape.
+    others = {"F32", "F16" if stored == torch.bfloat16 else "BF16"}
+    mixed = {each.shape for each in tensor_infos(plan.model).values() if each.dtype in others}
 
     def narrow(_parent: Any, name: str, module: Any) -> None:
         # transformers gives each tensor the dtype of its empty parameter. Adapters replace heads.
-        if type(module) is torch.nn.Linear and module.weight.is_meta and name not in _HEADS:
+        is_empty = type(module) is torch.nn.Linear and module.weight.is_meta
+        if is_empty and name not in _HEADS and tuple(module.weight.shape) not in mixed:
             module.weight = torch.nn.Parameter(module.weight.to(stored))
 
     return torch.nn.modules.module.register_module_module_registration_hook(narrow)

@@ -22,6 +22,8 @@ from moorage.planning.placement import only_adds_to_base, saved_dtype
 log = logging.getLogger(__name__)
 # Layers that multiply the same input, and so can be one product.
 _SIBLINGS = ("q_proj", "k_proj", "v_proj")
+# PEFT reads the weights of the layers inside these.
+_PEFT_PARTS = (".lora_", ".modules_to_save", ".token_adapter")
 
 
 class Packed(NamedTuple):
@@ -166,7 +168,7 @@ def prepack_for_cpu(loaded: LoadedModel) -> None:
     for path in [path for path, module in model.named_modules() if type(module) is not nn.Linear]:
         parent = model.get_submodule(path)
         plain = [name for name, child in parent.named_children() if type(child) is nn.Linear]
-        if ".lora_" not in path and ".modules_to_save" not in path:
+        if not any(part in path for part in _PEFT_PARTS):
             if not swapped & set(parent.parameters(recurse=False)):
                 _shorten_norm(parent)
             left = [name for name in plain if not swapped & set(getattr(parent, name).parameters())]
@@ -179,7 +181,9 @@ def prepack_for_cpu(loaded: LoadedModel) -> None:
                 layer.float()
         if plain:
             _return_freed_memory()
-    if dtype == torch.float32 and not swapped and not loaded.scripted:
+    # A script or remote code may multiply by the table itself.
+    is_ours = not loaded.scripted and type(model).__module__.startswith("transformers.models.")
+    if dtype == torch.float32 and not swapped and is_ours:
         _narrow_embeddings(model.get_input_embeddings(), saved_dtype(loaded.plan.model))
         _return_freed_memory()
 
@@ -226,7 +230,11 @@ def _pack(parent: nn.Module, names: Sequence[str], dtype: torch.dtype) -> None:
 def _shorten_norm(norm: Any) -> None:
     """Four operations for the usual eight, if this norm proves to be the usual one."""
     epsilon, weight = getattr(norm, "variance_epsilon", None), getattr(norm, "weight", None)
-    if not type(norm).__name__.endswith("RMSNorm") or epsilon is None or weight is None:
+    if (
+        not type(norm).__name__.endswith("RMSNorm")
+        or epsilon is None
+        or not isinstance(weight, nn.Parameter)
+    ):
         return
     dtype, width = weight.dtype, weight.numel()
     floor, scale = torch.tensor((width * epsilon) ** 0.5), weight.float() * width**0.5

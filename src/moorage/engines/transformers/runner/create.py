@@ -84,7 +84,7 @@ def create_batcher(
     if cache_tokens(token_bytes(), *limits) < loaded.context:
         target.cache_class = ContiguousKVCache  # The whole context is worth more than speed.
     capacity = cache_tokens(token_bytes(), *limits)
-    engine.context = context_in_cache(loaded.context, options.max_context, capacity, token_bytes())
+    engine.context = context_in_cache(loaded.context, options, capacity, token_bytes())
     engine.batching = f"continuous batching, up to {size(capacity * token_bytes())} of cache"
     engine.batching += exception
     scheduler = Scheduler(

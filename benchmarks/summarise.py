@@ -55,7 +55,7 @@ def entrants_for(model: str, clients: int) -> dict[str, Entrant]:
         DEFAULT: Entrant(ours, 6),
         **draft,
         ENGINES[0]: Entrant(partial(ours, "--engine", "transformers"), 6),
-        ENGINES[1]: Entrant(partial(ours, "--engine", "openvino"), 9),
+        ENGINES[1]: Entrant(partial(ours, "--engine", "openvino"), 16),
         "`--quantize int8`": Entrant(partial(ours, "--quantize", "int8"), 4),
         GGUF: Entrant(gguf, 4),
         GGUF_ENGINE: Entrant(partial(gguf, "--engine", "llama.cpp"), 5.5),

@@ -3,12 +3,13 @@ import sys
 from dataclasses import replace
 
 import pytest
+from gguf import GGMLQuantizationType
 
 from moorage.api.options import model_options
 from moorage.engines.planner import make_plan
 from moorage.engines.registry import all_engines
 from moorage.planning.machine import Host
-from support import headers, tiny
+from support import ggufs, headers, tiny
 from support.running import refusal
 
 CPU = Host(is_x86=True, cpu_has_bfloat16=True, has_gpu=False, memory=10**10)
@@ -66,6 +67,13 @@ def test_a_large_model_goes_to_the_engine_that_keeps_it_in_16_bits(
     headers.sparse_llama(tmp_path, layers=layers, dtype=saved, **shape)
     host = replace(CPU, cpu_has_bfloat16=has_bfloat16, memory=10**11)
     assert planned(tmp_path, host, **keywords).engine == engine
+
+
+def test_a_large_f16_gguf_file_goes_to_llama_cpp(tiny_llama, tiny_gguf, tmp_path, monkeypatch):
+    f16 = ggufs.write_llama(tiny_llama, tmp_path / "f16.gguf", lambda _: GGMLQuantizationType.F16)
+    assert planned(f16).engine == "openvino"
+    monkeypatch.setattr("moorage.engines.openvino.spec.SMALL_MODEL_PARAMETERS", 1000)
+    assert [planned(each).engine for each in (f16, tiny_gguf)] == ["llama.cpp", "openvino"]
 
 
 def test_a_gguf_file_goes_to_openvino_only_on_a_cpu(tiny_gguf):

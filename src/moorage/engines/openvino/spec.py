@@ -58,7 +58,7 @@ class OpenVinoSpec(WorkerSpec):
         if not host.is_x86:
             return "is measured only on x86-64"
         hardware = Hardware(host.cpu_has_bfloat16)
-        if isinstance(plan, Plan) and _widens_weights(plan, hardware):
+        if _widens_weights(plan, hardware):
             return "would hold these 16-bit weights in 32 bits on this CPU"
         # It lays the weights out anew while the file's are still mapped.
         if 2 * self.memory_needed(plan, host.cpu_has_bfloat16) > host.memory:
@@ -81,8 +81,12 @@ class OpenVinoSpec(WorkerSpec):
         return OpenVinoEngine(plan)
 
 
-def _widens_weights(plan: Plan, hardware: Hardware) -> bool:
-    """A large model's speed is that of reading its weights, which transformers keeps in 16 bits."""
+def _widens_weights(plan: Plan | GgufPlan, hardware: Hardware) -> bool:
+    """A large model's speed is that of reading its weights, which the others keep in 16 bits."""
+    if isinstance(plan, GgufPlan):
+        header = plan.model.header
+        is_f16 = FILE_TYPES.get(header.number("general.file_type")) == "F16"
+        return is_f16 and header.parameters > SMALL_MODEL_PARAMETERS
     is_widened = choose_dtype(plan.options.dtype, saved_dtype(plan.model), hardware) == "float32"
     is_large = (plan.model.weights.parameters or 0) > SMALL_MODEL_PARAMETERS
     return is_widened and is_large and keeps_16_bit_weights(plan)

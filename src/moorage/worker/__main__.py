@@ -98,7 +98,8 @@ class Worker:
 
 
 if __name__ == "__main__":
-    faulthandler.enable()
+    # Reading the frames of a thread that still runs can crash, and so hide the first signal.
+    faulthandler.enable(all_threads=False)
     log_to_stderr()
     to_front = Connection(int(sys.argv.pop(1)))
     # A process that a script starts must not hold this open, or a death would go unseen.
